@@ -1,0 +1,162 @@
+//! Keys, values and events of the maps that describe jobs. A job is named by its cgroup's id.
+
+pub const MAX_JOBS: u32 = 8192;
+/// Different depths in the cgroup tree at which jobs can sit at once.
+pub const MAX_LEVELS: usize = 8;
+pub const MAX_NUMA_NODES: usize = 64;
+/// File systems counted apart for one job. The rest add up under [`OTHER_DEVICES`].
+pub const MAX_VOLUMES_PER_JOB: i32 = 64;
+pub const OTHER_DEVICES: u32 = 0;
+pub const WATCH_PREFIX_LEN: usize = 191;
+pub const CGROUP_PATH_LEN: usize = 512;
+
+/// Written by the agent alone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Settings {
+    /// Depths at which jobs sit, deepest first, ended by 0.
+    pub levels: [u8; MAX_LEVELS],
+}
+
+/// New cgroups at `level` whose path starts with `prefix` are registered as jobs by the kernel.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct WatchKey {
+    pub level: u8,
+    pub prefix: [u8; WATCH_PREFIX_LEN],
+}
+
+/// A job's fork gate is closed once its swarm has reached `swarm_limit`. 0 is no limit.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Gate {
+    pub swarm_limit: i32,
+    /// 1: a closed gate stops whoever forks. 0: it only tells the agent.
+    pub armed: u32,
+}
+
+/// Written by the probes alone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct JobCounters {
+    pub processes: u64,
+    pub threads: u64,
+    /// Forks that failed with `EAGAIN`.
+    pub refused: u64,
+    /// Forks that the closed gate turned back.
+    pub turned_back: u64,
+    pub live: i32,
+    pub peak: i32,
+    pub family: FamilyCounters,
+    pub volumes: i32,
+    pub first_pid: u32,
+    /// The highest swarm limit whose crossing the agent was told of.
+    pub reported_limit: i32,
+    /// 1 if the probes saw the job's first process arrive, so that every counter is complete.
+    pub from_birth: u32,
+    /// Wrapping counts of the times the job was found running on each node.
+    pub node_samples: [u32; MAX_NUMA_NODES],
+}
+
+impl JobCounters {
+    pub const ZERO: Self = Self {
+        processes: 0,
+        threads: 0,
+        refused: 0,
+        turned_back: 0,
+        live: 0,
+        peak: 0,
+        family: FamilyCounters { records: 0, brood: 0, brood_peak: 0, swarm: 0, swarm_peak: 0, generations: 0 },
+        volumes: 0,
+        first_pid: 0,
+        reported_limit: 0,
+        from_birth: 0,
+        node_samples: [0; MAX_NUMA_NODES],
+    };
+}
+
+/// The shape of a job's process tree. `slotguard_ebpf::lineage` defines the terms.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FamilyCounters {
+    /// [`Process`] entries that the job holds.
+    pub records: i32,
+    pub brood: i32,
+    pub brood_peak: i32,
+    pub swarm: i32,
+    pub swarm_peak: i32,
+    /// The longest line of copies of copies.
+    pub generations: i32,
+}
+
+/// A process's place in its job's family tree.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Process {
+    pub job: u64,
+    pub parent: u64,
+    /// The first of its children to breed, while that child has no rival.
+    pub sole_breeder: u64,
+    pub program: u32,
+    pub parent_program: u32,
+    pub command: u32,
+    /// The last two different commands among its ancestors.
+    pub ancestral_commands: [u32; 2],
+    /// The state of its parent's stack at the fork that made it.
+    pub birth_site: u32,
+    pub faults_at_last_fork: u32,
+    pub generation: i32,
+    /// One for itself while it lives, and one for each living child.
+    pub holds: i32,
+    /// Children that have forked and whose line may still be alive.
+    pub breeders: i32,
+    pub rank: u8,
+    pub likeness: u8,
+    pub has_forked: u8,
+    pub has_exited: u8,
+    pub in_brood: u8,
+    pub in_swarm: u8,
+    pub born_of_echo: u8,
+    pub unused: u8,
+}
+
+pub mod job_event {
+    pub const REGISTERED: u32 = 1;
+    pub const REMOVED: u32 = 2;
+    pub const GATE_CLOSED: u32 = 3;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct JobEvent {
+    pub job: u64,
+    /// One of [`job_event`].
+    pub kind: u32,
+    /// With `REGISTERED`: the job's cgroup is the first `level` components of `path`.
+    pub level: u32,
+    pub path: [u8; CGROUP_PATH_LEN],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct VolumeKey {
+    pub job: u64,
+    /// The kernel's own device number: major << 20 | minor.
+    pub device: u32,
+    pub unused: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VolumeBytes {
+    pub read: u64,
+    pub written: u64,
+}
+
+/// Indexes into the per-CPU counts of what the probes had to drop.
+pub mod lost {
+    pub const JOBS: u32 = 0;
+    pub const FORKS: u32 = 1;
+    pub const IO: u32 = 2;
+    pub const KINDS: u32 = 3;
+}

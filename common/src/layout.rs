@@ -1,0 +1,79 @@
+//! Byte offsets in the running kernel's structs. The agent reads them from BTF before it loads the probes.
+
+/// The offset of a field that this kernel lacks.
+pub const ABSENT: u32 = u32::MAX;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Layout {
+    pub cgroup: CgroupLayout,
+    pub task: TaskLayout,
+    pub file: FileLayout,
+    pub aio: AioLayout,
+    pub uring: UringLayout,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CgroupLayout {
+    pub level: u32,
+    pub root: u32,
+    pub root_hierarchy_id: u32,
+    pub node: u32,
+    pub node_id: u32,
+    /// Kernels have either an array of ancestors or an array of their ids.
+    pub ancestors: u32,
+    pub ancestor_ids: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TaskLayout {
+    pub tgid: u32,
+    pub group_leader: u32,
+    pub start_time: u32,
+    pub minor_faults: u32,
+    pub signal: u32,
+    pub signal_live: u32,
+    pub css_set: u32,
+    pub css_set_cgroup: u32,
+    pub mm: u32,
+    pub mm_arg_start: u32,
+    pub mm_arg_end: u32,
+    pub mm_exe_file: u32,
+    pub fs: u32,
+    pub fs_cwd: u32,
+    /// [`ABSENT`] where probes cannot read a task's registers.
+    pub regs_stack_pointer: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FileLayout {
+    pub inode: u32,
+    pub inode_mode: u32,
+    pub inode_super: u32,
+    pub super_device: u32,
+    pub super_magic: u32,
+    pub super_flags: u32,
+    pub task_files: u32,
+    pub files_table: u32,
+    pub table_len: u32,
+    pub table_files: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AioLayout {
+    pub file: u32,
+    pub references: u32,
+    pub result: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct UringLayout {
+    pub file: u32,
+    pub opcode: u32,
+    pub result: u32,
+}

@@ -1,0 +1,21 @@
+//! The `repr(C)` types that the probes and the agent both read. None has padding.
+#![no_std]
+
+mod jobs;
+mod layout;
+
+pub use jobs::*;
+pub use layout::*;
+
+#[cfg(feature = "agent")]
+mod pod {
+    use super::*;
+
+    macro_rules! plain_data {
+        ($($name:ty),*) => {$(
+            // SAFETY: `repr(C)` over integers with no padding, so every bit pattern is a value.
+            unsafe impl aya::Pod for $name {}
+        )*};
+    }
+    plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
+}

@@ -1,0 +1,4 @@
+//! The probes' logic that needs no kernel, so that it can be tested without one.
+#![no_std]
+
+pub mod lineage;

@@ -1,0 +1,238 @@
+//! Counts a job's tasks, follows the shape of its process tree, and stops a bomb at its next fork.
+//!
+//! Hooks: the tracepoints `task_newtask`, `sched_process_exec`, `sched_process_exit` and `cgroup_attach_task`, and
+//! entry to and exit from `kernel_clone`.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::generated::{bpf_get_current_task_btf, bpf_probe_read_user, bpf_send_signal, bpf_task_pt_regs},
+    macros::{btf_tracepoint, fentry, fexit, map},
+    maps::HashMap,
+    programs::{BtfTracePointContext, FEntryContext, FExitContext},
+};
+use slotguard_common::{ABSENT, Process, job_event, lost};
+use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
+
+use crate::{
+    jobs::{GATES, Job, current_job, is_unified, job_of_cgroup, tell_agent},
+    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
+};
+
+const CLONE_VM: u64 = 0x100;
+const CLONE_THREAD: u64 = 0x1_0000;
+const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
+const EAGAIN: i32 = 11;
+const SIGSTOP: u32 = 19;
+
+#[map]
+static PROCESSES: HashMap<u64, Process> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
+
+struct Processes;
+
+impl Family for Processes {
+    #[inline(always)]
+    fn with<T>(&self, key: u64, change: impl FnOnce(&mut Process) -> T) -> Option<T> {
+        entry(&PROCESSES, &key).map(change)
+    }
+
+    #[inline(always)]
+    fn insert(&self, key: u64, process: &Process) -> bool {
+        PROCESSES.insert(key, process, BPF_NOEXIST.into()).inspect_err(|_| count_lost(lost::FORKS)).is_ok()
+    }
+
+    #[inline(always)]
+    fn remove(&self, key: u64) -> bool {
+        PROCESSES.remove(key).is_ok()
+    }
+
+    #[inline(always)]
+    fn add(counter: &mut i32, amount: i32) {
+        atomic_add(counter, amount);
+    }
+}
+
+/// An entry can outlive its process, so the key holds more than the process id, which is reused.
+#[inline(always)]
+fn process_key(task: Address, job: u64) -> u64 {
+    let started: u64 = task.follow(offset!(task.group_leader)).get(offset!(task.start_time));
+    u64::from(task.get::<u32>(offset!(task.tgid))) << 32 | u64::from((started ^ job) as u32)
+}
+
+#[inline(always)]
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+}
+
+/// Hashes up to `WORDS` words of the current process's memory.
+#[inline(always)]
+fn hash_user_memory<const WORDS: usize>(seed: u64, address: u64, len: u64) -> Option<u32> {
+    let mut words = [0_u64; WORDS];
+    let len = len.min(8 * WORDS as u64) as u32;
+    // SAFETY: the helper checks the source, and `len` is within `words`.
+    let failed = unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), len, address as *const _) } != 0;
+    (!failed).then(|| words.iter().fold(seed, |hash, &word| mix(hash, word)) as u32)
+}
+
+/// Not inlined, so that its buffer does not share a stack frame with a `Process`.
+#[inline(never)]
+fn stack_hash() -> u32 {
+    let stack_pointer = offset!(task.regs_stack_pointer);
+    if stack_pointer == ABSENT {
+        return 0;
+    }
+    // SAFETY: both helpers only give addresses, and the agent has checked that this kernel has them.
+    let registers = Address(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64);
+    let top: u64 = registers.get(stack_pointer);
+    // Enough to reach past the C library's frames to the return address in its caller.
+    hash_user_memory::<36>(top, top, u64::MAX).unwrap_or(0)
+}
+
+#[inline(never)]
+fn command_hash(program: u64) -> u32 {
+    let task = current_task();
+    let mm = task.follow(offset!(task.mm));
+    let start: u64 = mm.get(offset!(task.mm_arg_start));
+    let len = mm.get::<u64>(offset!(task.mm_arg_end)).wrapping_sub(start);
+    let cwd: u64 = task.follow(offset!(task.fs)).get(offset!(task.fs_cwd));
+    // Arguments that cannot be read must not look like anyone else's.
+    hash_user_memory::<32>(mix(mix(program, cwd), len), start, len).unwrap_or(start as u32)
+}
+
+#[inline(always)]
+fn add_tasks(job: &mut Job, count: i32) {
+    atomic_add(&mut job.counters.live, count);
+    if job.counters.live > job.counters.peak {
+        job.counters.peak = job.counters.live;
+    }
+}
+
+#[inline(always)]
+fn admit(job: &mut Job, task: Address, threads: i32) {
+    if job.counters.first_pid == 0 {
+        job.counters.first_pid = task.get(offset!(task.tgid));
+    }
+    add_tasks(job, threads);
+    lineage::found(&Processes, &mut job.counters.family, job.id, process_key(task, job.id));
+}
+
+/// Tells the agent once when the gate closes. Returns whether whoever forks now must be stopped.
+#[inline(always)]
+fn gate_stops(job: &mut Job) -> bool {
+    let Some(gate) = entry(&GATES, &job.id) else { return false };
+    if gate.swarm_limit == 0 || job.counters.family.swarm_peak < gate.swarm_limit {
+        return false;
+    }
+    if job.counters.reported_limit != gate.swarm_limit {
+        job.counters.reported_limit = gate.swarm_limit;
+        tell_agent(job_event::GATE_CLOSED, job.id, 0, Address(0));
+    }
+    gate.armed != 0
+}
+
+#[inline(always)]
+fn stop_current_process() {
+    // SAFETY: the helper takes an integer, and refuses kernel threads and init.
+    unsafe { bpf_send_signal(SIGSTOP) };
+}
+
+#[btf_tracepoint]
+fn task_created(ctx: BtfTracePointContext) -> i32 {
+    let (child, flags) = (Address(ctx.arg(0)), ctx.arg::<u64>(1));
+    let creator = current_job();
+    if flags & CLONE_INTO_CGROUP != 0 {
+        let home = job_of_cgroup(child.follow(offset!(task.css_set)).follow(offset!(task.css_set_cgroup)));
+        if home.as_ref().map(|job| job.id) != creator.as_ref().map(|job| job.id) {
+            if let Some(mut home) = home {
+                admit(&mut home, child, 1);
+            }
+            return 0;
+        }
+    }
+    let Some(mut job) = creator else { return 0 };
+    add_tasks(&mut job, 1);
+    if flags & CLONE_THREAD != 0 {
+        atomic_add(&mut job.counters.threads, 1);
+        return 0;
+    }
+    atomic_add(&mut job.counters.processes, 1);
+
+    let task = current_task();
+    let parent = process_key(task, job.id);
+    if PROCESSES.get_ptr(parent).is_none() {
+        lineage::found(&Processes, &mut job.counters.family, job.id, parent);
+    }
+    let site = ForkSite {
+        stack: if flags & CLONE_VM == 0 { stack_hash() } else { 0 },
+        faults: task.get(offset!(task.minor_faults)),
+    };
+    lineage::fork(&Processes, &mut job.counters.family, parent, process_key(child, job.id), site);
+    // This is the only brake on kernels that refuse `fork_entered`.
+    if gate_stops(&mut job) {
+        stop_current_process();
+    }
+    0
+}
+
+#[btf_tracepoint]
+fn process_executed(_: BtfTracePointContext) -> i32 {
+    if let Some(job) = current_job() {
+        let task = current_task();
+        let executable = task.follow(offset!(task.mm)).follow(offset!(task.mm_exe_file));
+        let program = mix(0, executable.get(offset!(file.inode)));
+        let image = Image { program: program as u32, command: command_hash(program) };
+        lineage::exec(&Processes, &mut job.counters.family, process_key(task, job.id), image);
+    }
+    0
+}
+
+#[btf_tracepoint]
+fn task_exited(_: BtfTracePointContext) -> i32 {
+    if let Some(job) = current_job() {
+        atomic_add(&mut job.counters.live, -1);
+        let task = current_task();
+        if live_threads(task) == 0 {
+            lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id));
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn live_threads(task: Address) -> i32 {
+    task.follow(offset!(task.signal)).get(offset!(task.signal_live))
+}
+
+#[btf_tracepoint]
+fn task_moved(ctx: BtfTracePointContext) -> i32 {
+    let (cgroup, task) = (Address(ctx.arg(0)), Address(ctx.arg(2)));
+    if is_unified(cgroup)
+        && let Some(mut job) = job_of_cgroup(cgroup)
+        && PROCESSES.get_ptr(process_key(task, job.id)).is_none()
+    {
+        admit(&mut job, task, live_threads(task));
+    }
+    0
+}
+
+/// With a signal pending, the kernel abandons the fork before it makes anything, and starts it again if the process
+/// is ever continued. The process sees no error, so it cannot exit on one and pass for a completed job.
+#[fentry]
+fn fork_entered(_: FEntryContext) -> i32 {
+    if let Some(mut job) = current_job()
+        && gate_stops(&mut job)
+    {
+        atomic_add(&mut job.counters.turned_back, 1);
+        stop_current_process();
+    }
+    0
+}
+
+#[fexit]
+fn fork_returned(ctx: FExitContext) -> i32 {
+    if ctx.arg::<i32>(1) == -EAGAIN
+        && let Some(job) = current_job()
+    {
+        atomic_add(&mut job.counters.refused, 1);
+    }
+    0
+}

@@ -1,0 +1,218 @@
+//! Adds up the bytes that each job moves to and from regular files, by file system.
+//!
+//! Hooks: the exits of `vfs_read`, `vfs_write`, `vfs_readv`, `vfs_writev`, `do_splice`, `do_sendfile`,
+//! `vfs_copy_file_range`, `aio_read` and `aio_write`, and the tracepoint `io_uring_complete`. None of them calls
+//! another, so each byte counts once.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::bpf_probe_read_user,
+    macros::{btf_tracepoint, fexit, map},
+    maps::PerCpuHashMap,
+    programs::{BtfTracePointContext, FExitContext},
+};
+use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, VolumeBytes, VolumeKey, lost};
+
+use crate::{
+    jobs::{Job, current_job},
+    kernel::{Address, Struct, Typed, atomic_add, count_lost, current_task, offset},
+};
+
+#[map]
+static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
+    PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
+
+const FILE_TYPE: u16 = 0o170_000;
+const REGULAR_FILE: u16 = 0o100_000;
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
+}
+use Direction::{Read, Write};
+
+#[inline(always)]
+fn count(file: impl Struct, direction: Direction, bytes: i64) {
+    if bytes <= 0 {
+        return;
+    }
+    let inode = file.follow(offset!(file.inode));
+    if inode.get::<u16>(offset!(file.inode_mode)) & FILE_TYPE != REGULAR_FILE {
+        return;
+    }
+    let Some(job) = current_job() else { return };
+    let file_system = inode.follow(offset!(file.inode_super));
+    let key = VolumeKey { job: job.id, device: file_system.get(offset!(file.super_device)), unused: 0 };
+    let Some(totals) = VOLUMES.get_ptr_mut(key).or_else(|| first_use(job, key, file_system)) else { return };
+    // SAFETY: the pointer is this CPU's value in a live map. The add is atomic because a probe can be preempted.
+    let totals = unsafe { &mut *totals };
+    match direction {
+        Read => atomic_add(&mut totals.read, bytes as u64),
+        Write => atomic_add(&mut totals.written, bytes as u64),
+    }
+}
+
+#[inline(always)]
+fn first_use(job: Job, mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
+    if !stores_files(file_system) {
+        return None;
+    }
+    if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
+        key.device = OTHER_DEVICES;
+    }
+    if VOLUMES.insert(key, VolumeBytes::default(), BPF_NOEXIST.into()).is_ok() {
+        atomic_add(&mut job.counters.volumes, 1);
+    }
+    let totals = VOLUMES.get_ptr_mut(key);
+    if totals.is_none() {
+        count_lost(lost::IO);
+    }
+    totals
+}
+
+/// The kernel's interfaces, and its internal mounts (memfd, shared memory), have "regular files" too.
+#[inline(always)]
+fn stores_files(file_system: impl Struct) -> bool {
+    const KERNEL_MOUNT: u64 = 1 << 22;
+    const NO_USER: u64 = 1 << 31;
+    const PROC: u64 = 0x9fa0;
+    const SYSFS: u64 = 0x6265_6572;
+    const CGROUP: u64 = 0x0027_e0eb;
+    const CGROUP2: u64 = 0x6367_7270;
+    const DEBUGFS: u64 = 0x6462_6720;
+    const TRACEFS: u64 = 0x7472_6163;
+    const SECURITYFS: u64 = 0x7363_6673;
+    const SELINUXFS: u64 = 0xf97c_ff8c;
+    const CONFIGFS: u64 = 0x6265_6570;
+    const BPFFS: u64 = 0xcafe_4a11;
+    const MQUEUE: u64 = 0x1980_0202;
+    const BINFMT: u64 = 0x4249_4e4d;
+    const EFIVARFS: u64 = 0xde5e_81e4;
+    const RESCTRL: u64 = 0x0765_5821;
+
+    let magic: u64 = file_system.get(offset!(file.super_magic));
+    file_system.get::<u64>(offset!(file.super_flags)) & (KERNEL_MOUNT | NO_USER) == 0
+        && !matches!(magic, PROC | SYSFS | CGROUP | CGROUP2 | DEBUGFS | TRACEFS | SECURITYFS | SELINUXFS)
+        && !matches!(magic, CONFIGFS | BPFFS | MQUEUE | BINFMT | EFIVARFS | RESCTRL)
+}
+
+#[fexit]
+fn file_read(ctx: FExitContext) -> i32 {
+    count(Typed(ctx.arg(0)), Read, ctx.arg(4));
+    0
+}
+
+#[fexit]
+fn file_written(ctx: FExitContext) -> i32 {
+    count(Typed(ctx.arg(0)), Write, ctx.arg(4));
+    0
+}
+
+#[fexit]
+fn vector_read(ctx: FExitContext) -> i32 {
+    count(Typed(ctx.arg(0)), Read, ctx.arg(5));
+    0
+}
+
+#[fexit]
+fn vector_written(ctx: FExitContext) -> i32 {
+    count(Typed(ctx.arg(0)), Write, ctx.arg(5));
+    0
+}
+
+#[inline(always)]
+fn count_transfer<File: Struct>(from: File, to: File, bytes: i64) {
+    count(from, Read, bytes);
+    count(to, Write, bytes);
+}
+
+#[fexit]
+fn file_spliced(ctx: FExitContext) -> i32 {
+    count_transfer(Typed(ctx.arg(0)), Typed(ctx.arg(2)), ctx.arg(6));
+    0
+}
+
+#[fexit]
+fn range_copied(ctx: FExitContext) -> i32 {
+    count_transfer(Typed(ctx.arg(0)), Typed(ctx.arg(2)), ctx.arg(6));
+    0
+}
+
+/// The functions below `do_sendfile` take files, but splice and `copy_file_range` call them too.
+#[fexit]
+fn file_sent(ctx: FExitContext) -> i32 {
+    count_transfer(open_file(ctx.arg(1)), open_file(ctx.arg(0)), ctx.arg(5));
+    0
+}
+
+#[inline(always)]
+fn open_file(descriptor: u32) -> Address {
+    let table = current_task().follow(offset!(file.task_files)).follow(offset!(file.files_table));
+    if descriptor >= table.get(offset!(file.table_len)) {
+        return Address(0);
+    }
+    table.follow(offset!(file.table_files)).follow(descriptor.wrapping_mul(8))
+}
+
+#[fexit]
+fn aio_read_submitted(ctx: FExitContext) -> i32 {
+    count_aio(&ctx, Read);
+    0
+}
+
+#[fexit]
+fn aio_write_submitted(ctx: FExitContext) -> i32 {
+    count_aio(&ctx, Write);
+    0
+}
+
+/// A transfer still under way ends in an interrupt, outside the job, so it counts as the bytes requested.
+#[inline(always)]
+fn count_aio(ctx: &FExitContext, direction: Direction) {
+    // From the user-space ABI of `struct iocb`.
+    const BUFFER: u32 = 24;
+    const LENGTH: u32 = 32;
+    const MAX_SEGMENTS: u64 = 64;
+
+    if ctx.arg::<i32>(4) != 0 {
+        return;
+    }
+    let (request, control, vectored) = (Address(ctx.arg(0)), Address(ctx.arg(1)), ctx.arg::<u8>(2) != 0);
+    let length: u64 = control.get(LENGTH);
+    let bytes = if request.get::<u32>(offset!(aio.references)) == 1 {
+        request.get(offset!(aio.result))
+    } else if vectored {
+        let segments: u64 = control.get(BUFFER);
+        (0..length.min(MAX_SEGMENTS)).fold(0_u64, |sum, index| {
+            let segment_length = segments.wrapping_add(16 * index + 8) as *const u64;
+            // SAFETY: the helper checks the address.
+            sum.wrapping_add(unsafe { bpf_probe_read_user(segment_length) }.unwrap_or(0))
+        })
+    } else {
+        length
+    };
+    count(request.follow(offset!(aio.file)), direction, bytes as i64);
+}
+
+#[btf_tracepoint]
+fn uring_completed(ctx: BtfTracePointContext) -> i32 {
+    const READV: u8 = 1;
+    const WRITEV: u8 = 2;
+    const READ_FIXED: u8 = 4;
+    const WRITE_FIXED: u8 = 5;
+    const READ: u8 = 22;
+    const WRITE: u8 = 23;
+    const READV_FIXED: u8 = 60;
+    const WRITEV_FIXED: u8 = 61;
+
+    // The request can be null, which the verifier would not let us add an offset to.
+    let request = Address(aya_ebpf::EbpfContext::as_ptr(&ctx) as u64).follow(8);
+    let direction = match request.get(offset!(uring.opcode)) {
+        READV | READ_FIXED | READ | READV_FIXED => Read,
+        WRITEV | WRITE_FIXED | WRITE | WRITEV_FIXED => Write,
+        _ => return 0,
+    };
+    count(request.follow(offset!(uring.file)), direction, request.get::<i32>(offset!(uring.result)).into());
+    0
+}

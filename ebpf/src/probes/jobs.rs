@@ -1,0 +1,162 @@
+//! Which job a task belongs to. Registers a job's cgroup before its first process runs.
+//!
+//! Hooks: the tracepoints `cgroup_mkdir`, `cgroup_attach_task` and `cgroup_rmdir`.
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_probe_read_kernel_str},
+    macros::{btf_tracepoint, map},
+    maps::{Array, HashMap, LpmTrie, RingBuf, lpm_trie::Key},
+    programs::BtfTracePointContext,
+};
+use aya_log_ebpf::warn;
+use slotguard_common::{
+    ABSENT, CGROUP_PATH_LEN, Gate, JobCounters, JobEvent, MAX_JOBS, MAX_LEVELS, Settings, WATCH_PREFIX_LEN, WatchKey,
+    job_event, lost,
+};
+
+use crate::kernel::{Address, Struct, count_lost, entry, offset};
+
+#[map]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+/// Each watch holds the gate that its jobs start with.
+#[map]
+static WATCHES: LpmTrie<WatchKey, Gate> = LpmTrie::with_max_entries(1024, 0);
+#[map]
+pub static JOBS: HashMap<u64, JobCounters> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
+#[map]
+pub static GATES: HashMap<u64, Gate> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
+#[map]
+static JOB_EVENTS: RingBuf = RingBuf::with_byte_size(256 * 1024, 0);
+
+static NEWBORN: JobCounters = JobCounters { from_birth: 1, ..JobCounters::ZERO };
+
+pub struct Job {
+    pub id: u64,
+    pub counters: &'static mut JobCounters,
+}
+
+#[inline(always)]
+pub fn current_job() -> Option<Job> {
+    // SAFETY: the helper takes an integer and gives 0 for a level below the task's cgroup.
+    find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
+}
+
+#[inline(always)]
+pub fn job_of_cgroup(cgroup: Address) -> Option<Job> {
+    find_job(|level| ancestor_id(cgroup, level))
+}
+
+#[inline(always)]
+fn find_job(ancestor_at: impl Fn(u8) -> u64) -> Option<Job> {
+    let levels = &SETTINGS.get(0)?.levels;
+    for &level in levels.iter().take(MAX_LEVELS) {
+        if level == 0 {
+            break;
+        }
+        let id = ancestor_at(level);
+        if id != 0
+            && let Some(counters) = entry(&JOBS, &id)
+        {
+            return Some(Job { id, counters });
+        }
+    }
+    None
+}
+
+#[inline(always)]
+fn ancestor_id(cgroup: Address, level: u8) -> u64 {
+    if cgroup.get::<u32>(offset!(cgroup.level)) < level.into() {
+        return 0;
+    }
+    let position = u32::from(level) * 8;
+    match offset!(cgroup.ancestors) {
+        ABSENT => cgroup.get(offset!(cgroup.ancestor_ids) + position),
+        ancestors => cgroup_id(cgroup.follow(ancestors + position)),
+    }
+}
+
+#[inline(always)]
+fn cgroup_id(cgroup: Address) -> u64 {
+    cgroup.follow(offset!(cgroup.node)).get(offset!(cgroup.node_id))
+}
+
+/// The tracepoints fire for v1 hierarchies too, whose ids overlap with the unified one's.
+#[inline(always)]
+pub fn is_unified(cgroup: Address) -> bool {
+    cgroup.follow(offset!(cgroup.root)).get::<u32>(offset!(cgroup.root_hierarchy_id)) == 0
+}
+
+#[inline(always)]
+pub fn tell_agent(kind: u32, job: u64, level: u8, path: Address) {
+    let Some(mut slot) = JOB_EVENTS.reserve::<JobEvent>(0) else {
+        return count_lost(lost::JOBS);
+    };
+    let event = slot.as_mut_ptr();
+    // SAFETY: `event` is reserved space of the right size. The helper ends the path with a zero, also on failure.
+    unsafe {
+        (*event).job = job;
+        (*event).kind = kind;
+        (*event).level = level.into();
+        bpf_probe_read_kernel_str((&raw mut (*event).path).cast(), CGROUP_PATH_LEN as u32, path.0 as *const _);
+    }
+    slot.submit(0);
+}
+
+/// Registers the watched cgroup that is, or holds, `cgroup`.
+#[inline(always)]
+fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: bool) -> Option<()> {
+    let mut key = Key::new(8 * size_of::<WatchKey>() as u32, WatchKey { level: 0, prefix: [0; WATCH_PREFIX_LEN] });
+    let prefix = (&raw mut key.data.prefix).cast();
+    // SAFETY: the helper writes at most the length of the prefix.
+    unsafe { bpf_probe_read_kernel_str(prefix, WATCH_PREFIX_LEN as u32, path.0 as *const _) };
+    let depth: u32 = cgroup.get(offset!(cgroup.level));
+
+    for &level in SETTINGS.get(0)?.levels.iter().take_while(|&&level| level != 0) {
+        if depth < level.into() || (is_new && depth != level.into()) {
+            continue;
+        }
+        let id = ancestor_id(cgroup, level);
+        if JOBS.get_ptr(id).is_some() {
+            break;
+        }
+        key.data.level = level;
+        let Some(gate) = WATCHES.get(&key) else { continue };
+        if JOBS.insert(id, &NEWBORN, BPF_NOEXIST.into()).is_err() || GATES.insert(id, gate, BPF_ANY.into()).is_err() {
+            warn!(ctx, "no room to register cgroup {}", id);
+            count_lost(lost::JOBS);
+        }
+        tell_agent(job_event::REGISTERED, id, level, path);
+        break;
+    }
+    Some(())
+}
+
+#[btf_tracepoint]
+fn job_created(ctx: BtfTracePointContext) -> i32 {
+    let cgroup = Address(ctx.arg(0));
+    if is_unified(cgroup) {
+        register(&ctx, cgroup, Address(ctx.arg(1)), true);
+    }
+    0
+}
+
+/// A scheduler may put a job into a cgroup that an earlier job left behind.
+#[btf_tracepoint]
+fn job_entered(ctx: BtfTracePointContext) -> i32 {
+    let cgroup = Address(ctx.arg(0));
+    if is_unified(cgroup) {
+        register(&ctx, cgroup, Address(ctx.arg(1)), false);
+    }
+    0
+}
+
+#[btf_tracepoint]
+fn job_removed(ctx: BtfTracePointContext) -> i32 {
+    let cgroup = Address(ctx.arg(0));
+    let id = cgroup_id(cgroup);
+    if is_unified(cgroup) && JOBS.get_ptr(id).is_some() {
+        tell_agent(job_event::REMOVED, id, 0, Address(0));
+    }
+    0
+}

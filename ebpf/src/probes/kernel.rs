@@ -1,0 +1,104 @@
+//! Reading kernel structs at offsets that the agent resolved, and counting what was dropped.
+
+use core::{
+    intrinsics::{AtomicOrdering, atomic_xadd},
+    mem::MaybeUninit,
+};
+
+use aya_ebpf::{
+    helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel},
+    macros::map,
+    maps::{HashMap, PerCpuArray},
+};
+use slotguard_common::{Layout, lost};
+
+/// The loader fills this in and freezes it, so the verifier treats each field as a constant.
+#[unsafe(no_mangle)]
+pub static LAYOUT: MaybeUninit<Layout> = MaybeUninit::zeroed();
+
+#[map]
+static LOST: PerCpuArray<u64> = PerCpuArray::with_max_entries(lost::KINDS, 0);
+
+macro_rules! offset {
+    ($group:ident . $field:ident) => {
+        $crate::kernel::layout_field(core::mem::offset_of!(slotguard_common::Layout, $group.$field))
+    };
+}
+pub(crate) use offset;
+
+#[inline(always)]
+pub fn layout_field(position: usize) -> u32 {
+    // SAFETY: `offset!` passes the position of a `u32` in `Layout`. The read is volatile because the loader, not the
+    // compiler, decides the value.
+    unsafe { LAYOUT.as_ptr().byte_add(position).cast::<u32>().read_volatile() }
+}
+
+/// The address of a kernel struct.
+pub trait Struct: Copy {
+    fn get<T: Copy + Default>(self, offset: u32) -> T;
+    fn follow(self, offset: u32) -> Self;
+}
+
+/// Any address. Each read is a helper call, and gives 0 where the address is bad.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Address(pub u64);
+
+impl Struct for Address {
+    #[inline(always)]
+    fn get<T: Copy + Default>(self, offset: u32) -> T {
+        let mut value = T::default();
+        let source = self.0.wrapping_add(offset.into()) as *const _;
+        // SAFETY: the helper checks the source, and writes exactly the size of `value`.
+        unsafe { bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source) };
+        value
+    }
+
+    #[inline(always)]
+    fn follow(self, offset: u32) -> Self {
+        Self(self.get(offset))
+    }
+}
+
+/// A hook's argument, whose type the verifier knows. Each read is a single load.
+#[derive(Clone, Copy)]
+pub struct Typed(pub u64);
+
+impl Struct for Typed {
+    #[inline(always)]
+    fn get<T: Copy + Default>(self, offset: u32) -> T {
+        // SAFETY: the verifier checks the load against BTF, and the kernel turns a fault into 0.
+        unsafe { (self.0.wrapping_add(offset.into()) as *const T).read_volatile() }
+    }
+
+    #[inline(always)]
+    fn follow(self, offset: u32) -> Self {
+        Self(self.get(offset))
+    }
+}
+
+#[inline(always)]
+pub fn current_task() -> Address {
+    // SAFETY: the helper takes no arguments and works in every context.
+    Address(unsafe { bpf_get_current_task() })
+}
+
+#[inline(always)]
+pub fn atomic_add<T: Copy>(counter: &mut T, amount: T) {
+    // SAFETY: the pointer comes from a reference, and the intrinsic compiles only for integers.
+    unsafe { atomic_xadd::<T, T, { AtomicOrdering::Relaxed }>(counter, amount) };
+}
+
+#[inline(always)]
+pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: RCU keeps a value's memory valid until the program ends. Values hold only integers, and those that
+    // several CPUs change are changed with `atomic_add`.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn count_lost(kind: u32) {
+    if let Some(count) = LOST.get_ptr_mut(kind) {
+        // SAFETY: the pointer is this CPU's element of a live map.
+        atomic_add(unsafe { &mut *count }, 1);
+    }
+}

@@ -1,0 +1,20 @@
+//! slotguard's kernel probes. Each module's header names its hooks.
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "core has no atomic add for the BPF target")]
+
+mod forks;
+mod io;
+mod jobs;
+mod kernel;
+mod numa;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
