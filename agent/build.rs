@@ -1,0 +1,26 @@
+//! Compiles the probes for the BPF target, for the agent to embed.
+
+use std::{env, path::PathBuf, process::Command};
+
+fn main() {
+    println!("cargo::rerun-if-changed=../ebpf");
+    println!("cargo::rerun-if-changed=../common");
+
+    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
+    let target = if variable("CARGO_CFG_TARGET_ENDIAN") == "big" { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
+    let target_dir = PathBuf::from(variable("OUT_DIR")).join("probes");
+    let flags = format!("--cfg=bpf_target_arch=\"{}\"\x1f-Clink-arg=--btf", variable("CARGO_CFG_TARGET_ARCH"));
+
+    let status = Command::new(variable("CARGO"))
+        .args(["build", "--package", "slotguard-ebpf", "--features", "probes", "--profile", "probes"])
+        .args(["--target", target, "-Zbuild-std=core", "--target-dir"])
+        .arg(&target_dir)
+        // The target has no prebuilt `core`, and building one is an unstable feature of stable Rust.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags)
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .expect("cargo runs");
+    assert!(status.success(), "the probes did not build; `make build` installs bpf-linker and rust-src");
+    println!("cargo::rustc-env=SLOTGUARD_PROBES={}", target_dir.join(target).join("probes/probes").display());
+}

@@ -1,0 +1,70 @@
+use std::{ffi::OsString, fs::File, io::Write, num::NonZeroU32, path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+use nix::unistd::User;
+
+use crate::{
+    config::{Config, parse_size},
+    engine::single::{self, Outcome},
+    model::{Mode, Request},
+};
+
+pub const FAILED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const STOPPED_BY_RULE: u8 = 137;
+
+/// Run one command as an enforced job
+#[derive(clap::Args)]
+#[command(after_help = "Exits as its command did; 137 if a rule stopped it; 125, 126 or 127 as timeout(1) does.\n\n\
+                        Example:\n  slotguard run --cpus 4 --user ada --report job.json -- make -j8")]
+pub struct Arguments {
+    /// [default: /etc/slotguard/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// CPUs of its own
+    #[arg(long, value_name = "N", default_value = "1")]
+    cpus: NonZeroU32,
+    /// Hard memory limit, such as 512MiB or 2G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// Task limit [default: from the config and --cpus]
+    #[arg(long, value_name = "N")]
+    tasks: Option<NonZeroU32>,
+    /// Run the command as this user
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Write the final job object here, as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
+    let config = Config { mode: Mode::Enforce, ..Config::load(arguments.config.as_deref())? };
+    super::require_root("run")?;
+    let find_user = |name: &String| User::from_name(name)?.with_context(|| format!("there is no user {name:?}"));
+    let user = arguments.user.as_ref().map(find_user).transpose()?;
+    // Opened first: a bad path should not cost a whole run, and the job could put a link there.
+    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let report = arguments.report.as_ref().map(create).transpose()?;
+    let request = Request {
+        cpus: Some(arguments.cpus.get()),
+        memory_bytes: arguments.memory,
+        tasks: arguments.tasks.map(|tasks| tasks.get().into()),
+    };
+
+    let (outcome, job) = single::run(config, request, user, &arguments.command).await?;
+    if let Some(mut report) = report {
+        writeln!(report, "{}", serde_json::to_string_pretty(&job)?).context("cannot write the report")?;
+    }
+    Ok(ExitCode::from(match outcome {
+        _ if job.eviction.is_some() => STOPPED_BY_RULE,
+        Outcome::Exited(code) => code,
+        Outcome::NotStarted(error) => {
+            eprintln!("slotguard: cannot run {:?}: {error}", arguments.command[0]);
+            if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+        }
+    }))
+}

@@ -1,0 +1,115 @@
+//! The tables that say which jobs exist, and which of them are pilots.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use globset::{GlobBuilder, GlobMatcher};
+use serde::Deserialize;
+
+use super::units;
+use crate::model::Identity;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Htcondor {
+    pub enabled: bool,
+    /// The account that runs the relay, and may read every job.
+    pub user: String,
+    #[serde(deserialize_with = "units::interval")]
+    pub poll_interval: Duration,
+}
+
+impl Default for Htcondor {
+    fn default() -> Self {
+        Self { enabled: true, user: "condor".into(), poll_interval: Duration::from_secs(15) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pattern {
+    pub path: CgroupPattern,
+    pub name: Option<String>,
+    pub owner: Option<String>,
+    pub cpus: Option<NonZeroU32>,
+    #[serde(default, deserialize_with = "units::some_size")]
+    pub memory: Option<u64>,
+    pub tasks: Option<NonZeroU32>,
+    #[serde(default)]
+    pub pilot: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pilots {
+    pub owners: Vec<Glob>,
+    pub groups: Vec<Glob>,
+    pub slots: Vec<Glob>,
+    /// Treat a pilot like any other job, at the cost of all its payloads.
+    pub evict: bool,
+}
+
+impl Pilots {
+    pub fn include(&self, job: &Identity) -> bool {
+        [(&self.owners, &job.owner), (&self.groups, &job.group), (&self.slots, &job.slot)]
+            .iter()
+            .any(|(globs, name)| name.as_ref().is_some_and(|name| globs.iter().any(|glob| glob.matches(name))))
+    }
+}
+
+/// A shell-style pattern in which `*` does not cross a `/`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Glob(GlobMatcher);
+
+impl Glob {
+    pub fn matches(&self, text: &str) -> bool {
+        self.0.is_match(text)
+    }
+
+    pub fn text(&self) -> &str {
+        self.0.glob().glob()
+    }
+}
+
+impl PartialEq for Glob {
+    fn eq(&self, other: &Self) -> bool {
+        self.text() == other.text()
+    }
+}
+
+impl TryFrom<String> for Glob {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // systemd writes `\x2d` in unit names, so a backslash is an ordinary character.
+        let glob = GlobBuilder::new(&text).literal_separator(true).backslash_escape(false).build();
+        Ok(Self(glob.map_err(|error| error.to_string())?.compile_matcher()))
+    }
+}
+
+/// A glob over cgroup paths, which start with `/` at the root of the v2 tree.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CgroupPattern(pub Glob);
+
+impl CgroupPattern {
+    /// The text before the first wildcard.
+    pub fn literal_prefix(&self) -> &str {
+        self.0.text().split(['*', '?', '[', '{']).next().unwrap_or_default()
+    }
+}
+
+impl TryFrom<String> for CgroupPattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let relative = text.strip_prefix("/sys/fs/cgroup/").unwrap_or(&text).trim_matches('/');
+        if relative.contains("**") {
+            return Err("`**` is not supported: write one `*` for each level".into());
+        }
+        if relative.split('/').any(|part| matches!(part, "" | "." | "..")) {
+            return Err(format!("{text:?} is not a cgroup path like \"system.slice/batch-*.service\""));
+        }
+        Glob::try_from(format!("/{relative}")).map(Self)
+    }
+}

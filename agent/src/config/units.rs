@@ -1,0 +1,64 @@
+//! Sizes and times as people write them.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de::Error};
+use toml::Value;
+
+/// `2G` is binary, as in HTCondor, systemd and the kernel. `2GB` is decimal, and a bare number is bytes.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let trimmed = text.trim();
+    let binary = if trimmed.ends_with(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T', 'p', 'P']) { "iB" } else { "" };
+    format!("{trimmed}{binary}")
+        .parse::<ByteSize>()
+        .map(|size| size.as_u64())
+        .map_err(|_| format!("{text:?} is not a size; write it like 512MiB or 2G"))
+}
+
+pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(text) => parse_size(&text).map_err(Error::custom),
+        other => Err(Error::custom(format!("{other} needs a unit and quotes, like \"512MiB\""))),
+    }
+}
+
+pub fn some_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    size(deserializer).map(Some)
+}
+
+/// A time from a second to a day.
+pub fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let text = match Value::deserialize(deserializer)? {
+        Value::String(text) => text,
+        other => return Err(Error::custom(format!("{other} needs a unit and quotes, like \"90s\""))),
+    };
+    match humantime::parse_duration(&text) {
+        Ok(time) if (1..=86_400).contains(&time.as_secs()) => Ok(time),
+        Ok(_) => Err(Error::custom(format!("{text:?} is not between 1s and 24h"))),
+        Err(error) => Err(Error::custom(format!("{text:?} is not a time like \"90s\": {error}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_mean_what_an_htcondor_admin_expects() {
+        for (text, bytes) in [
+            ("2g", 2 << 30),
+            ("2G", 2 << 30),
+            ("2 GiB", 2 << 30),
+            (" 2 g ", 2 << 30),
+            ("1.5K", 1536),
+            ("2GB", 2_000_000_000),
+            ("4096", 4096),
+        ] {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        for bad in ["", "G", "-1G", "2 gigs", "1,5G"] {
+            assert!(parse_size(bad).is_err(), "{bad}");
+        }
+    }
+}

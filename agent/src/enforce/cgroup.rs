@@ -1,0 +1,115 @@
+//! Writes to a job's cgroup, always through its held handle, so that none can reach the slot's next job.
+
+use std::{collections::HashSet, fs, io::Write, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use cgroups_rs::fs::{MaxValue, cpuset::CpuSetController, freezer::FreezerController, pid::PidController};
+use procfs::process::{Process, Stat};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::{model::Cpuset, sensors::Cgroup};
+
+fn write(directory: &Path, file: &str, value: &str) -> Result<()> {
+    let outcome = fs::File::options()
+        .write(true)
+        .open(directory.join(file))
+        .and_then(|mut file| file.write_all(value.as_bytes()));
+    outcome.with_context(|| format!("writing {value} to {file}"))
+}
+
+/// Turns a controller on from the root down to the job. HTCondor never enables `cpuset`.
+pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
+    let offers = |up: usize| {
+        let list = job.read(&format!("{}cgroup.controllers", "../".repeat(up)));
+        list.is_some_and(|list| list.split_whitespace().any(|name| name == controller))
+    };
+    let depth = job.path.matches('/').count();
+    let nearest =
+        (0..=depth).find(|&up| offers(up)).with_context(|| format!("cgroup v2 has no {controller} controller here"))?;
+    for up in (1..=nearest).rev() {
+        let ancestor = "../".repeat(up);
+        // The kernel would accept this for some controllers, and then let no process into the cgroups below.
+        let is_empty = job.read(&format!("{ancestor}cgroup.procs")).is_some_and(|list| list.is_empty());
+        ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own");
+        write(&job.held_path().join(ancestor), "cgroup.subtree_control", &format!("+{controller}"))?;
+    }
+    Ok(())
+}
+
+pub fn limit_tasks(job: &Cgroup, limit: Option<u64>) -> Result<()> {
+    enable(job, "pids")?;
+    let value = limit.map_or(MaxValue::Max, |limit| MaxValue::Value(limit as i64));
+    Ok(PidController::new(job.held_path(), job.held_path(), true).set_pid_max(value)?)
+}
+
+/// Can block for seconds, while the kernel moves pages.
+pub fn bind(job: &Cgroup, cpuset: Option<&Cpuset>) -> Result<()> {
+    enable(job, "cpuset")?;
+    // A cpuset with processes in it cannot be emptied, so unbinding copies the parent's.
+    let of_parent = |resource| job.read(&format!("../cpuset.{resource}.effective")).context("the parent has no cpuset");
+    let (cpus, mems) = match cpuset {
+        Some(cpuset) => (cpuset.cpus.to_string(), cpuset.mems.to_string()),
+        None => (of_parent("cpus")?, of_parent("mems")?),
+    };
+    let controller = CpuSetController::new(job.held_path(), job.held_path(), true);
+    controller.set_cpus(&cpus)?;
+    Ok(controller.set_mems(&mems)?)
+}
+
+fn freezer(job: &Cgroup) -> FreezerController {
+    FreezerController::new(job.held_path(), job.held_path(), true)
+}
+
+pub fn freeze(job: &Cgroup) -> Result<()> {
+    Ok(freezer(job).freeze()?)
+}
+
+/// Thaws the job and continues the processes that the fork gate stopped.
+pub fn release(job: &Cgroup) -> Result<()> {
+    signal(job, Signal::CONT, |_| true);
+    Ok(freezer(job).thaw()?)
+}
+
+pub fn kill(job: &Cgroup) -> Result<()> {
+    if job.held_path().join("cgroup.kill").exists() {
+        return write(&job.held_path(), "cgroup.kill", "1");
+    }
+    // Before Linux 5.14. Frozen processes cannot fork, and still die.
+    freeze(job)?;
+    signal(job, Signal::KILL, |_| true);
+    Ok(freezer(job).thaw()?)
+}
+
+/// Each process is pinned and then found in the job again, so a reused process id is never signalled.
+pub fn signal(job: &Cgroup, signal: Signal, chosen: impl Fn(&Stat) -> bool) {
+    for batch in job.processes().chunks(256) {
+        let pin = |&pid: &i32| Some((pid, pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?));
+        let pinned: Vec<_> = batch.iter().filter_map(pin).collect();
+        let members: HashSet<i32> = job.processes().into_iter().collect();
+        for (pid, handle) in pinned {
+            if members.contains(&pid)
+                && Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| chosen(&stat))
+            {
+                // It may have exited since.
+                let _ = pidfd_send_signal(handle, signal);
+            }
+        }
+    }
+}
+
+/// Removes an empty cgroup of our own making, with the sub-cgroups that its job made.
+pub fn remove(job: &Cgroup, directory: &Path) -> Result<()> {
+    job.directories().iter().skip(1).rev().try_for_each(fs::remove_dir)?;
+    Ok(fs::remove_dir(directory)?)
+}
+
+pub fn limit_memory(job: &Cgroup, bytes: u64) -> Result<()> {
+    enable(job, "memory")?;
+    write(&job.held_path(), "memory.max", &bytes.to_string())
+}
+
+/// Lets the job make sub-cgroups, as HTCondor does. The limit files stay root's.
+pub fn delegate(job: &Cgroup, uid: u32, gid: u32) -> Result<()> {
+    let hand_over = |file: &&str| std::os::unix::fs::chown(job.held_path().join(file), Some(uid), Some(gid));
+    Ok([".", "cgroup.procs", "cgroup.threads", "cgroup.subtree_control"].iter().try_for_each(hand_over)?)
+}

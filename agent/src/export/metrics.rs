@@ -1,0 +1,161 @@
+//! The Prometheus series. An unknown value has none.
+
+use std::collections::BTreeMap;
+
+use prometheus::{
+    TextEncoder,
+    proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
+};
+
+use crate::model::{Action, JobState, JobView, Rule, Snapshot};
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+/// Names less their prefix. Those that end in `_total` are counters.
+const HELP: &[(&str, &str)] = &[
+    ("actions_total", "Verdicts given."),
+    ("agent_info", "The agent's version and mode."),
+    ("events_lost_total", "Events and map entries that a probe had to drop."),
+    ("job_block_io_bytes_total", "Bytes that reached block devices."),
+    ("job_cpu_seconds_total", "CPU time used."),
+    ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
+    ("job_forks_total", "Processes and threads created."),
+    ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
+    ("job_info", "Who the job is."),
+    ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
+    ("job_memory_bytes", "Memory charged to the job, page cache included."),
+    ("job_numa_cpu_seconds_total", "Sampled CPU time on each NUMA node."),
+    ("job_numa_locality_ratio", "Overlap of the job's recent CPU time and its resident memory across NUMA nodes."),
+    ("job_pressure_stalled_seconds_total", "Time in which some task waited for the resource."),
+    ("job_tasks", "Processes and threads now."),
+    ("job_tasks_limit", "The task limit in force."),
+    ("job_tasks_peak", "The most tasks at once."),
+    ("job_verdict", "1 while the job has this verdict."),
+    ("probe_up", "1 if the probe is attached."),
+];
+
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, Vec<Metric>>);
+
+impl Families {
+    fn add(&mut self, name: &'static str, labels: Labels, value: Option<f64>) {
+        let Some(value) = value else { return };
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        let mut metric = Metric::from_label(labels.iter().map(pair).collect());
+        if name.ends_with("_total") {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+        }
+        self.0.entry(name).or_default().push(metric);
+    }
+
+    fn add_job(&mut self, job: &JobView) {
+        let (identity, sample) = (&job.identity, &job.sample);
+        let (Some(id), Some(slot)) = (identity.id.as_deref(), identity.slot.as_deref()) else { return };
+        let mut add =
+            |name, labels: Labels, value| self.add(name, &[&[("job_id", id), ("slot", slot)], labels].concat(), value);
+        let count = |count: Option<u64>| count.map(|count| count as f64);
+
+        let [global_id, owner, group] =
+            [&identity.global_id, &identity.owner, &identity.group].map(|text| text.as_deref().unwrap_or(""));
+        add("job_info", &[("global_id", global_id), ("owner", owner), ("group", group)], Some(1.0));
+        add("job_guarded", &[], Some((job.state != JobState::Unguarded).into()));
+        add("job_forks_total", &[("kind", "process")], count(sample.forks.processes));
+        add("job_forks_total", &[("kind", "thread")], count(sample.forks.threads));
+        add("job_forks_refused_total", &[], count(sample.forks.refused));
+        add("job_tasks", &[], count(sample.forks.live));
+        add("job_tasks_peak", &[], count(sample.forks.peak));
+        add("job_tasks_limit", &[], count(sample.forks.limit));
+        for volume in sample.io.volumes.iter().flatten() {
+            for (direction, bytes) in [("read", volume.read_bytes), ("write", volume.write_bytes)] {
+                add("job_io_bytes_total", &[("direction", direction), ("mount", &volume.mount)], Some(bytes as f64));
+            }
+        }
+        add("job_block_io_bytes_total", &[("direction", "read")], count(sample.block.read_bytes));
+        add("job_block_io_bytes_total", &[("direction", "write")], count(sample.block.write_bytes));
+        add("job_numa_locality_ratio", &[], sample.numa.locality);
+        for (node, &seconds) in
+            sample.numa.cpu_seconds.iter().flatten().enumerate().filter(|(_, seconds)| **seconds > 0.0)
+        {
+            add("job_numa_cpu_seconds_total", &[("node", &node.to_string())], Some(seconds));
+        }
+        add("job_cpu_seconds_total", &[], sample.cpu_seconds);
+        add("job_memory_bytes", &[], count(sample.memory_bytes));
+        let stalls = &sample.pressure;
+        for (resource, seconds) in
+            [("cpu", stalls.cpu_seconds), ("memory", stalls.memory_seconds), ("io", stalls.io_seconds)]
+        {
+            add("job_pressure_stalled_seconds_total", &[("resource", resource)], seconds);
+        }
+        if let Some(verdict) = &job.verdict {
+            add("job_verdict", &[("rule", verdict.rule.name())], Some(1.0));
+        }
+    }
+}
+
+pub fn text(snapshot: &Snapshot) -> String {
+    let mut families = Families::default();
+    let mode = snapshot.mode.name();
+    families.add("agent_info", &[("version", env!("CARGO_PKG_VERSION")), ("mode", mode)], Some(1.0));
+    for status in &snapshot.probes {
+        families.add("probe_up", &[("probe", status.probe.name())], Some(status.failure.is_none().into()));
+    }
+    for (probe, &lost) in &snapshot.events_lost {
+        families.add("events_lost_total", &[("probe", probe)], Some(lost as f64));
+    }
+    // Zeros too, or `increase()` would miss the first verdict.
+    for (rule, action) in Rule::ALL.into_iter().flat_map(|rule| Action::TAKEN.map(|action| (rule, action))) {
+        let count = snapshot.actions.get(&(rule, action)).copied().unwrap_or(0);
+        families.add(
+            "actions_total",
+            &[("rule", rule.name()), ("action", action.name()), ("mode", mode)],
+            Some(count as f64),
+        );
+    }
+    snapshot.jobs.iter().for_each(|job| families.add_job(job));
+
+    let family = |&(name, help): &(&str, &str)| {
+        let mut family = MetricFamily::default();
+        family.set_metric(families.0.remove(name)?);
+        family.set_name(format!("slotguard_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+        Some(family)
+    };
+    let described: Vec<_> = HELP.iter().filter_map(family).collect();
+    debug_assert!(families.0.is_empty(), "no help for {:?}", families.0.keys());
+    TextEncoder::new().encode_to_string(&described).expect("every family has a name and a series")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_values_have_no_series_and_names_stay_text() {
+        let mut job = JobView::default();
+        (job.identity.id, job.identity.slot) = (Some("a\"}\nb".into()), Some("slot1".into()));
+        job.sample.forks.live = Some(3);
+        let text = text(&Snapshot { jobs: vec![job], ..Snapshot::default() });
+        assert!(text.contains("slotguard_job_tasks{job_id=\"a\\\"}\\nb\",slot=\"slot1\"} 3\n"), "{text}");
+        assert!(!text.contains("job_forks_total") && !text.contains("locality"), "{text}");
+    }
+
+    #[test]
+    fn the_manual_lists_every_metric() {
+        let manual = include_str!("../../../docs/metrics.md");
+        for (name, _) in HELP {
+            assert!(manual.contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The jobs as `status` shows them to a person. A dash is an unknown value.
+
+use bytesize::ByteSize;
+use comfy_table::{CellAlignment, Table, presets};
+
+use super::printable;
+use crate::model::JobView;
+
+const HEADER: [&str; 12] =
+    ["JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "CPUS", "LOCALITY", "VERDICT"];
+const NUMBER_COLUMNS: std::ops::Range<usize> = 4..11;
+
+pub fn text(jobs: &[JobView]) -> String {
+    if jobs.is_empty() {
+        return "No jobs are running.\n".into();
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(HEADER).add_rows(jobs.iter().map(row));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if NUMBER_COLUMNS.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    let reason = |job: &JobView| {
+        let (id, verdict) = (job.identity.id.as_ref()?, job.verdict.as_ref()?);
+        let only_watching = verdict.action.evicts() && job.eviction.is_none();
+        let action = format!("{}{}", if only_watching { "watch mode, would " } else { "" }, verdict.action.name());
+        Some(format!("\n{}\n", printable(&format!("{id} ({action}) {}", verdict.reason))))
+    };
+    format!("{}\n{}", table.trim_fmt(), jobs.iter().filter_map(reason).collect::<String>())
+}
+
+fn row(job: &JobView) -> [String; 12] {
+    let (identity, sample) = (&job.identity, &job.sample);
+    let count = |count: Option<u64>| count.map(|count| count.to_string());
+    let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
+    [
+        identity.id.clone(),
+        identity.slot.as_ref().and_then(|slot| slot.split('@').next()).map(String::from),
+        identity.owner.clone(),
+        Some(job.state.name().into()),
+        count(sample.forks.processes),
+        count(sample.forks.live),
+        count(sample.forks.peak),
+        size(sample.io.read_bytes),
+        size(sample.io.write_bytes),
+        sample.numa.cpus.as_ref().map(ToString::to_string),
+        sample.numa.locality.map(|locality| format!("{locality:.2}")),
+        job.verdict.as_ref().map(|verdict| verdict.rule.name().into()),
+    ]
+    .map(|cell| cell.as_deref().map_or("-".into(), printable))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_steer_the_terminal() {
+        let mut job = JobView::default();
+        job.identity.id = Some("a\x1b[2J\nb".into());
+        job.sample.io.read_bytes = Some(1 << 20);
+        let text = text(&[job]);
+        let cells: Vec<_> = text.lines().nth(1).unwrap().split_whitespace().collect();
+        assert_eq!(cells[..10], ["a?[2J?b", "-", "-", "running", "-", "-", "-", "1.0", "MiB", "-"]);
+    }
+}

@@ -1,0 +1,53 @@
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    #[default]
+    Htcondor,
+    Pattern,
+    Run,
+}
+
+/// Who a job is. Everything here comes from its scheduler, never from the job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: Option<String>,
+    pub global_id: Option<String>,
+    pub slot: Option<String>,
+    pub owner: Option<String>,
+    pub group: Option<String>,
+    pub source: Source,
+    /// Seconds since the epoch. With `global_id`, this tells one run of a job from the next.
+    pub started_at: Option<u64>,
+}
+
+impl Identity {
+    pub fn is_same_run(&self, other: &Self) -> bool {
+        self.global_id == other.global_id && self.started_at == other.started_at
+    }
+
+    /// Whether `name` is this job's id, global id or slot. The slot's `@host` may be left out.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let short_slot = self.slot.as_deref().and_then(|slot| slot.split('@').next());
+        [self.id.as_deref(), self.global_id.as_deref(), self.slot.as_deref(), short_slot].contains(&Some(name))
+    }
+}
+
+/// What the scheduler gave a job.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub cpus: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub tasks: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobSpec {
+    pub identity: Identity,
+    pub request: Request,
+    /// It runs other people's jobs inside its own.
+    pub pilot: bool,
+    /// Its scheduler chooses its CPUs, so a cpuset would leave it only the overlap.
+    pub pinned_by_scheduler: bool,
+}

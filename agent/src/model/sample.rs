@@ -1,0 +1,74 @@
+use serde::{Deserialize, Serialize};
+
+use super::IdSet;
+
+/// One reading of a job. `None` is unknown, never zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub forks: Forks,
+    pub io: Io,
+    pub block: Block,
+    pub numa: Numa,
+    pub cpu_seconds: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub pressure: Pressure,
+    #[serde(skip)]
+    pub shape: Option<Shape>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Forks {
+    pub processes: Option<u64>,
+    pub threads: Option<u64>,
+    pub refused: Option<u64>,
+    pub live: Option<u64>,
+    pub peak: Option<u64>,
+    /// The `pids.max` in force.
+    pub limit: Option<u64>,
+}
+
+/// The highest readings of a job's process tree. The probes' `lineage` module defines the terms.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub swarm: u32,
+    pub brood: u32,
+    pub generations: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Io {
+    pub read_bytes: Option<u64>,
+    pub write_bytes: Option<u64>,
+    pub volumes: Option<Vec<VolumeIo>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VolumeIo {
+    pub mount: String,
+    pub read_bytes: u64,
+    pub write_bytes: u64,
+}
+
+/// Bytes that reached block devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Block {
+    pub read_bytes: Option<u64>,
+    pub write_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Numa {
+    pub locality: Option<f64>,
+    pub cpus: Option<IdSet>,
+    pub mems: Option<IdSet>,
+    /// Sampled CPU time, indexed by node.
+    pub cpu_seconds: Option<Vec<f64>>,
+}
+
+/// Seconds in which some task waited for the resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pressure {
+    pub cpu_seconds: Option<f64>,
+    pub memory_seconds: Option<f64>,
+    pub io_seconds: Option<f64>,
+}

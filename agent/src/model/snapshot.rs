@@ -1,0 +1,106 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Identity, Mode, Request, Rule, Sample, Verdict};
+
+/// Everything that the agent publishes, at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub mode: Mode,
+    pub jobs: Vec<JobView>,
+    pub probes: Vec<ProbeStatus>,
+    pub events_lost: BTreeMap<&'static str, u64>,
+    pub actions: BTreeMap<(Rule, Action), u64>,
+}
+
+/// The job object of `status --json` and `run --report`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobView {
+    #[serde(flatten)]
+    pub identity: Identity,
+    pub state: JobState,
+    pub cgroup: Option<String>,
+    pub pilot: bool,
+    /// It ran before the probes knew of it, so their counts start late.
+    pub adopted: bool,
+    /// It has CPUs of its own.
+    pub placed: bool,
+    pub request: Request,
+    #[serde(flatten)]
+    pub sample: Sample,
+    pub verdict: Option<Verdict>,
+    /// How the job is being ended. Always null in watch mode.
+    pub eviction: Option<Action>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    #[default]
+    Running,
+    Frozen,
+    Unguarded,
+    Ended,
+}
+
+impl JobState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Frozen => "frozen",
+            Self::Unguarded => "unguarded",
+            Self::Ended => "ended",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    Jobs,
+    Forks,
+    ForkGate,
+    Io,
+    Aio,
+    IoUring,
+    Numa,
+}
+
+impl Probe {
+    /// Each comes after the one that it needs.
+    pub const ALL: [Self; 7] =
+        [Self::Jobs, Self::Forks, Self::ForkGate, Self::Io, Self::Aio, Self::IoUring, Self::Numa];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Jobs => "jobs",
+            Self::Forks => "forks",
+            Self::ForkGate => "fork_gate",
+            Self::Io => "io",
+            Self::Aio => "aio",
+            Self::IoUring => "io_uring",
+            Self::Numa => "numa",
+        }
+    }
+
+    /// What an admin loses while the probe is down.
+    pub fn loss(self) -> &'static str {
+        match self {
+            Self::Jobs => "jobs are found by polling, so their first moments go uncounted",
+            Self::Forks => "forks are not counted and bombs are not recognised; the task cap still holds",
+            Self::ForkGate => "a bomb is only slowed in the kernel until the agent freezes it",
+            Self::Io => "file I/O is null",
+            Self::Aio => "AIO is left out of file I/O",
+            Self::IoUring => "io_uring is left out of file I/O",
+            Self::Numa => "NUMA locality is null",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProbeStatus {
+    pub probe: Probe,
+    /// Why it is down, if it is.
+    pub failure: Option<String>,
+}

@@ -1,0 +1,50 @@
+//! Turns the site's config and a job's request into the job's limits.
+
+use crate::{
+    config::Config,
+    model::{Action, JobSpec, Limits},
+};
+
+/// The kernel refuses a larger `pids.max`.
+const MAX_TASKS: u64 = 4 << 20;
+
+/// `usable_cpus` stands in for the request of a job that made none.
+pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32) -> Limits {
+    let cpus = job.request.cpus.unwrap_or(usable_cpus).max(1);
+    let scaled = |first: u32, each: u32| (u64::from(first) + u64::from(each) * u64::from(cpus - 1)).min(MAX_TASKS);
+    let hardest = if job.pilot && !config.pilots.evict { Action::Report } else { Action::Hold };
+    let bomb = &config.rules.fork_bomb;
+    Limits {
+        cpus,
+        tasks: job.request.tasks.unwrap_or(scaled(config.tasks.max.get(), config.tasks.per_extra_cpu)).min(MAX_TASKS),
+        swarm: scaled(bomb.swarm.get(), bomb.swarm_per_extra_cpu) as u32,
+        on_fork_bomb: bomb.action.min(hardest),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Request;
+
+    fn job(cpus: Option<u32>) -> JobSpec {
+        JobSpec { request: Request { cpus, ..Request::default() }, ..JobSpec::default() }
+    }
+
+    #[test]
+    fn thresholds_grow_with_cpus() {
+        let of = |cpus| limits(&Config::default(), &job(cpus), 3);
+        assert_eq!([Some(1), Some(8), None].map(|cpus| of(cpus).tasks), [4096, 7680, 5120]);
+        assert!(of(Some(8)).swarm > of(Some(1)).swarm);
+        assert_eq!(of(Some(u32::MAX)).tasks, MAX_TASKS);
+    }
+
+    #[test]
+    fn a_pilot_is_capped_and_only_reported() {
+        let pilot = JobSpec { pilot: true, ..job(Some(1)) };
+        let by_default = limits(&Config::default(), &pilot, 1);
+        assert_eq!((by_default.tasks, by_default.on_fork_bomb), (4096, Action::Report));
+        let strict = Config::parse("pilots.evict = true").unwrap();
+        assert_eq!(limits(&strict, &pilot, 1).on_fork_bomb, Action::Hold);
+    }
+}

@@ -1,0 +1,95 @@
+//! Jobs that the config names by cgroup path: systemd units, containers.
+
+use std::path::Path;
+
+use super::{Identification, RUN_PARENT, Scheduler, Sighting};
+use crate::{
+    config::Pattern,
+    model::{Identity, JobSpec, Request, Source},
+    sensors::{CgroupTree, Watch},
+};
+
+pub struct Patterns {
+    patterns: Vec<Pattern>,
+    /// However wide a pattern is, a cgroup that holds one of these is no job.
+    protected: Vec<String>,
+}
+
+impl Patterns {
+    pub fn new(patterns: Vec<Pattern>) -> Self {
+        let own = procfs::process::Process::myself().ok().and_then(|process| CgroupTree::path_of(&process));
+        let protected = ["/init.scope", "/system.slice/condor.service", RUN_PARENT].map(String::from);
+        Self { patterns, protected: protected.into_iter().chain(own).collect() }
+    }
+
+    fn matching(&self, path: &str) -> Option<&Pattern> {
+        self.patterns.iter().find(|pattern| pattern.path.0.matches(path))
+    }
+}
+
+impl Scheduler for Patterns {
+    fn watches(&self) -> Vec<Watch> {
+        let watch = |pattern: &Pattern| Watch {
+            prefix: pattern.path.literal_prefix().to_owned(),
+            level: pattern.path.0.text().matches('/').count(),
+            only_jobs: false,
+        };
+        self.patterns.iter().map(watch).collect()
+    }
+
+    fn owns(&self, path: &str) -> bool {
+        let overlaps = |other: &String| Path::new(other).starts_with(path) || Path::new(path).starts_with(other);
+        self.matching(path).is_some() && !self.protected.iter().any(|other| other != "/" && overlaps(other))
+    }
+
+    fn identify(&self, sighting: &Sighting) -> Identification {
+        let Some(pattern) = self.matching(sighting.path) else { return Identification::NotAJob };
+        let fixed_part = pattern.path.literal_prefix().rfind('/').map_or(0, |slash| slash + 1);
+        Identification::Known(JobSpec {
+            identity: Identity {
+                id: Some(sighting.path[fixed_part..].to_owned()),
+                global_id: Some(sighting.path.to_owned()),
+                slot: Some(pattern.name.clone().unwrap_or_else(|| pattern.path.0.text()[1..].to_owned())),
+                owner: pattern.owner.clone(),
+                source: Source::Pattern,
+                ..Identity::default()
+            },
+            request: Request {
+                cpus: pattern.cpus.map(u32::from),
+                memory_bytes: pattern.memory,
+                tasks: pattern.tasks.map(|tasks| tasks.get().into()),
+            },
+            pilot: pattern.pilot,
+            ..JobSpec::default()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn patterns(path: &str) -> Patterns {
+        Patterns::new(Config::parse(&format!("[[patterns]]\npath = '{path}'")).unwrap().patterns)
+    }
+
+    #[test]
+    fn a_job_is_named_by_the_part_that_varies() {
+        let scheduler = patterns("/sys/fs/cgroup/batch.slice/job-*.service/");
+        assert_eq!(scheduler.watches(), [Watch { prefix: "/batch.slice/job-".into(), level: 2, only_jobs: false }]);
+        assert!(!scheduler.owns("/batch.slice/job-1.scope") && !scheduler.owns("/batch.slice/job-1/a.service"));
+        let path = "/batch.slice/job-1.service";
+        let sighting = Sighting { path, cgroup: None, started: None, last_alive: None, first_pid: None };
+        let Identification::Known(job) = scheduler.identify(&sighting) else { panic!("not identified") };
+        assert_eq!(job.identity.id.unwrap(), "job-1.service");
+    }
+
+    #[test]
+    fn a_wide_pattern_leaves_the_system_alone() {
+        assert!(patterns("*/*").owns("/system.slice/batch.service"));
+        assert!(!patterns("*/*").owns("/system.slice/condor.service"));
+        assert!(!patterns("*/*").owns("/slotguard/run-1"));
+        assert!(!patterns("*").owns("/system.slice") && !patterns("*").owns("/init.scope"));
+    }
+}

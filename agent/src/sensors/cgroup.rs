@@ -1,0 +1,188 @@
+//! Reads one cgroup's files. A file that is absent or malformed gives no value.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use crate::model::{Block, IdSet};
+
+/// A job can make any number of sub-cgroups; a listing visits no more than this.
+const MAX_SUB_CGROUPS: usize = 4096;
+
+/// A held directory. A slot's path passes to its next job, but this handle never does.
+#[derive(Debug)]
+pub struct Cgroup {
+    directory: File,
+    pub id: u64,
+    pub path: String,
+}
+
+impl Cgroup {
+    pub(super) fn open(directory: &Path, path: &str) -> io::Result<Self> {
+        let directory = File::open(directory)?;
+        Ok(Self { id: directory.metadata()?.ino(), directory, path: path.to_owned() })
+    }
+
+    /// A path that goes through the handle.
+    pub fn held_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.directory.as_raw_fd()).into()
+    }
+
+    pub fn read(&self, file: &str) -> Option<String> {
+        use rustix::fs::{Mode, OFlags, openat};
+        let file = openat(&self.directory, file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        io::read_to_string(File::from(file)).ok()
+    }
+
+    /// A file with one number. `max` gives no value.
+    pub fn number(&self, file: &str) -> Option<u64> {
+        self.read(file)?.trim().parse().ok()
+    }
+
+    /// A file with `key value` lines.
+    pub fn keyed(&self, file: &str, key: &str) -> Option<u64> {
+        self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// `None` once the cgroup is removed.
+    pub fn is_populated(&self) -> Option<bool> {
+        self.keyed("cgroup.events", "populated").map(|populated| populated == 1)
+    }
+
+    pub fn cpu_seconds(&self) -> Option<f64> {
+        self.keyed("cpu.stat", "usage_usec").map(|microseconds| microseconds as f64 / 1e6)
+    }
+
+    pub fn stalled_seconds(&self, file: &str) -> Option<f64> {
+        let text = self.read(file)?;
+        let some = text.lines().find(|line| line.starts_with("some "))?;
+        assignments(some).find(|(key, _)| *key == "total").map(|(_, microseconds)| microseconds as f64 / 1e6)
+    }
+
+    pub fn block_bytes(&self) -> Block {
+        let text = self.read("io.stat");
+        let total =
+            |wanted| Some(assignments(text.as_ref()?).filter(|(key, _)| *key == wanted).map(|(_, bytes)| bytes).sum());
+        Block { read_bytes: total("rbytes"), write_bytes: total("wbytes") }
+    }
+
+    /// Bytes that the job's processes have mapped, indexed by node. Page cache that they only read through is not.
+    pub fn resident_by_node(&self) -> Option<Vec<u64>> {
+        let text = self.read("memory.numa_stat")?;
+        let mut bytes = Vec::new();
+        for line in text.lines().filter(|line| line.starts_with("anon ") || line.starts_with("file_mapped ")) {
+            for (node, amount) in assignments(line) {
+                let node: usize = node.strip_prefix('N')?.parse().ok()?;
+                bytes.resize(bytes.len().max(node + 1), 0);
+                bytes[node] += amount;
+            }
+        }
+        Some(bytes)
+    }
+
+    /// `cpus` or `mems`, from the nearest cgroup that has the cpuset controller.
+    pub fn effective(&self, resource: &str) -> Option<IdSet> {
+        (0..=self.path.matches('/').count())
+            .find_map(|up| self.read(&format!("{}cpuset.{resource}.effective", "../".repeat(up))))?
+            .parse()
+            .ok()
+    }
+
+    /// This cgroup's directory and those below it, parents first.
+    pub fn directories(&self) -> Vec<PathBuf> {
+        let mut directories = vec![self.held_path()];
+        let mut visited = 0;
+        while let Some(directory) = directories.get(visited) {
+            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+            let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            directories.extend(children.map(|entry| entry.path()).take(MAX_SUB_CGROUPS - directories.len()));
+            visited += 1;
+        }
+        directories
+    }
+
+    /// Sub-cgroups included. A threaded sub-cgroup's processes are listed by its parent.
+    pub fn processes(&self) -> Vec<i32> {
+        self.members("cgroup.procs")
+    }
+
+    pub fn threads(&self) -> Vec<i32> {
+        self.members("cgroup.threads")
+    }
+
+    /// Whether some thread has pinned itself to a part of `cpus`.
+    pub fn has_affinity_narrower_than(&self, cpus: &IdSet) -> bool {
+        let affinity = |thread| rustix::thread::sched_getaffinity(Some(rustix::process::Pid::from_raw(thread)?)).ok();
+        self.threads().into_iter().filter_map(affinity).any(|mask| (mask.count() as usize) < cpus.len())
+    }
+
+    fn members(&self, file: &str) -> Vec<i32> {
+        let lists =
+            self.directories().into_iter().filter_map(|directory| fs::read_to_string(directory.join(file)).ok());
+        lists.flat_map(|list| list.lines().filter_map(|id| id.parse().ok()).collect::<Vec<_>>()).collect()
+    }
+}
+
+/// The `key=number` words of a text.
+fn assignments(text: &str) -> impl Iterator<Item = (&str, u64)> {
+    text.split_whitespace().filter_map(|word| {
+        let (key, value) = word.split_once('=')?;
+        Some((key, value.parse().ok()?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sensors::CgroupTree;
+
+    fn cgroup_with(files: &[(&str, &str)]) -> (tempfile::TempDir, Cgroup) {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("job/sub")).unwrap();
+        for (name, text) in files {
+            fs::write(root.path().join("job").join(name), text).unwrap();
+        }
+        let cgroup = CgroupTree::at(root.path()).open("/job").unwrap();
+        (root, cgroup)
+    }
+
+    #[test]
+    fn reads_the_kernels_formats() {
+        let (_root, cgroup) = cgroup_with(&[
+            ("cpu.stat", "usage_usec 2500000\nuser_usec 1\n"),
+            ("io.stat", "8:0 rbytes=10 wbytes=20 rios=1\n8:16 rbytes=1 wbytes=2\n"),
+            ("io.pressure", "some avg10=0.10 total=500000\nfull avg10=0.00 total=7\n"),
+            ("memory.numa_stat", "anon N0=1 N2=2\nfile N0=99 N2=99\nfile_mapped N0=10 N2=20\nanon_thp N0=7 N2=7\n"),
+            ("../cpuset.cpus.effective", "0-3\n"),
+            ("cgroup.procs", "7\n"),
+            ("sub/cgroup.procs", "8\n9\n"),
+        ]);
+        assert_eq!(cgroup.cpu_seconds(), Some(2.5));
+        assert_eq!(cgroup.block_bytes(), Block { read_bytes: Some(11), write_bytes: Some(22) });
+        assert_eq!(cgroup.stalled_seconds("io.pressure"), Some(0.5));
+        assert_eq!(cgroup.resident_by_node(), Some(vec![11, 0, 22]));
+        assert_eq!(cgroup.effective("cpus").unwrap().to_string(), "0-3");
+        assert_eq!(cgroup.processes(), [7, 8, 9]);
+    }
+
+    #[test]
+    fn absent_and_malformed_files_are_unknown() {
+        let (_root, cgroup) = cgroup_with(&[("pids.max", "max\n"), ("cpu.stat", "usage_usec many\n")]);
+        assert_eq!(cgroup.number("pids.max"), None);
+        assert_eq!(cgroup.cpu_seconds(), None);
+        assert_eq!(cgroup.block_bytes(), Block::default());
+        assert_eq!(cgroup.is_populated(), None);
+    }
+
+    #[test]
+    fn a_handle_does_not_follow_its_path_to_the_next_job() {
+        let (root, cgroup) = cgroup_with(&[("pids.current", "1\n")]);
+        fs::remove_dir_all(root.path().join("job")).unwrap();
+        fs::create_dir(root.path().join("job")).unwrap();
+        fs::write(root.path().join("job/pids.current"), "2\n").unwrap();
+        assert_eq!(cgroup.number("pids.current"), None);
+    }
+}

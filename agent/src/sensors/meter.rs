@@ -1,0 +1,156 @@
+//! Joins the probes' counters and the cgroup's files into one job's [`Sample`].
+
+use std::{collections::BTreeMap, time::Instant};
+
+use slotguard_common::{JobCounters, OTHER_DEVICES, VolumeBytes};
+
+use super::{Cgroup, Probes, locality::RecentCpu, mounts, probes::SAMPLES_PER_SECOND};
+use crate::model::{Io, Probe, Sample, Shape, VolumeIo};
+
+/// What one job's readings need to remember.
+#[derive(Debug, Default)]
+pub struct Meter {
+    /// Totals keep their last value once the cgroup is gone.
+    pub sample: Sample,
+    /// The first process that the probes saw enter.
+    pub first_pid: Option<u32>,
+    pub from_birth: bool,
+    /// What an earlier job left in the same cgroup's counters.
+    inherited: Option<CgroupTotals>,
+    totals: CgroupTotals,
+    recent_cpu: RecentCpu,
+    read_at: Option<Instant>,
+    mount_names: BTreeMap<u32, String>,
+}
+
+/// Refused forks, CPU time, block reads and writes, and the three stall times.
+type CgroupTotals = [Option<f64>; 7];
+
+impl Meter {
+    /// For the next job in a cgroup that was not removed after this one.
+    pub fn successor(&self) -> Self {
+        Self { inherited: Some(self.totals), ..Self::default() }
+    }
+
+    pub fn read(&mut self, probes: &Probes, job: u64, cgroup: Option<&Cgroup>, now: Instant) {
+        if let Some(cgroup) = cgroup {
+            self.read_cgroup(cgroup);
+        }
+        if let Some(counters) = probes.counters(job) {
+            self.first_pid = Some(counters.first_pid).filter(|&pid| pid != 0);
+            self.from_birth = counters.from_birth == 1;
+            self.read_forks(probes, &counters);
+            if probes.is_up(Probe::Numa) {
+                self.read_numa(&counters.node_samples[..probes.numa_nodes], cgroup, now);
+            }
+            if probes.is_up(Probe::Io) {
+                self.read_io(&probes.volumes(job, counters.volumes), cgroup);
+            }
+        }
+        let forks = &mut self.sample.forks;
+        forks.peak = forks.peak.max(forks.live);
+    }
+
+    /// Levels fall to zero when a job ends; totals stay.
+    pub fn close(&mut self) {
+        self.sample.forks.live = Some(0);
+        self.sample.memory_bytes = self.sample.memory_bytes.and(Some(0));
+    }
+
+    fn read_cgroup(&mut self, cgroup: &Cgroup) {
+        let block = cgroup.block_bytes();
+        let count = |count: Option<u64>| count.map(|count| count as f64);
+        let latest = [
+            count(cgroup.keyed("pids.events", "max")),
+            cgroup.cpu_seconds(),
+            count(block.read_bytes),
+            count(block.write_bytes),
+            cgroup.stalled_seconds("cpu.pressure"),
+            cgroup.stalled_seconds("memory.pressure"),
+            cgroup.stalled_seconds("io.pressure"),
+        ];
+        self.totals = std::array::from_fn(|index| latest[index].or(self.totals[index]));
+        let inherited = self.inherited.unwrap_or_default();
+        let [refused, cpu, read, written, cpu_stall, memory_stall, io_stall] =
+            std::array::from_fn(|index| Some((self.totals[index]? - inherited[index].unwrap_or(0.0)).max(0.0)));
+
+        let whole = |total: Option<f64>| total.map(|total| total as u64);
+        let sample = &mut self.sample;
+        sample.forks.refused = sample.forks.refused.max(whole(refused));
+        sample.cpu_seconds = cpu;
+        (sample.block.read_bytes, sample.block.write_bytes) = (whole(read), whole(written));
+        let pressure = &mut sample.pressure;
+        (pressure.cpu_seconds, pressure.memory_seconds, pressure.io_seconds) = (cpu_stall, memory_stall, io_stall);
+
+        let live = cgroup.number("pids.current").unwrap_or_else(|| cgroup.threads().len() as u64);
+        let (limit, memory) = (cgroup.number("pids.max"), cgroup.number("memory.current"));
+        let (cpus, mems) = (cgroup.effective("cpus"), cgroup.effective("mems"));
+        if self.inherited.is_none() {
+            sample.forks.peak = sample.forks.peak.max(cgroup.number("pids.peak"));
+        }
+        // Checked last, so that a cgroup that vanished in mid-read leaves the earlier values standing.
+        if cgroup.is_populated().is_some() {
+            (sample.forks.live, sample.forks.limit, sample.memory_bytes) = (Some(live), limit, memory);
+            (sample.numa.cpus, sample.numa.mems) = (cpus, mems);
+        }
+    }
+
+    fn read_forks(&mut self, probes: &Probes, counters: &JobCounters) {
+        let forks = &mut self.sample.forks;
+        if probes.is_up(Probe::ForkGate) {
+            forks.refused = forks.refused.max(Some(counters.refused + counters.turned_back));
+        }
+        if probes.is_up(Probe::Forks) {
+            (forks.processes, forks.threads) = (Some(counters.processes), Some(counters.threads));
+            if self.from_birth {
+                forks.peak = forks.peak.max(counters.peak.try_into().ok());
+            }
+            let family = &counters.family;
+            let [swarm, brood, generations] =
+                [family.swarm_peak, family.brood_peak, family.generations].map(|count| count.max(0) as u32);
+            self.sample.shape = Some(Shape { swarm, brood, generations });
+        }
+    }
+
+    fn read_numa(&mut self, node_samples: &[u32], cgroup: Option<&Cgroup>, now: Instant) {
+        let elapsed = self.read_at.replace(now).map(|then| now - then).unwrap_or_default();
+        self.recent_cpu.update(node_samples, elapsed);
+        let numa = &mut self.sample.numa;
+        let seconds = |&samples: &u64| (samples * 1000 / SAMPLES_PER_SECOND) as f64 / 1000.0;
+        numa.cpu_seconds = Some(self.recent_cpu.totals.iter().map(seconds).collect());
+        if self.sample.forks.live > Some(0) {
+            let resident = cgroup.and_then(Cgroup::resident_by_node);
+            numa.locality = resident.and_then(|resident| self.recent_cpu.locality(&resident)).or(numa.locality);
+        }
+    }
+
+    fn read_io(&mut self, devices: &[(u32, VolumeBytes)], cgroup: Option<&Cgroup>) {
+        let mut by_mount = BTreeMap::<String, (u64, u64)>::new();
+        for (device, bytes) in devices {
+            let mount = self.mount_names.entry(*device).or_insert_with(|| mount_name(*device, cgroup));
+            let (read, written) = by_mount.entry(mount.clone()).or_default();
+            *read += bytes.read;
+            *written += bytes.written;
+        }
+        let volumes: Vec<_> = by_mount
+            .into_iter()
+            .map(|(mount, (read_bytes, write_bytes))| VolumeIo { mount, read_bytes, write_bytes })
+            .collect();
+        self.sample.io = Io {
+            read_bytes: Some(volumes.iter().map(|volume| volume.read_bytes).sum()),
+            write_bytes: Some(volumes.iter().map(|volume| volume.write_bytes).sum()),
+            volumes: Some(volumes),
+        };
+    }
+}
+
+/// The host's name for a file system, or else the job's, or else its device number.
+fn mount_name(device: u32, cgroup: Option<&Cgroup>) -> String {
+    if device == OTHER_DEVICES {
+        return "other".into();
+    }
+    let named = |table: Vec<_>| mounts::point_of(&table, device).map(|point| point.to_string_lossy().into_owned());
+    named(mounts::of("self"))
+        .or_else(|| cgroup?.processes().into_iter().take(8).find_map(|pid| named(mounts::of(pid))))
+        .unwrap_or_else(|| format!("device {}", mounts::device_label(device)))
+}

@@ -1,0 +1,109 @@
+//! Reads mount tables, to put a name to a device number.
+
+use std::{
+    ffi::OsString,
+    fmt::Display,
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStringExt,
+    path::{Path, PathBuf},
+};
+
+/// A job with a mount namespace of its own decides how long its table is.
+const MAX_TABLE_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, PartialEq)]
+pub struct Mount {
+    pub id: u64,
+    /// The kernel's own numbering, as the probes report it.
+    pub device: u32,
+    /// The directory of the file system that is mounted here.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub kind: String,
+}
+
+/// The mounts that a process sees; `self` is the agent.
+pub fn of(process: impl Display) -> Vec<Mount> {
+    let mut table = Vec::new();
+    match File::open(format!("/proc/{process}/mountinfo"))
+        .and_then(|file| file.take(MAX_TABLE_BYTES).read_to_end(&mut table))
+    {
+        Ok(_) => parse(&table),
+        Err(_) => Vec::new(),
+    }
+}
+
+/// Where a file system is mounted, preferring the whole of it to a bind mount of a part.
+pub fn point_of(mounts: &[Mount], device: u32) -> Option<&Path> {
+    let candidates = mounts.iter().filter(|mount| mount.device == device);
+    candidates
+        .min_by_key(|mount| (mount.root.as_os_str().len(), mount.point.as_os_str().len()))
+        .map(|mount| &*mount.point)
+}
+
+pub fn device_label(device: u32) -> String {
+    format!("{}:{}", device >> 20, device & 0xf_ffff)
+}
+
+fn parse(table: &[u8]) -> Vec<Mount> {
+    let mount = |line: &[u8]| {
+        let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+        let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
+        let (major, minor) = text(2)?.split_once(':')?;
+        let separator = fields.iter().position(|field| field == b"-")?;
+        Some(Mount {
+            id: text(0)?.parse().ok()?,
+            device: major.parse::<u32>().ok()? << 20 | minor.parse::<u32>().ok()?,
+            root: unescape(fields.get(3)?),
+            point: unescape(fields.get(4)?),
+            kind: text(separator + 1)?.to_owned(),
+        })
+    };
+    table.split(|&byte| byte == b'\n').filter_map(mount).collect()
+}
+
+/// The kernel writes white space and backslashes as three octal digits.
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut path = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        path.push(digits.iter().fold(0, |byte, digit| byte << 3 | (digit & 7)));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn names_a_device_by_its_whole_mount() {
+        let mounts = parse(
+            b"30 1 8:1 /execute/dir_7/tmp /tmp rw master:1 - ext4 /dev/sda1 rw\n\
+              31 1 8:1 / /mnt/my\\040disk rw - ext4 /dev/sda1 rw\n\
+              32 1 0:40 / /\xff rw - tmpfs none rw\n",
+        );
+        assert_eq!(point_of(&mounts, 8 << 20 | 1), Some(Path::new("/mnt/my disk")));
+        assert_eq!(point_of(&mounts, 40).unwrap().as_os_str().as_encoded_bytes(), b"/\xff");
+        assert_eq!(point_of(&mounts, 41), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_mount_point_comes_back_whole(name in prop::collection::vec(1_u8.., 0..30)) {
+            let mut line = b"1 1 0:1 / /".to_vec();
+            for &byte in &name {
+                if b" \t\n\\".contains(&byte) { line.extend(format!("\\{byte:03o}").bytes()) } else { line.push(byte) }
+            }
+            line.extend(b" rw - tmpfs none rw");
+            let mounts = parse(&line);
+            prop_assert_eq!(&mounts[0].point.as_os_str().as_encoded_bytes()[1..], name);
+        }
+    }
+}

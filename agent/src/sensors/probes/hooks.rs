@@ -1,0 +1,68 @@
+//! Which programs make up each probe, and where they attach.
+
+use std::fmt;
+
+use crate::model::Probe;
+
+/// Prime, so that sampling does not fall in step with periodic work.
+pub const SAMPLES_PER_SECOND: u64 = 19;
+
+#[derive(Clone, Copy)]
+pub enum Hook {
+    Tracepoint(&'static str),
+    /// A function and the number of arguments that the program expects it to have.
+    Entry(&'static str, usize),
+    Exit(&'static str, usize),
+    CpuClock,
+}
+use Hook::{CpuClock, Entry, Exit, Tracepoint};
+
+impl fmt::Display for Hook {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Tracepoint(name) => write!(f, "tp_btf/{name}"),
+            Entry(function, _) => write!(f, "fentry/{function}"),
+            Exit(function, _) => write!(f, "fexit/{function}"),
+            CpuClock => write!(f, "perf_event/cpu-clock"),
+        }
+    }
+}
+
+/// A probe with only some of its programs would count wrongly, so it has all or none.
+pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
+    match probe {
+        Probe::Jobs => &[
+            ("job_removed", Tracepoint("cgroup_rmdir")),
+            ("job_created", Tracepoint("cgroup_mkdir")),
+            // Programs on one tracepoint run in the order attached, and `task_moved` needs the job registered.
+            ("job_entered", Tracepoint("cgroup_attach_task")),
+        ],
+        Probe::Forks => &[
+            ("task_exited", Tracepoint("sched_process_exit")),
+            ("process_executed", Tracepoint("sched_process_exec")),
+            ("task_created", Tracepoint("task_newtask")),
+            ("task_moved", Tracepoint("cgroup_attach_task")),
+        ],
+        Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
+        Probe::Io => &[
+            ("file_read", Exit("vfs_read", 4)),
+            ("file_written", Exit("vfs_write", 4)),
+            ("vector_read", Exit("vfs_readv", 5)),
+            ("vector_written", Exit("vfs_writev", 5)),
+            ("file_spliced", Exit("do_splice", 6)),
+            ("file_sent", Exit("do_sendfile", 5)),
+            ("range_copied", Exit("vfs_copy_file_range", 6)),
+        ],
+        Probe::Aio => &[("aio_read_submitted", Exit("aio_read", 4)), ("aio_write_submitted", Exit("aio_write", 4))],
+        Probe::IoUring => &[("uring_completed", Tracepoint("io_uring_complete"))],
+        Probe::Numa => &[("cpu_sampled", CpuClock)],
+    }
+}
+
+pub fn prerequisite(probe: Probe) -> Option<Probe> {
+    match probe {
+        Probe::ForkGate => Some(Probe::Forks),
+        Probe::Aio | Probe::IoUring => Some(Probe::Io),
+        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa => None,
+    }
+}

@@ -1,0 +1,84 @@
+//! Which kernel fields each probe reads.
+
+use anyhow::Result;
+use slotguard_common::{ABSENT, AioLayout, CgroupLayout, FileLayout, Layout, TaskLayout, UringLayout};
+
+use super::btf::Btf;
+use crate::model::Probe;
+
+/// Fills in the offsets that `probe` needs.
+pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
+    match probe {
+        Probe::Jobs => layout.cgroup = cgroup(btf)?,
+        Probe::Forks => (layout.cgroup, layout.task, layout.file) = (cgroup(btf)?, task(btf)?, file(btf)?),
+        Probe::Io => layout.file = file(btf)?,
+        Probe::Aio => {
+            layout.aio = AioLayout {
+                file: btf.offset("aio_kiocb", "ki_filp")?,
+                references: btf.offset("aio_kiocb", "ki_refcnt")?,
+                result: btf.offset("aio_kiocb", "ki_res.res")?,
+            }
+        }
+        Probe::IoUring => {
+            layout.uring = UringLayout {
+                file: btf.offset("io_kiocb", "file")?,
+                opcode: btf.offset("io_kiocb", "opcode")?,
+                result: btf.offset("io_kiocb", "cqe.res")?,
+            }
+        }
+        Probe::ForkGate | Probe::Numa => {}
+    }
+    Ok(())
+}
+
+fn cgroup(btf: &Btf) -> Result<CgroupLayout> {
+    let (ancestors, ancestor_ids) = match btf.offset("cgroup", "ancestors") {
+        Ok(ancestors) => (ancestors, ABSENT),
+        Err(_) => (ABSENT, btf.offset("cgroup", "ancestor_ids")?),
+    };
+    Ok(CgroupLayout {
+        level: btf.offset("cgroup", "level")?,
+        root: btf.offset("cgroup", "root")?,
+        root_hierarchy_id: btf.offset("cgroup_root", "hierarchy_id")?,
+        node: btf.offset("cgroup", "kn")?,
+        node_id: btf.offset("kernfs_node", "id")?,
+        ancestors,
+        ancestor_ids,
+    })
+}
+
+fn task(btf: &Btf) -> Result<TaskLayout> {
+    let stack_pointer = btf.arity("bpf_task_pt_regs").and(btf.offset("pt_regs", "sp").ok());
+    Ok(TaskLayout {
+        tgid: btf.offset("task_struct", "tgid")?,
+        group_leader: btf.offset("task_struct", "group_leader")?,
+        start_time: btf.offset("task_struct", "start_time")?,
+        minor_faults: btf.offset("task_struct", "min_flt")?,
+        signal: btf.offset("task_struct", "signal")?,
+        signal_live: btf.offset("signal_struct", "live")?,
+        css_set: btf.offset("task_struct", "cgroups")?,
+        css_set_cgroup: btf.offset("css_set", "dfl_cgrp")?,
+        mm: btf.offset("task_struct", "mm")?,
+        mm_arg_start: btf.offset("mm_struct", "arg_start")?,
+        mm_arg_end: btf.offset("mm_struct", "arg_end")?,
+        mm_exe_file: btf.offset("mm_struct", "exe_file")?,
+        fs: btf.offset("task_struct", "fs")?,
+        fs_cwd: btf.offset("fs_struct", "pwd.dentry")?,
+        regs_stack_pointer: stack_pointer.unwrap_or(ABSENT),
+    })
+}
+
+fn file(btf: &Btf) -> Result<FileLayout> {
+    Ok(FileLayout {
+        inode: btf.offset("file", "f_inode")?,
+        inode_mode: btf.offset("inode", "i_mode")?,
+        inode_super: btf.offset("inode", "i_sb")?,
+        super_device: btf.offset("super_block", "s_dev")?,
+        super_magic: btf.offset("super_block", "s_magic")?,
+        super_flags: btf.offset("super_block", "s_flags")?,
+        task_files: btf.offset("task_struct", "files")?,
+        files_table: btf.offset("files_struct", "fdt")?,
+        table_len: btf.offset("fdtable", "max_fds")?,
+        table_files: btf.offset("fdtable", "fd")?,
+    })
+}

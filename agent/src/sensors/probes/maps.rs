@@ -1,0 +1,164 @@
+//! The agent's side of the probes' maps.
+
+use std::{cell::RefCell, collections::HashMap as StdHashMap, ffi::CStr};
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, RingBuf, lpm_trie::Key},
+};
+use slotguard_common::{
+    Gate, JobCounters, JobEvent, MAX_LEVELS, Process, Settings, VolumeBytes, VolumeKey, WATCH_PREFIX_LEN, WatchKey,
+    job_event,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::sensors::Watch;
+
+const BPF_NOEXIST: u64 = 1;
+
+#[derive(Debug, PartialEq)]
+pub enum KernelEvent {
+    Registered { job: u64, path: String },
+    Removed { job: u64 },
+    GateClosed { job: u64 },
+}
+
+pub struct Maps {
+    settings: Array<MapData, Settings>,
+    watches: LpmTrie<MapData, WatchKey, Gate>,
+    jobs: HashMap<MapData, u64, JobCounters>,
+    gates: HashMap<MapData, u64, Gate>,
+    processes: HashMap<MapData, u64, Process>,
+    volumes: PerCpuHashMap<MapData, VolumeKey, VolumeBytes>,
+    lost: PerCpuArray<MapData, u64>,
+    pub events: AsyncFd<RingBuf<MapData>>,
+    /// The keys of `volumes` by job, listed again only when a job has more than are known.
+    devices: RefCell<StdHashMap<u64, Vec<u32>>>,
+}
+
+pub fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the map {name} was not built in"))?.try_into()?)
+}
+
+pub fn awaitable(ring: RingBuf<MapData>) -> Result<AsyncFd<RingBuf<MapData>>> {
+    // SAFETY: a ring buffer owns its descriptor, and keeps the same one open until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?)
+}
+
+impl Maps {
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            settings: take(ebpf, "SETTINGS")?,
+            watches: take(ebpf, "WATCHES")?,
+            jobs: take(ebpf, "JOBS")?,
+            gates: take(ebpf, "GATES")?,
+            processes: take(ebpf, "PROCESSES")?,
+            volumes: take(ebpf, "VOLUMES")?,
+            lost: take(ebpf, "LOST")?,
+            events: awaitable(take(ebpf, "JOB_EVENTS")?)?,
+            devices: RefCell::default(),
+        })
+    }
+
+    /// Adds to the watches. A job that one of them registers starts with `gate`.
+    pub fn watch(&mut self, watch: &Watch, gate: Gate) -> Result<()> {
+        let level = u8::try_from(watch.level)?;
+        let mut settings = self.settings.get(&0, 0)?;
+        if !settings.levels.contains(&level) {
+            ensure!(
+                settings.levels[MAX_LEVELS - 1] == 0,
+                "jobs can sit at {MAX_LEVELS} different cgroup depths at most"
+            );
+            settings.levels[MAX_LEVELS - 1] = level;
+            settings.levels.sort_by(|a, b| b.cmp(a));
+        }
+        // The kernel's copy of a path ends with a zero, which a prefix must stop short of.
+        let len = watch.prefix.len().min(WATCH_PREFIX_LEN - 1);
+        let mut prefix = [0; WATCH_PREFIX_LEN];
+        prefix[..len].copy_from_slice(&watch.prefix.as_bytes()[..len]);
+        self.watches.insert(&Key::new(8 * (1 + len as u32), WatchKey { level, prefix }), gate, 0)?;
+        Ok(self.settings.set(0, settings, 0)?)
+    }
+
+    /// Does nothing if the kernel has registered the job itself.
+    pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {
+        let counters = JobCounters { from_birth: from_birth.into(), ..JobCounters::ZERO };
+        match self.jobs.insert(job, counters, BPF_NOEXIST) {
+            Err(error) if self.counters(job).is_none() => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn registered(&self) -> Vec<u64> {
+        self.jobs.keys().flatten().collect()
+    }
+
+    pub fn set_gate(&mut self, job: u64, gate: Gate) -> Result<()> {
+        Ok(self.gates.insert(job, gate, 0)?)
+    }
+
+    pub fn counters(&self, job: u64) -> Option<JobCounters> {
+        self.jobs.get(&job, 0).ok()
+    }
+
+    /// `count` is how many entries the kernel says that the job has.
+    pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
+        let total = |device| {
+            let per_cpu = self.volumes.get(&VolumeKey { job, device, unused: 0 }, 0).ok()?;
+            let read = per_cpu.iter().map(|bytes| bytes.read).sum();
+            Some((device, VolumeBytes { read, written: per_cpu.iter().map(|bytes| bytes.written).sum() }))
+        };
+        self.devices_of(job, count).into_iter().filter_map(total).collect()
+    }
+
+    fn devices_of(&self, job: u64, count: i32) -> Vec<u32> {
+        let mut devices = self.devices.borrow_mut();
+        if (devices.get(&job).map_or(0, Vec::len) as i32) < count {
+            devices.clear();
+            self.volumes.keys().flatten().for_each(|key| devices.entry(key.job).or_default().push(key.device));
+        }
+        devices.get(&job).cloned().unwrap_or_default()
+    }
+
+    /// Frees every entry of the job. An entry that is already gone is no error.
+    pub fn forget(&mut self, job: u64) {
+        let counters = self.counters(job).unwrap_or(JobCounters::ZERO);
+        let _ = self.jobs.remove(&job);
+        let _ = self.gates.remove(&job);
+        for device in self.devices_of(job, counters.volumes) {
+            let _ = self.volumes.remove(&VolumeKey { job, device, unused: 0 });
+        }
+        self.devices.get_mut().remove(&job);
+        // Only processes that left the job alive still have entries.
+        if counters.family.records > 0 {
+            let strays = self.processes.iter().flatten().filter(|(_, process)| process.job == job);
+            for key in strays.map(|(key, _)| key).collect::<Vec<_>>() {
+                let _ = self.processes.remove(&key);
+            }
+        }
+    }
+
+    pub fn lost(&self, kind: u32) -> u64 {
+        self.lost.get(&kind, 0).map_or(0, |per_cpu| per_cpu.iter().sum())
+    }
+
+    pub fn next_event(&mut self) -> Option<KernelEvent> {
+        let item = self.events.get_mut().next()?;
+        let event: JobEvent = plain_data(&item)?;
+        Some(match event.kind {
+            job_event::REGISTERED => {
+                let path = CStr::from_bytes_until_nul(&event.path).unwrap_or_default().to_string_lossy();
+                let components: Vec<&str> = path.split('/').take(event.level as usize + 1).collect();
+                KernelEvent::Registered { job: event.job, path: components.join("/") }
+            }
+            job_event::REMOVED => KernelEvent::Removed { job: event.job },
+            _ => KernelEvent::GateClosed { job: event.job },
+        })
+    }
+}
+
+pub fn plain_data<T: aya::Pod>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: there are enough bytes, and any bit pattern is a value of a `Pod` type.
+    (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}

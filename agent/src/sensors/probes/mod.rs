@@ -1,0 +1,113 @@
+//! The probes, as the rest of the agent sees them. Where the kernel refuses them, every reading is unknown.
+
+mod btf;
+mod hooks;
+mod layout;
+mod loader;
+mod maps;
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use aya::Ebpf;
+use aya_log::EbpfLogger;
+use slotguard_common::{Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
+
+use self::maps::Maps;
+pub use self::{hooks::SAMPLES_PER_SECOND, maps::KernelEvent};
+use super::Watch;
+use crate::model::{IdSet, Probe, ProbeStatus};
+
+pub struct Probes {
+    loaded: Option<Loaded>,
+    pub statuses: Vec<ProbeStatus>,
+    /// One more than the highest node number.
+    pub numa_nodes: usize,
+}
+
+struct Loaded {
+    maps: Maps,
+    log: aya_log::EbpfLogger<&'static dyn log::Log>,
+    /// Dropping this detaches the programs.
+    _programs: Ebpf,
+}
+
+impl Probes {
+    pub fn load(disabled: &[Probe]) -> Self {
+        let attempt = loader::load(disabled).and_then(|(mut ebpf, statuses)| {
+            let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
+            Ok((Some(Loaded { maps, log, _programs: ebpf }), statuses))
+        });
+        let (loaded, statuses) = attempt.unwrap_or_else(|error| {
+            (None, Probe::ALL.map(|probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).into())
+        });
+        let online = std::fs::read_to_string("/sys/devices/system/node/online").unwrap_or_default();
+        let last_node = online.parse::<IdSet>().ok().and_then(|nodes| nodes.last().copied()).unwrap_or(0);
+        Self { loaded, statuses, numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES) }
+    }
+
+    pub fn is_up(&self, probe: Probe) -> bool {
+        self.statuses.iter().any(|status| status.probe == probe && status.failure.is_none())
+    }
+
+    fn maps(&self) -> Option<&Maps> {
+        self.loaded.as_ref().map(|loaded| &loaded.maps)
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut Maps) -> Result<()>) -> Result<()> {
+        self.loaded.as_mut().map_or(Ok(()), |loaded| change(&mut loaded.maps))
+    }
+
+    pub fn watch(&mut self, watch: &Watch, gate: Gate) -> Result<()> {
+        self.change(|maps| maps.watch(watch, gate))
+    }
+
+    pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {
+        self.change(|maps| maps.register(job, from_birth))
+    }
+
+    pub fn set_gate(&mut self, job: u64, gate: Gate) -> Result<()> {
+        self.change(|maps| maps.set_gate(job, gate))
+    }
+
+    pub fn forget(&mut self, job: u64) {
+        if let Some(loaded) = &mut self.loaded {
+            loaded.maps.forget(job);
+        }
+    }
+
+    pub fn registered(&self) -> Vec<u64> {
+        self.maps().map(Maps::registered).unwrap_or_default()
+    }
+
+    pub fn counters(&self, job: u64) -> Option<JobCounters> {
+        self.maps()?.counters(job)
+    }
+
+    pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
+        self.maps().map(|maps| maps.volumes(job, count)).unwrap_or_default()
+    }
+
+    /// What each running probe has had to drop.
+    pub fn lost(&self) -> BTreeMap<&'static str, u64> {
+        let kinds = [(Probe::Jobs, lost::JOBS), (Probe::Forks, lost::FORKS), (Probe::Io, lost::IO)];
+        let running = kinds.into_iter().filter(|(probe, _)| self.is_up(*probe));
+        running.filter_map(|(probe, kind)| Some((probe.name(), self.maps()?.lost(kind)))).collect()
+    }
+
+    /// Waits until [`Self::take_events`] may have something.
+    pub async fn activity(&self) {
+        if let Some(maps) = self.maps()
+            && let Ok(mut ready) = maps.events.readable().await
+        {
+            return ready.clear_ready();
+        }
+        std::future::pending().await
+    }
+
+    pub fn take_events(&mut self) -> Vec<KernelEvent> {
+        let Some(loaded) = &mut self.loaded else { return Vec::new() };
+        loaded.log.flush();
+        std::iter::from_fn(|| loaded.maps.next_event()).collect()
+    }
+}

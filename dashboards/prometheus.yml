@@ -1,0 +1,7 @@
+# List every execute node under `targets`, and set `listen` there to an address that Prometheus can reach.
+scrape_configs:
+  - job_name: slotguard
+    # No longer than the agent's scrape_interval, or a job's final totals can be missed.
+    scrape_interval: 15s
+    static_configs:
+      - targets: ["127.0.0.1:9765"]

@@ -1,0 +1,92 @@
+//! The binary under test, as a daemon and as `slotguard run`.
+
+use std::{
+    fs::{self, File},
+    process::{Child, Command},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::shell::{attempt, sh, succeeds, wait_for, wait_until, write_script};
+
+pub const CONFIG: &str = "/tmp/slotguard.toml";
+const LOG: &str = "/tmp/agent.log";
+
+/// Stopped when dropped.
+pub struct Agent(Child);
+
+impl Agent {
+    pub fn start(config: &str) -> Self {
+        crate::require_guest();
+        fs::write(CONFIG, config).unwrap();
+        let log = File::create(LOG).unwrap();
+        let agent = Self(Command::new("slotguard").args(["agent", "--config", CONFIG]).stderr(log).spawn().unwrap());
+        wait_until("the agent", || succeeds("slotguard status"));
+        agent
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(LOG).unwrap()
+    }
+
+    pub fn jobs(&self) -> Vec<Value> {
+        serde_json::from_str::<Value>(&sh("slotguard status --json")).unwrap()["jobs"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn wait_for_job(&self, id: &str, ready: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("job {id}"), || self.jobs().into_iter().find(|job| job["id"] == id && ready(job)))
+    }
+
+    pub fn metrics(&self) -> String {
+        sh("curl -fsS http://127.0.0.1:9765/metrics")
+    }
+
+    /// The value of the first series that has the name and all the labels, given as `key="value"`.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> Option<f64> {
+        let start = format!("slotguard_{name}{{");
+        let metrics = self.metrics();
+        let line =
+            metrics.lines().find(|line| line.starts_with(&start) && labels.iter().all(|label| line.contains(label)))?;
+        line.rsplit(' ').next()?.parse().ok()
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let status = attempt("slotguard status").stdout;
+            eprintln!("--- agent\n{}{}", self.log(), String::from_utf8_lossy(&status));
+        }
+        self.signal(Signal::CONT);
+        self.signal(Signal::TERM);
+        self.0.wait().unwrap();
+    }
+}
+
+pub struct Run {
+    pub code: i32,
+    pub job: Value,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Runs a bash script as ada under `slotguard run`, in an empty directory.
+pub fn run(flags: &str, script: &str) -> Run {
+    sh("rm -rf /tmp/run /tmp/report.json; install -d -o ada /tmp/run");
+    write_script("/tmp/job.sh", script);
+    run_command(&format!("{flags} --user ada -- /tmp/job.sh"))
+}
+
+pub fn run_command(arguments: &str) -> Run {
+    let output =
+        attempt(&format!("mkdir -p /tmp/run; cd /tmp/run; exec slotguard run --report /tmp/report.json {arguments}"));
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let job = serde_json::from_slice(&fs::read("/tmp/report.json").unwrap_or_default()).unwrap_or_default();
+    Run { code: output.status.code().unwrap_or(-1), job, stdout, stderr }
+}

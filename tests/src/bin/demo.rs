@@ -1,0 +1,3 @@
+fn main() {
+    slotguard_tests::scenario::play();
+}

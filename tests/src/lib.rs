@@ -1,0 +1,14 @@
+//! What the guest tests and the demo share: a shell, the agent, the pool and the demo's scenario.
+
+pub mod agent;
+pub mod pool;
+pub mod scenario;
+pub mod shell;
+
+/// Ends the process anywhere but in the throwaway guest.
+pub fn require_guest() {
+    if !std::path::Path::new("/etc/slotguard-test-guest").exists() {
+        eprintln!("this harms the machine it runs on, so it starts only in the test guest: use `make guest-test`");
+        std::process::exit(2);
+    }
+}

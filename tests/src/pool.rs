@@ -1,0 +1,83 @@
+//! The guest's one-node HTCondor pool.
+
+use std::fs;
+
+use crate::{
+    agent::CONFIG,
+    shell::{attempt, sh, succeeds, wait_until, write_script},
+};
+
+/// A site with a long retirement time, and timers short enough for a test.
+const SITE: &str =
+    "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n";
+const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
+
+/// Emptied when dropped. The daemons stay up for the next test, which restarts them only if its config differs.
+pub struct Pool;
+
+impl Pool {
+    /// With the drop-in for the config of the agent that was last started.
+    pub fn start(extra_config: &str) -> Self {
+        let site = format!("{SITE}{extra_config}\n");
+        let drop_in = sh(&format!("slotguard condor config --config {CONFIG}")) + "\n";
+        let files = [("/etc/condor/config.d/50-site.conf", site), (DROP_IN, drop_in)];
+        let unchanged = files.iter().all(|(path, text)| fs::read_to_string(path).is_ok_and(|old| old == *text));
+        if !unchanged || !succeeds("systemctl is-active condor") {
+            Self::stop();
+            files.iter().for_each(|(path, text)| fs::write(path, text).unwrap());
+            sh("systemctl start condor");
+            wait_until("the pool", || succeeds("condor_status -af Name | grep slot && condor_q -allusers"));
+        }
+        Self
+    }
+
+    pub fn stop() {
+        sh("systemctl stop condor");
+    }
+
+    /// Submits a bash script as ada, and gives its job id.
+    pub fn submit(&self, name: &str, commands: &str, script: &str) -> String {
+        write_script(&format!("/home/ada/{name}"), script);
+        let description = format!(
+            "executable = {name}\noutput = {name}.out\nerror = {name}.err\nshould_transfer_files = yes\n\
+             transfer_output_files = \"\"\nrequest_memory = 512\n{commands}\nqueue\n"
+        );
+        fs::write(format!("/home/ada/{name}.sub"), description).unwrap();
+        let range =
+            sh(&format!("cd /home/ada; setpriv --reuid ada --regid ada --init-groups condor_submit -terse {name}.sub"));
+        range.split(' ').next().unwrap().to_owned()
+    }
+
+    /// Attributes of a job in the queue, or else in the history.
+    pub fn job(&self, id: &str, attributes: &str) -> String {
+        sh(&format!("condor_q {id} -af {attributes} | grep . || condor_history {id} -limit 1 -af {attributes}"))
+    }
+
+    #[track_caller]
+    pub fn wait_until_held(&self, id: &str) -> String {
+        wait_until(&format!("job {id} to be held"), || self.job(id, "JobStatus") == "5");
+        self.job(id, "HoldReason")
+    }
+
+    #[track_caller]
+    pub fn wait_until_completed(&self, id: &str) {
+        wait_until(&format!("job {id} to complete"), || self.job(id, "JobStatus") == "4");
+        assert_eq!(self.job(id, "ExitCode NumJobStarts"), "0 1", "job {id}");
+    }
+
+    pub fn output(&self, name: &str) -> String {
+        sh(&format!("cat /home/ada/{name}.out"))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let state = attempt(
+                "condor_q -allusers -af:j JobStatus HoldReason; tail -n 25 /var/log/condor/StartLog /home/ada/*.err",
+            );
+            eprintln!("--- pool\n{}", String::from_utf8_lossy(&state.stdout));
+        }
+        attempt("condor_rm -all; for _ in {1..60}; do pgrep -x condor_starter || break; sleep 1; done");
+    }
+}

@@ -1,0 +1,71 @@
+//! The demo: honest jobs and a fork bomb on a real pool. It checks what it shows.
+
+use crate::{
+    agent::Agent,
+    pool::Pool,
+    shell::{sh, wait_until},
+};
+
+/// The honest jobs keep going until the scenario has looked at them. Their own /tmp is private.
+const FINISH: &str = "/home/ada/finish";
+const WRITTEN_BYTES: u64 = 64 << 20;
+
+fn say(text: &str) {
+    println!("\n==> {text}");
+}
+
+fn show(command: &str) -> String {
+    let output = sh(command);
+    println!("\n$ {command}\n{output}");
+    output
+}
+
+pub fn play() {
+    say("starting the agent in enforce mode, and HTCondor with slotguard's drop-in");
+    let agent = Agent::start("mode = 'enforce'");
+    let pool = Pool::start("");
+
+    say("submitting a compile, an I/O job and a fork bomb with condor_submit");
+    sh(&format!("rm -f {FINISH}"));
+    let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
+    let sources = "for n in 1 2 3 4 5 6; do echo \"int f$n(void) { return $n; }\" > f$n.c; done";
+    let compile = pool.submit("compile", "", &format!("export PATH; set -e; {sources}; make -j4 f{{1..6}}.o; {wait}"));
+    let copy = format!("set -e; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {wait}");
+    let io = pool.submit("io", "request_disk = 1G", &copy);
+    let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
+
+    say("waiting for the bomb to be stopped");
+    let stopped = agent.wait_for_job(&bomb, |job| job["verdict"]["rule"] == "fork_bomb");
+    show("slotguard status");
+    assert!(stopped["forks"]["peak"].as_u64().unwrap() <= 512, "{stopped}");
+
+    say("waiting for the honest jobs' work");
+    agent.wait_for_job(&compile, |job| {
+        job["forks"]["processes"].as_u64() >= Some(18) && job["numa"]["locality"].is_f64()
+    });
+    let copied = agent.wait_for_job(&io, |job| job["io"]["read_bytes"].as_u64() >= Some(WRITTEN_BYTES));
+    show("slotguard status");
+    show(
+        "curl -s localhost:9765/metrics | grep -E '^slotguard_(job_(forks_total.*process|io_bytes|numa_loc|verdict)|actions.* 1$)'",
+    );
+    assert_eq!((&copied["owner"], &copied["verdict"]), (&"ada".into(), &().into()));
+    assert!((WRITTEN_BYTES..WRITTEN_BYTES + 4096).contains(&copied["io"]["write_bytes"].as_u64().unwrap()), "{copied}");
+    wait_until("status and /metrics to agree", || {
+        let scraped = agent.metric("job_io_bytes_total", &[&format!("job_id=\"{io}\""), "write"]);
+        scraped == agent.wait_for_job(&io, |_| true)["io"]["write_bytes"].as_f64()
+    });
+
+    say("HTCondor holds the bomb, although the pool allows an hour of retirement");
+    let reason = pool.wait_until_held(&bomb);
+    assert!(show("condor_q -allusers -hold -wide").contains("fork_bomb"));
+    assert!(reason.contains("the limit for a 1-CPU job is"), "{reason}");
+    assert_eq!(pool.job(&bomb, "HoldReasonCode HoldReasonSubCode"), "21 701");
+    wait_until("the last of the bomb", || sh("pgrep -cx 'bomb|condor_exec.exe' -r T || true") == "0");
+
+    say("the honest jobs complete");
+    sh(&format!("touch {FINISH}"));
+    pool.wait_until_completed(&compile);
+    pool.wait_until_completed(&io);
+    show("condor_history -limit 2 -af:jh Cmd ExitCode");
+    wait_until("no process of any job to be left", || sh("pgrep -cu ada || true") == "0");
+}
