@@ -7,6 +7,8 @@ pub const MAX_NUMA_NODES: usize = 64;
 /// File systems counted apart for one job. The rest add up under [`OTHER_DEVICES`].
 pub const MAX_VOLUMES_PER_JOB: i32 = 64;
 pub const OTHER_DEVICES: u32 = 0;
+/// The swarm at which a 1-CPU job's fork gate closes, unless the site sets another.
+pub const DEFAULT_SWARM_LIMIT: u32 = 132;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 

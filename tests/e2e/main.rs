@@ -1,1 +1,8 @@
+//! End-to-end tests, run one at a time in the guest by `make guest-test`.
 
+mod bombs;
+mod counting;
+mod daemon;
+mod honest;
+mod pool;
+mod run;

@@ -130,8 +130,10 @@ mod tests {
     use crate::model::Action;
 
     #[test]
-    fn an_empty_file_gives_the_defaults() {
-        assert_eq!(Config::parse("").unwrap(), Config::default());
+    fn an_empty_file_and_the_example_give_the_defaults() {
+        for text in ["", include_str!("../../../packaging/config.toml")] {
+            assert_eq!(Config::parse(text).unwrap(), Config::default());
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 
 use serde::Deserialize;
+use slotguard_common::DEFAULT_SWARM_LIMIT;
 
 use crate::model::Action;
 
@@ -22,6 +23,10 @@ pub struct ForkBomb {
 
 impl Default for ForkBomb {
     fn default() -> Self {
-        Self { action: Action::Hold, swarm: const { NonZeroU32::new(132).unwrap() }, swarm_per_extra_cpu: 32 }
+        Self {
+            action: Action::Hold,
+            swarm: const { NonZeroU32::new(DEFAULT_SWARM_LIMIT).unwrap() },
+            swarm_per_extra_cpu: 32,
+        }
     }
 }

@@ -1,0 +1,129 @@
+//! The agent under real HTCondor daemons.
+
+use rustix::process::Signal;
+use serde_json::Value;
+use slotguard_tests::{
+    agent::Agent,
+    pool::Pool,
+    scenario,
+    shell::{sh, succeeds, wait_for, wait_until},
+};
+
+const ENFORCE: &str = "mode = 'enforce'\n";
+
+#[test]
+fn a_bomb_is_held_and_honest_jobs_complete() {
+    scenario::play();
+}
+
+#[test]
+fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
+    let agent = Agent::start(ENFORCE);
+    let pool = Pool::start("");
+    let relay =
+        wait_for("the relay", || Some(sh("pgrep -u condor -x slotguard || true")).filter(|pid| !pid.is_empty()));
+    sh(&format!("kill -STOP {relay}"));
+    let bomb = pool.submit("bomb", "request_cpus = 4", "workload bomb loop");
+    let frozen = agent.wait_for_job(&bomb, |job| job["state"] == "frozen" && job["eviction"] == "hold");
+    agent.signal(Signal::KILL);
+    drop(agent);
+
+    let agent = Agent::start(ENFORCE);
+    let next = pool.submit("next", "request_cpus = 4", "sleep 15");
+    agent.wait_for_job(&bomb, |job| job["verdict"] == frozen["verdict"]);
+    // The relay publishes the verdict and is then stopped again, so the record goes stale on the slot.
+    sh(&format!(
+        "kill -CONT {relay}; until condor_status -af SlotguardVerdict | grep fork_bomb || ! pgrep workload; do :; done; kill -STOP {relay}"
+    ));
+    assert_eq!(
+        pool.wait_until_held(&bomb),
+        format!("Error from slot1_1@localhost: {}", frozen["verdict"]["reason"].as_str().unwrap())
+    );
+    let job = agent.wait_for_job(&next, |_| true);
+    assert_eq!((&job["slot"], &job["verdict"]), (&frozen["slot"], &Value::Null));
+    assert!(job["forks"]["peak"].as_u64() <= Some(2), "{job}");
+    pool.wait_until_completed(&next);
+    sh(&format!("kill -CONT {relay}"));
+    assert!(!succeeds("pgrep workload"));
+}
+
+#[test]
+fn identity_comes_from_the_startd_even_for_a_job_that_exits_at_once() {
+    let agent = Agent::start(&format!("{ENFORCE}pilots.groups = ['glidein.*']"));
+    let pool = Pool::start("");
+    let forge = "rm -f .job.ad .machine.ad; echo 'Cpus = 64' | tee .machine.ad > .job.ad; sleep 300";
+    let forger = pool.submit("forger", "request_cpus = 2\naccounting_group = glidein", forge);
+    let job = agent.wait_for_job(&forger, |job| job["placed"] == true && job["forks"]["limit"] == 4608);
+    assert_eq!(
+        (&job["request"]["cpus"], &job["group"], &job["pilot"]),
+        (&2.into(), &"glidein.ada".into(), &true.into())
+    );
+    wait_until("one NUMA node", || {
+        ["0-1", "2-3"].map(Value::from).contains(&agent.wait_for_job(&forger, |_| true)["numa"]["cpus"])
+    });
+
+    agent.signal(Signal::STOP);
+    let quick = pool.submit("quick", "", "printf 12345 > data");
+    pool.wait_until_completed(&quick);
+    agent.signal(Signal::CONT);
+    wait_until("its totals", || {
+        agent.metric("job_io_bytes_total", &[&format!("job_id=\"{quick}\""), "write"]) == Some(5.0)
+    });
+}
+
+#[test]
+fn requeue_sends_a_bomb_back_to_the_queue() {
+    let _agent = Agent::start(&format!("{ENFORCE}rules.fork_bomb.action = 'requeue'"));
+    let pool = Pool::start("");
+    let bomb = pool.submit("bomb", "requirements = NumJobStarts =?= 0", "workload bomb loop");
+    wait_until("the job to be idle again", || pool.job(&bomb, "JobStatus NumShadowStarts") == "1 1");
+    wait_until("the bomb to go", || !succeeds("pgrep workload"));
+}
+
+#[test]
+fn watch_mode_on_static_slots_records_and_changes_nothing() {
+    let agent = Agent::start("htcondor.poll_interval = '3s'");
+    let pool = Pool::start("SLOT_TYPE_1 = cpus=1\nNUM_SLOTS_TYPE_1 = 4\nSLOT_TYPE_1_PARTITIONABLE = false");
+    let bomb = pool.submit("bomb", "", "ulimit -u 500; workload bomb binary");
+    let job = agent.wait_for_job(&bomb, |job| job["forks"]["refused"].as_u64() > Some(0) && !job["verdict"].is_null());
+    assert_eq!(
+        (&job["verdict"]["action"], &job["eviction"], &job["state"]),
+        (&"hold".into(), &Value::Null, &"running".into())
+    );
+    assert!(!job["slot"].as_str().unwrap().contains('_'), "{job}");
+    wait_until("the verdict in the slot ad", || succeeds("condor_status -af SlotguardVerdict | grep fork_bomb"));
+    // Several of the startd's policy evaluations.
+    sh("sleep 8");
+    let cgroup = format!("/sys/fs/cgroup{}", job["cgroup"].as_str().unwrap());
+    assert_eq!(
+        sh(&format!(
+            "cd '{cgroup}'; cat pids.max cgroup.freeze; {{ grep -s . cpuset.cpus; pgrep -c -r T workload; }} || true"
+        )),
+        "max\n0\n0"
+    );
+    assert_eq!(pool.job(&bomb, "JobStatus"), "2");
+    assert_eq!(agent.metric("actions_total", &["fork_bomb", "hold", "watch"]), Some(1.0));
+    sh(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
+}
+
+/// Debian has one version of HTCondor, so a real job is moved to where the others would have put it.
+#[test]
+fn a_job_is_unguarded_without_a_cgroup_and_found_in_the_other_layouts() {
+    let agent = Agent::start(&format!("{ENFORCE}htcondor.poll_interval = '3s'\nscrape_interval = '1s'"));
+    let pool = Pool::start("STARTER.BASE_CGROUP = elsewhere");
+    let id = pool.submit("sleeper", "", "exec sleep 300");
+    let job = agent.wait_for_job(&id, |job| job["state"] == "unguarded");
+    assert_eq!((&job["owner"], &job["forks"]["live"]), (&"ada".into(), &Value::Null));
+
+    let name = "_var_lib_condor_execute_slot1_1@localhost";
+    for (cgroup, inner) in [
+        (format!("/htcondor/condor{name}"), String::new()),
+        (format!("/system.slice/condor.service/htcondor/{name}.slice"), format!("{name}.scope")),
+    ] {
+        sh(&format!("d=/sys/fs/cgroup{cgroup}/{inner}; mkdir -p $d; pgrep -u ada -x sleep > $d/cgroup.procs"));
+        agent.wait_for_job(&id, |job| {
+            job["cgroup"] == *cgroup && job["forks"]["limit"] == 4096 && job["forks"]["live"] == 1
+        });
+    }
+    sh("pkill -u ada -x sleep");
+}
