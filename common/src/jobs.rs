@@ -18,6 +18,10 @@ pub const CGROUP_PATH_LEN: usize = 512;
 pub struct Settings {
     /// Depths at which jobs sit, deepest first, ended by 0.
     pub levels: [u8; MAX_LEVELS],
+    /// A changed file is reported once in each epoch. 0 while no file is followed.
+    pub epoch: u32,
+    /// The file systems on which jobs' growth is counted, ended by 0.
+    pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
 }
 
 /// New cgroups at `level` whose path starts with `prefix` are registered as jobs by the kernel.
@@ -153,6 +157,8 @@ pub struct VolumeKey {
 pub struct VolumeBytes {
     pub read: u64,
     pub written: u64,
+    /// Counted on shared volumes only.
+    pub grown: i64,
 }
 
 /// Indexes into the per-CPU counts of what the probes had to drop.
@@ -160,5 +166,6 @@ pub mod lost {
     pub const JOBS: u32 = 0;
     pub const FORKS: u32 = 1;
     pub const IO: u32 = 2;
-    pub const KINDS: u32 = 3;
+    pub const FILES: u32 = 3;
+    pub const KINDS: u32 = 4;
 }

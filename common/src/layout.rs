@@ -9,6 +9,8 @@ pub struct Layout {
     pub cgroup: CgroupLayout,
     pub task: TaskLayout,
     pub file: FileLayout,
+    pub names: NameLayout,
+    pub fault: FaultLayout,
     pub aio: AioLayout,
     pub uring: UringLayout,
 }
@@ -51,7 +53,12 @@ pub struct TaskLayout {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct FileLayout {
     pub inode: u32,
+    pub dentry: u32,
+    pub mode: u32,
     pub inode_mode: u32,
+    pub inode_number: u32,
+    pub inode_links: u32,
+    pub inode_size: u32,
     pub inode_super: u32,
     pub super_device: u32,
     pub super_magic: u32,
@@ -60,6 +67,24 @@ pub struct FileLayout {
     pub files_table: u32,
     pub table_len: u32,
     pub table_files: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NameLayout {
+    pub dentry_parent: u32,
+    pub dentry_inode: u32,
+    pub dentry_name: u32,
+    pub dentry_hashed: u32,
+    pub inode_writers: u32,
+    pub inode_readers: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FaultLayout {
+    pub area: u32,
+    pub area_file: u32,
 }
 
 #[repr(C)]

@@ -1,9 +1,11 @@
 //! The `repr(C)` types that the probes and the agent both read. None has padding.
 #![no_std]
 
+mod files;
 mod jobs;
 mod layout;
 
+pub use files::*;
 pub use jobs::*;
 pub use layout::*;
 
@@ -18,4 +20,5 @@ mod pod {
         )*};
     }
     plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
+    plain_data!(FileKey, FileEvent);
 }

@@ -37,7 +37,11 @@ fn c_bombs_peak_at_512_tasks_or_fewer() {
 fn shell_bombs_peak_at_512_tasks_or_fewer() {
     stopped_early(
         "",
-        &[":(){ :|:& };:; sleep 300", "set -m; f(){ f & f & wait; }; f", "f(){ while :; do f & done; }; f"],
+        &[
+            ":(){ :|:& };:; sleep 300",
+            "set -m; f(){ f & f & wait; }; f",
+            "f(){ for _ in {1..10}; do f & done; wait; }; f",
+        ],
     );
 }
 

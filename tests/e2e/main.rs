@@ -3,6 +3,8 @@
 mod bombs;
 mod counting;
 mod daemon;
+mod disk;
 mod honest;
 mod pool;
+mod pool_disk;
 mod run;

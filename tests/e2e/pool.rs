@@ -21,7 +21,7 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     let agent = Agent::start(ENFORCE);
     let pool = Pool::start("");
     let relay =
-        wait_for("the relay", || Some(sh("pgrep -u condor -x slotguard || true")).filter(|pid| !pid.is_empty()));
+        wait_for("the relay", || Some(sh("pgrep -u condor -f ads-per-minut[e] || true")).filter(|pid| !pid.is_empty()));
     sh(&format!("kill -STOP {relay}"));
     let bomb = pool.submit("bomb", "request_cpus = 4", "workload bomb loop");
     let frozen = agent.wait_for_job(&bomb, |job| job["state"] == "frozen" && job["eviction"] == "hold");

@@ -1,6 +1,7 @@
 //! What the guest tests and the demo share: a shell, the agent, the pool and the demo's scenario.
 
 pub mod agent;
+pub mod job;
 pub mod pool;
 pub mod scenario;
 pub mod shell;

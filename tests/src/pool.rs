@@ -8,8 +8,8 @@ use crate::{
 };
 
 /// A site with a long retirement time, and timers short enough for a test.
-const SITE: &str =
-    "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n";
+const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
+     STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\n";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 
 /// Emptied when dropped. The daemons stay up for the next test, which restarts them only if its config differs.

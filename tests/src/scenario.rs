@@ -1,4 +1,4 @@
-//! The demo: honest jobs and a fork bomb on a real pool. It checks what it shows.
+//! The demo: honest jobs, a fork bomb and a disk filler on a real pool. It checks what it shows.
 
 use crate::{
     agent::Agent,
@@ -25,7 +25,7 @@ pub fn play() {
     let agent = Agent::start("mode = 'enforce'");
     let pool = Pool::start("");
 
-    say("submitting a compile, an I/O job and a fork bomb with condor_submit");
+    say("submitting a compile, an I/O job, a fork bomb and a disk filler with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
     let sources = "for n in 1 2 3 4 5 6; do echo \"int f$n(void) { return $n; }\" > f$n.c; done";
@@ -33,6 +33,7 @@ pub fn play() {
     let copy = format!("set -e; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {wait}");
     let io = pool.submit("io", "request_disk = 1G", &copy);
     let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
+    let filler = pool.submit("filler", "request_disk = 20M", "while :; do head -c 8M /dev/zero >> log; done");
 
     say("waiting for the bomb to be stopped");
     let stopped = agent.wait_for_job(&bomb, |job| job["verdict"]["rule"] == "fork_bomb");
@@ -46,7 +47,7 @@ pub fn play() {
     let copied = agent.wait_for_job(&io, |job| job["io"]["read_bytes"].as_u64() >= Some(WRITTEN_BYTES));
     show("slotguard status");
     show(
-        "curl -s localhost:9765/metrics | grep -E '^slotguard_(job_(forks_total.*process|io_bytes|numa_loc|verdict)|actions.* 1$)'",
+        "curl -s localhost:9765/metrics | grep -E '^slotguard_(job_(forks_total.*process|io_bytes|disk_usage|numa_loc|verdict)|actions.* 1$)'",
     );
     assert_eq!((&copied["owner"], &copied["verdict"]), (&"ada".into(), &().into()));
     assert!((WRITTEN_BYTES..WRITTEN_BYTES + 4096).contains(&copied["io"]["write_bytes"].as_u64().unwrap()), "{copied}");
@@ -55,7 +56,13 @@ pub fn play() {
         scraped == agent.wait_for_job(&io, |_| true)["io"]["write_bytes"].as_f64()
     });
 
-    say("HTCondor holds the bomb, although the pool allows an hour of retirement");
+    wait_until("the usage in the collector", || {
+        sh("condor_status -af 'SlotguardDiskUsage / 1024'").lines().any(|line| line == "64")
+    });
+    show("condor_status -constraint JobId=!=undefined -af:h JobId SlotguardDiskUsage DiskUsage SlotguardForks");
+
+    say("HTCondor holds the bomb and the filler, although the pool allows an hour of retirement");
+    assert!(pool.wait_until_held(&filler).contains("disk_limit: the job holds"));
     let reason = pool.wait_until_held(&bomb);
     assert!(show("condor_q -allusers -hold -wide").contains("fork_bomb"));
     assert!(reason.contains("the limit for a 1-CPU job is"), "{reason}");

@@ -61,7 +61,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         info!("HTCondor's tools are not on PATH, so only cgroup patterns are followed");
     }
     schedulers.push(Box::new(Patterns::new(config.patterns.clone())));
-    let mut engine = Engine::new(config.clone(), schedulers, records, wake)?;
+    let mut engine = Engine::new(config.clone(), schedulers, &config.wanted_probes(true), records, wake)?;
     engine.step().await;
 
     let visitors = engine.visitors.clone();

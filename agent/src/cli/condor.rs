@@ -1,13 +1,12 @@
-use std::{io::Write, path::PathBuf, process::ExitCode, time::Duration};
+use std::{num::NonZeroU32, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::{
-    config::Config,
-    export::{classad::Publisher, control},
+    config::{Config, DEFAULT_ADS_PER_MINUTE},
+    export::classad::Audience,
     model::Mode,
-    scheduler::htcondor::drop_in,
+    scheduler::htcondor::{drop_in, limits::Keeper, relay},
 };
 
 /// Connect HTCondor to the agent
@@ -23,8 +22,38 @@ pub enum Command {
         #[arg(long)]
         mode: Option<Mode>,
     },
-    /// Copy verdicts into slot ads; the startd runs this as a cron job
-    Relay,
+    /// Copy readings and verdicts into slot ads; the startd runs this as a cron job
+    #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay")]
+    Relay {
+        /// Print the metrics for job ads instead
+        #[arg(long)]
+        job_ads: bool,
+        /// The most slot ads to have sent to the collector
+        #[arg(long, value_name = "N", default_value_t = DEFAULT_ADS_PER_MINUTE)]
+        ads_per_minute: NonZeroU32,
+        /// Update the collector through condor_update_machine_ad, where the startd ignores update:true
+        #[arg(long)]
+        prompt_startd: bool,
+    },
+    /// Keep the concurrency limits of shared volumes and licences current; run it on the central manager
+    #[command(after_help = "Example:\n  slotguard condor limits --once")]
+    Limits(LimitsArguments),
+}
+
+#[derive(clap::Args)]
+pub struct LimitsArguments {
+    /// [default: /etc/slotguard/config.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The file that the negotiator reads
+    #[arg(long, value_name = "FILE", default_value = "/etc/condor/config.d/98-slotguard-limits.conf")]
+    output: PathBuf,
+    /// The pause between rounds
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
+    every: Duration,
+    /// Make one round and print the limits; exit with 1 if one is unknown
+    #[arg(long)]
+    once: bool,
 }
 
 pub async fn execute(command: Command) -> Result<ExitCode> {
@@ -34,28 +63,25 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             config.mode = mode.unwrap_or(config.mode);
             super::print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
         }
-        Command::Relay => relay().await,
+        Command::Relay { job_ads, ads_per_minute, prompt_startd } => {
+            let audience = if job_ads { Audience::JobAd } else { Audience::Slot };
+            relay::run(relay::Options { audience, ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
+        }
+        Command::Limits(arguments) => keep_limits(arguments).await,
     }
 }
 
-async fn relay() -> Result<ExitCode> {
-    // With nothing to print, it would never notice that the startd has died.
-    set_parent_process_death_signal(Some(Signal::TERM))?;
-    let mut publisher = Publisher::default();
-    let mut jobs = Vec::new();
-    let mut reachable = true;
+async fn keep_limits(arguments: LimitsArguments) -> Result<ExitCode> {
+    let mut keeper = Keeper::new(&Config::load(arguments.config.as_deref())?, arguments.output)?;
+    if arguments.once {
+        keeper.round().await?;
+        super::print(&keeper.assignments())?;
+        return Ok(if keeper.is_current() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    }
     loop {
-        match control::call(&control::Request::Jobs).await {
-            Ok(latest) => (jobs, reachable) = (latest, true),
-            Err(error) => {
-                if std::mem::take(&mut reachable) {
-                    tracing::warn!("{error:#}");
-                }
-                // A frozen job still needs its eviction; nothing else is known any more.
-                jobs.retain(|job| job.eviction.is_some());
-            }
+        if let Err(error) = keeper.round().await {
+            tracing::warn!("{error:#}");
         }
-        std::io::stdout().write_all(publisher.update(&jobs).as_bytes())?;
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::sleep(arguments.every.max(Duration::from_secs(1))).await;
     }
 }

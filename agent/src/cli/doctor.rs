@@ -98,7 +98,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
 
     let fix =
         "use a kernel with BTF that lets root attach tracing programs; SLOTGUARD_LOG=debug shows the verifier's log";
-    for status in Probes::load(&config.probes.disable).statuses {
+    for status in Probes::load(&config.wanted_probes(true), &config.probes.disable).statuses {
         let fix = if config.probes.disable.contains(&status.probe) { "remove it from probes.disable" } else { fix };
         let outcome = status.failure.map_or(Ok("attaches".into()), |cause| Err(anyhow!(cause)));
         findings.add(format!("probe {}", status.probe.name()), outcome, status.probe.loss(), fix);

@@ -40,7 +40,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    logging::start(matches!(command, Command::Agent(_)));
+    logging::start(matches!(command, Command::Agent(_) | Command::Condor(condor::Command::Limits(_))));
     execute(command).unwrap_or_else(|error| {
         eprintln!("slotguard: {error:#}");
         if is_run { run::FAILED.into() } else { ExitCode::FAILURE }

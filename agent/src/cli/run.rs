@@ -1,12 +1,19 @@
-use std::{ffi::OsString, fs::File, io::Write, num::NonZeroU32, path::PathBuf, process::ExitCode};
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::Write,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
 
 use crate::{
     config::{Config, parse_size},
     engine::single::{self, Outcome},
-    model::{Mode, Request},
+    model::{JobSpec, Mode, Request, Scratch},
 };
 
 pub const FAILED: u8 = 125;
@@ -31,6 +38,12 @@ pub struct Arguments {
     /// Task limit [default: from the config and --cpus]
     #[arg(long, value_name = "N")]
     tasks: Option<NonZeroU32>,
+    /// Most space in the scratch directory
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk: Option<u64>,
+    /// The directory whose contents count as the job's; made if missing [default with --disk: the current one]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
     /// Run the command as this user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
@@ -53,9 +66,16 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         cpus: Some(arguments.cpus.get()),
         memory_bytes: arguments.memory,
         tasks: arguments.tasks.map(|tasks| tasks.get().into()),
+        disk_bytes: arguments.disk,
+        disk_stated: arguments.disk.is_some(),
     };
+    let scratch = arguments.scratch.or(arguments.disk.map(|_| ".".into()));
+    let scratch = scratch.map(|path| {
+        prepare_scratch(&path, user.as_ref()).with_context(|| format!("cannot use {} as scratch", path.display()))
+    });
+    let job = JobSpec { request, scratch: scratch.transpose()?, ..JobSpec::default() };
 
-    let (outcome, job) = single::run(config, request, user, &arguments.command).await?;
+    let (outcome, job) = single::run(config, job, user, &arguments.command).await?;
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&job)?).context("cannot write the report")?;
     }
@@ -67,4 +87,13 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
             if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
         }
     }))
+}
+
+fn prepare_scratch(path: &Path, user: Option<&User>) -> Result<Scratch> {
+    if !path.try_exists()? {
+        std::fs::create_dir_all(path)?;
+        std::os::unix::fs::lchown(path, user.map(|user| user.uid.as_raw()), user.map(|user| user.gid.as_raw()))?;
+    }
+    ensure!(path.is_dir(), "it is not a directory");
+    Ok(Scratch::Path(path.canonicalize()?))
 }

@@ -5,8 +5,10 @@ use std::{num::NonZeroU32, time::Duration};
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use super::units;
+use super::{storage::AbsolutePath, units};
 use crate::model::Identity;
+
+pub const DEFAULT_ADS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -16,11 +18,18 @@ pub struct Htcondor {
     pub user: String,
     #[serde(deserialize_with = "units::interval")]
     pub poll_interval: Duration,
+    /// How many slot ads the relay may make the startd send to the collector.
+    pub ads_per_minute: NonZeroU32,
 }
 
 impl Default for Htcondor {
     fn default() -> Self {
-        Self { enabled: true, user: "condor".into(), poll_interval: Duration::from_secs(15) }
+        Self {
+            enabled: true,
+            user: "condor".into(),
+            poll_interval: Duration::from_secs(15),
+            ads_per_minute: DEFAULT_ADS_PER_MINUTE,
+        }
     }
 }
 
@@ -34,6 +43,10 @@ pub struct Pattern {
     #[serde(default, deserialize_with = "units::some_size")]
     pub memory: Option<u64>,
     pub tasks: Option<NonZeroU32>,
+    /// `{id}` stands for the job's id.
+    pub scratch: Option<AbsolutePath>,
+    #[serde(default, deserialize_with = "units::some_size")]
+    pub disk: Option<u64>,
     #[serde(default)]
     pub pilot: bool,
 }

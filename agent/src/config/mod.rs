@@ -2,9 +2,11 @@
 
 mod jobs;
 mod rules;
+mod storage;
 mod units;
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::Read,
     net::SocketAddr,
@@ -15,10 +17,12 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
+use slotguard_common::MAX_SHARED_VOLUMES;
 
 pub use self::{
-    jobs::{Htcondor, Pattern, Pilots},
+    jobs::{DEFAULT_ADS_PER_MINUTE, Htcondor, Pattern, Pilots},
     rules::Rules,
+    storage::{CommandLine, Disk, Io, Licence, Volume},
     units::parse_size,
 };
 use crate::model::{Mode, Probe};
@@ -37,6 +41,13 @@ pub struct Config {
     pub scrape_interval: Duration,
     pub tasks: Tasks,
     pub placement: Placement,
+    pub disk: Disk,
+    /// For every job.
+    pub io: Io,
+    /// For a job under the `throttle` action.
+    pub io_throttle: Io,
+    pub volumes: Vec<Volume>,
+    pub licences: Vec<Licence>,
     pub rules: Rules,
     pub pilots: Pilots,
     pub htcondor: Htcondor,
@@ -52,6 +63,11 @@ impl Default for Config {
             scrape_interval: Duration::from_secs(60),
             tasks: Tasks::default(),
             placement: Placement::default(),
+            disk: Disk::default(),
+            io: Io::default(),
+            io_throttle: Io { write_bandwidth: Some(1 << 20), ..Io::default() },
+            volumes: Vec::new(),
+            licences: Vec::new(),
             rules: Rules::default(),
             pilots: Pilots::default(),
             htcondor: Htcondor::default(),
@@ -119,9 +135,44 @@ impl Config {
             let source = text.lines().nth(line).unwrap_or_default().trim();
             anyhow!("{}: {}, in {source:.80?}", line + 1, error.message())
         })?;
-        serde_path_to_error::deserialize(document)
-            .map_err(|error| anyhow!("{}: {}: {}", line_of(error.inner()) + 1, error.path(), error.inner().message()))
+        let config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
+            anyhow!("{}: {}: {}", line_of(error.inner()) + 1, error.path(), error.inner().message())
+        })?;
+        match config.conflict() {
+            Some((key, problem)) => Err(anyhow!("{}: {key}: {problem}", line_of_key(text, key))),
+            None => Ok(config),
+        }
     }
+
+    /// Leaves out those that would only cost.
+    pub fn wanted_probes(&self, follows_scratch: bool) -> Vec<Probe> {
+        let follows_volumes = !self.volumes.is_empty();
+        let is_wanted = |probe: &Probe| match probe {
+            Probe::Files => follows_scratch || follows_volumes,
+            Probe::Mmap => follows_scratch,
+            Probe::Growth => follows_volumes,
+            _ => true,
+        };
+        Probe::ALL.into_iter().filter(is_wanted).collect()
+    }
+
+    /// What no single value shows: the top-level key, and what is wrong under it.
+    fn conflict(&self) -> Option<(&'static str, String)> {
+        if self.volumes.len() > MAX_SHARED_VOLUMES {
+            return Some(("volumes", format!("there can be {MAX_SHARED_VOLUMES} at most")));
+        }
+        let volumes = self.volumes.iter().map(|volume| ("volumes", &volume.name));
+        let mut names = volumes.chain(self.licences.iter().map(|licence| ("licences", &licence.name)));
+        let mut seen = BTreeSet::new();
+        let (key, name) = names.find(|(_, name)| !seen.insert(*name))?;
+        Some((key, format!("two limits are called {:?}", name.0)))
+    }
+}
+
+fn line_of_key(text: &str, key: &str) -> usize {
+    let document = toml::de::DeTable::parse(text).ok();
+    let start = document.and_then(|table| Some(table.get_ref().get(key)?.span().start)).unwrap_or(0);
+    1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count()
 }
 
 #[cfg(test)]
@@ -151,6 +202,10 @@ mod tests {
             ("[rules.forkbomb]", "1: rules.forkbomb: unknown field"),
             ("[tasks]\nmax = 0", "2: tasks.max: invalid value"),
             ("scrape_interval = 60", "1: scrape_interval: 60 needs a unit"),
+            ("[rules.disk_limit]\nmargin = 10", "2: rules.disk_limit.margin: 10 is not a share"),
+            ("[io]\nwrite_bandwidth = '0MiB/s'", "2: io.write_bandwidth: less than 4KiB/s"),
+            ("[[volumes]]\nname = 'a-b'\npath = '/a'", "2: volumes[0].name: \"a-b\" must be a letter"),
+            ("\n[[volumes]]\nname = 'a'\npath = '/a'\n[[volumes]]\nname = 'A'\npath = '/b'", "2: volumes: two limits"),
             ("listen = 'localhost'", "1: listen: invalid socket address"),
             ("[[patterns]]\npath = 'a/*'\n[[patterns]]\npath = 'a/**'", "4: patterns[1].path: `**`"),
             ("[[patterns]]\npath = 'a/*'\nmemory = '2 lots'", "3: patterns[0].memory: \"2 lots\" is not a size"),

@@ -27,6 +27,30 @@ pub fn some_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u6
     size(deserializer).map(Some)
 }
 
+/// A share from 0% to 100%, as a fraction.
+pub fn percentage<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let number = value.as_str().and_then(|text| text.trim().strip_suffix('%')?.trim().parse::<f64>().ok());
+    let share = number.filter(|number| (0.0..=100.0).contains(number)).map(|number| number / 100.0);
+    share.ok_or_else(|| Error::custom(format!("{value} is not a share from \"0%\" to \"100%\", with its quotes")))
+}
+
+pub fn positive_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    Some(size(deserializer)?).filter(|&bytes| bytes > 0).ok_or_else(|| Error::custom("must be more than 0"))
+}
+
+/// A size in each second, with or without `/s`.
+pub fn some_bandwidth<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let value = match Value::deserialize(deserializer)? {
+        Value::String(text) => Value::String(text.trim().trim_end_matches("/s").into()),
+        other => other,
+    };
+    match size(value).map_err(|error| Error::custom(error.message()))? {
+        ..4096 => Err(Error::custom("less than 4KiB/s would stop a job; leave the key out for no limit")),
+        bytes => Ok(Some(bytes)),
+    }
+}
+
 /// A time from a second to a day.
 pub fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
     let text = match Value::deserialize(deserializer)? {

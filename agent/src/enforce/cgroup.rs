@@ -7,7 +7,10 @@ use cgroups_rs::fs::{MaxValue, cpuset::CpuSetController, freezer::FreezerControl
 use procfs::process::{Process, Stat};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use crate::{model::Cpuset, sensors::Cgroup};
+use crate::{
+    model::{Cpuset, IoLimits},
+    sensors::Cgroup,
+};
 
 fn write(directory: &Path, file: &str, value: &str) -> Result<()> {
     let outcome = fs::File::options()
@@ -54,6 +57,22 @@ pub fn bind(job: &Cgroup, cpuset: Option<&Cpuset>) -> Result<()> {
     let controller = CpuSetController::new(job.held_path(), job.held_path(), true);
     controller.set_cpus(&cpus)?;
     Ok(controller.set_mems(&mems)?)
+}
+
+/// On every disk. The first limit on one makes the kernel drain its queue, which can take a while.
+pub fn limit_io(job: &Cgroup, limits: IoLimits) -> Result<()> {
+    enable(job, "io")?;
+    let [rbps, wbps, riops, wiops] = [limits.read_bytes, limits.write_bytes, limits.reads, limits.writes]
+        .map(|limit| limit.map_or("max".into(), |limit| limit.to_string()));
+    let mut outcome = Ok(());
+    for disk in fs::read_dir("/sys/block")?.flatten() {
+        let [number, size] = ["dev", "size"].map(|file| fs::read_to_string(disk.path().join(file)).unwrap_or_default());
+        if !number.is_empty() && size.trim() != "0" {
+            let line = format!("{} rbps={rbps} wbps={wbps} riops={riops} wiops={wiops}", number.trim());
+            outcome = outcome.and(write(&job.held_path(), "io.max", &line));
+        }
+    }
+    outcome
 }
 
 fn freezer(job: &Cgroup) -> FreezerController {

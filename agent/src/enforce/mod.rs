@@ -13,7 +13,7 @@ use tracing::warn;
 
 use self::slow_lane::SlowLane;
 use crate::{
-    model::{Cpuset, Mode},
+    model::{Cpuset, IoLimits, Mode},
     sensors::{Cgroup, Probes},
 };
 
@@ -23,6 +23,7 @@ pub struct Walls {
     pub gate: Gate,
     pub tasks: Option<u64>,
     pub cpuset: Option<Cpuset>,
+    pub io: IoLimits,
     pub frozen: bool,
     pub killed: bool,
 }
@@ -57,6 +58,10 @@ impl Enforcer {
         if wanted.cpuset != built.cpuset {
             let (job, cpuset) = (job.clone(), wanted.cpuset.clone());
             self.slow_lane.push(move || report(&job, "set the cpuset", cgroup::bind(&job, cpuset.as_ref())));
+        }
+        if wanted.io != built.io {
+            let job = job.clone();
+            self.slow_lane.push(move || report(&job, "limit block I/O", cgroup::limit_io(&job, wanted.io)));
         }
         if wanted.killed {
             report(job, "kill", cgroup::kill(job));

@@ -20,7 +20,9 @@ impl Engine {
         if job.known_since.is_none() {
             return;
         }
-        job.record.verdicts = policy::carry_over(&job.record.verdicts, policy::judge(&job.meter.sample, limits));
+        job.meter.sample.disk.limit_bytes = limits.disk.map(|limit| limit.bytes);
+        let current = policy::judge(&job.meter.sample, limits, self.crowded_out.contains(&job.id));
+        job.record.verdicts = policy::carry_over(&job.record.verdicts, current);
         for verdict in &job.record.verdicts {
             if !job.announced.insert((verdict.rule, verdict.action)) {
                 continue;
@@ -52,6 +54,10 @@ impl Engine {
             gate,
             tasks: Some(job.record.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
             cpuset: job.record.cpuset.clone(),
+            io: match job.is_throttled_for(Rule::DiskLimit) {
+                true => self.config.io.limits().tightest(self.config.io_throttle.limits()),
+                false => self.config.io.limits(),
+            },
             frozen: self.config.mode == Mode::Enforce && (evicting || gate_stopped_it),
             killed: evicting
                 && job.known_since.is_some()

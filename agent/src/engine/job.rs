@@ -6,7 +6,7 @@ use crate::{
     enforce::{Walls, records::Record},
     model::{Action, JobSpec, JobState, JobView, Limits, Mode, Rule, Verdict},
     scheduler::Sighting,
-    sensors::{Cgroup, Meter},
+    sensors::{Cgroup, DiskMeter, Meter},
 };
 
 pub struct Job {
@@ -25,6 +25,7 @@ pub struct Job {
     /// An event asked for a reading before the next tick.
     pub due: bool,
     pub meter: Meter,
+    pub disk: Option<DiskMeter>,
     pub limits: Option<Limits>,
     pub record: Record,
     pub saved: Record,
@@ -56,6 +57,7 @@ impl Job {
             ended: None,
             due: true,
             meter,
+            disk: None,
             limits: None,
             announced: record.verdicts.iter().map(|verdict| (verdict.rule, verdict.action)).collect(),
             saved: record.clone(),
@@ -82,6 +84,10 @@ impl Job {
 
     pub fn eviction(&self) -> Option<Action> {
         self.verdict().map(|verdict| verdict.action).filter(|action| action.evicts())
+    }
+
+    pub fn is_throttled_for(&self, rule: Rule) -> bool {
+        self.record.verdicts.iter().any(|verdict| (verdict.rule, verdict.action) == (rule, Action::Throttle))
     }
 
     /// For log lines.

@@ -8,6 +8,7 @@ use super::{Engine, job::Job};
 use crate::{
     enforce::{Walls, records::Record},
     scheduler::{Identification, Standing},
+    sensors::DiskMeter,
 };
 
 /// A systemd unit is empty for a moment between its commands.
@@ -72,6 +73,8 @@ impl Engine {
                 }
                 job.record.identity = Some(spec.identity.clone());
                 (job.spec, job.known_since) = (spec, Some(now));
+                let place = job.spec.scratch.clone().zip(job.cgroup.clone());
+                job.disk = place.map(|(scratch, cgroup)| DiskMeter::open(scratch, cgroup));
                 let identity = &job.spec.identity;
                 info!(job = job.name(), slot = identity.slot, owner = identity.owner, cgroup = job.path, "job found");
             }
@@ -82,6 +85,7 @@ impl Engine {
     fn end(&mut self, mut job: Job, now: Instant) {
         job.ended = Some(now);
         job.meter.close();
+        job.disk = None;
         self.let_go(&mut job);
         if let Some(cgroup) = job.cgroup.take() {
             self.leftovers.insert(job.id, (cgroup, job.meter.successor()));
@@ -112,6 +116,7 @@ impl Engine {
             peak_tasks = sample.forks.peak,
             read_bytes = sample.io.read_bytes,
             write_bytes = sample.io.write_bytes,
+            peak_disk_bytes = sample.disk.peak_bytes,
             verdict = job.verdict().map(|verdict| verdict.rule.name()),
             "job ended"
         );

@@ -6,6 +6,7 @@ mod job;
 mod lifecycle;
 mod place;
 mod publish;
+mod scratch;
 pub mod single;
 
 use std::{
@@ -23,7 +24,7 @@ pub use self::publish::Visitors;
 use crate::{
     config::Config,
     enforce::{Enforcer, records::Records},
-    model::{Action, IdSet, Rule, Snapshot, Topology},
+    model::{Action, IdSet, Probe, Rule, Snapshot, Space, Topology},
     scheduler::Scheduler,
     sensors::{self, Cgroup, CgroupTree, Meter, Probes, Watch},
 };
@@ -49,6 +50,13 @@ pub struct Engine {
     disowned: BTreeMap<u64, Arc<Cgroup>>,
     actions: BTreeMap<(Rule, Action), u64>,
     events_lost: BTreeMap<&'static str, u64>,
+    file_events_lost: u64,
+    /// The latest reading of each file system that holds a scratch directory.
+    scratch_volumes: BTreeMap<u32, Space>,
+    /// Jobs that must make room on theirs.
+    crowded_out: BTreeSet<u64>,
+    /// When to collect the disk readings that are under way.
+    next_look: Option<Instant>,
     next_tick: Instant,
     next_scan: Instant,
     wake: Arc<Notify>,
@@ -63,10 +71,11 @@ impl Engine {
     pub fn new(
         config: Config,
         schedulers: Vec<Box<dyn Scheduler>>,
+        wanted_probes: &[Probe],
         records: Records,
         wake: Arc<Notify>,
     ) -> Result<Self> {
-        let probes = Probes::load(&config.probes.disable);
+        let probes = Probes::load(wanted_probes, &config.probes.disable);
         for status in &probes.statuses {
             if let Some(cause) = &status.failure {
                 warn!(probe = status.probe.name(), "{}: {cause}", status.probe.loss());
@@ -92,6 +101,10 @@ impl Engine {
             disowned: BTreeMap::new(),
             actions: BTreeMap::new(),
             events_lost: BTreeMap::new(),
+            file_events_lost: 0,
+            scratch_volumes: BTreeMap::new(),
+            crowded_out: BTreeSet::new(),
+            next_look: None,
             next_tick: now,
             next_scan: now,
             wake,
@@ -109,8 +122,9 @@ impl Engine {
 
     /// Waits for a tick or an event, and makes one pass. Safe to cancel.
     pub async fn step(&mut self) {
+        let due = self.next_look.map_or(self.next_tick, |look| look.min(self.next_tick));
         tokio::select! {
-            () = tokio::time::sleep_until(self.next_tick.into()) => {}
+            () = tokio::time::sleep_until(due.into()) => {}
             () = self.probes.activity() => {}
             () = self.wake.notified() => {}
         }
@@ -134,8 +148,17 @@ impl Engine {
         }
         self.discover(now, is_tick);
 
+        let mut fresh = self.follow_scratch(now, is_tick);
+        fresh.extend(&self.crowded_out);
+
         let due = |job: &&Job| is_tick || job.due || job.known_since.is_none();
         let due: Vec<u64> = self.jobs.values().filter(due).map(|job| job.id).collect();
+        for id in fresh.into_iter().filter(|id| due.binary_search(id).is_err()) {
+            let Some(mut job) = self.jobs.remove(&id) else { continue };
+            self.decide(&mut job);
+            self.act(&mut job);
+            self.jobs.insert(id, job);
+        }
         for id in due {
             let Some(mut job) = self.jobs.remove(&id) else { continue };
             self.measure(&mut job, now);

@@ -22,7 +22,7 @@ use crate::{
     config::{Config, RUNTIME_DIR},
     enforce::{self, launch::OwnCgroup, records::Records},
     export::control,
-    model::{Identity, JobSpec, JobState, JobView, Request, Snapshot, Source},
+    model::{Identity, JobSpec, JobState, JobView, Snapshot, Source},
     scheduler::{Local, RUN_PARENT},
 };
 
@@ -37,14 +37,14 @@ pub enum Outcome {
 
 pub async fn run(
     config: Config,
-    request: Request,
+    mut job: JobSpec,
     user: Option<User>,
     command: &[OsString],
 ) -> Result<(Outcome, JobView)> {
     let id = format!("run-{}", std::process::id());
     let path = format!("{RUN_PARENT}/{id}");
     let now = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
-    let identity = Identity {
+    job.identity = Identity {
         global_id: Some(format!("{id}#{now}")),
         id: Some(id),
         slot: Some("local".into()),
@@ -53,9 +53,9 @@ pub async fn run(
         started_at: Some(now),
         group: None,
     };
-    let memory_limit = request.memory_bytes;
-    let local = Local { path: path.clone(), job: JobSpec { identity, request, ..JobSpec::default() } };
-    let mut engine = Engine::new(config, vec![Box::new(local)], Records(None), Arc::default())?;
+    let (memory_limit, probes) = (job.request.memory_bytes, config.wanted_probes(job.scratch.is_some()));
+    let local = Local { path: path.clone(), job };
+    let mut engine = Engine::new(config, vec![Box::new(local)], &probes, Records(None), Arc::default())?;
     let mut signals = Signals::catch()?;
     // Orphans come to us, so that none lingers as a zombie against the task limit.
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -83,6 +83,7 @@ pub async fn run(
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     reap(None);
+    engine.read_scratch_a_last_time().await;
     let job = engine.finish(own.cgroup.id).context("the job's cgroup was removed under it")?;
     let _ = control::call(&control::Request::Report { job: Box::new(job.clone()) }).await;
     Ok((outcome, job))

@@ -18,6 +18,12 @@ const HELP: &[(&str, &str)] = &[
     ("events_lost_total", "Events and map entries that a probe had to drop."),
     ("job_block_io_bytes_total", "Bytes that reached block devices."),
     ("job_cpu_seconds_total", "CPU time used."),
+    ("job_disk_drift_bytes_total", "Bytes by which the slow check had to correct the job's disk usage."),
+    ("job_disk_files", "Files in scratch, each inode once."),
+    ("job_disk_limit_bytes", "The disk usage past which the job gets a verdict."),
+    ("job_disk_method", "1 for the means by which disk usage is measured."),
+    ("job_disk_usage_bytes", "Space allocated in scratch, deleted open files included."),
+    ("job_disk_walks_total", "Full walks of scratch, not counting the slow check."),
     ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
     ("job_forks_total", "Processes and threads created."),
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
@@ -31,6 +37,7 @@ const HELP: &[(&str, &str)] = &[
     ("job_tasks_limit", "The task limit in force."),
     ("job_tasks_peak", "The most tasks at once."),
     ("job_verdict", "1 while the job has this verdict."),
+    ("job_volume_growth_bytes", "Net bytes that the job has added to a shared volume."),
     ("probe_up", "1 if the probe is attached."),
 ];
 
@@ -83,6 +90,17 @@ impl Families {
         }
         add("job_block_io_bytes_total", &[("direction", "read")], count(sample.block.read_bytes));
         add("job_block_io_bytes_total", &[("direction", "write")], count(sample.block.write_bytes));
+        add("job_disk_usage_bytes", &[], count(sample.disk.bytes));
+        add("job_disk_limit_bytes", &[], count(sample.disk.limit_bytes));
+        add("job_disk_files", &[], count(sample.disk.files));
+        add("job_disk_drift_bytes_total", &[], count(sample.disk.drift_bytes));
+        add("job_disk_walks_total", &[], count(sample.disk.walks));
+        if let Some(method) = sample.disk.method {
+            add("job_disk_method", &[("method", method.name())], Some(1.0));
+        }
+        for (volume, &bytes) in &sample.growth {
+            add("job_volume_growth_bytes", &[("volume", volume)], Some(bytes as f64));
+        }
         add("job_numa_locality_ratio", &[], sample.numa.locality);
         for (node, &seconds) in
             sample.numa.cpu_seconds.iter().flatten().enumerate().filter(|(_, seconds)| **seconds > 0.0)

@@ -6,9 +6,10 @@ use comfy_table::{CellAlignment, Table, presets};
 use super::printable;
 use crate::model::JobView;
 
-const HEADER: [&str; 12] =
-    ["JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "CPUS", "LOCALITY", "VERDICT"];
-const NUMBER_COLUMNS: std::ops::Range<usize> = 4..11;
+const HEADER: [&str; 13] = [
+    "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
+];
+const NUMBER_COLUMNS: std::ops::Range<usize> = 4..12;
 
 pub fn text(jobs: &[JobView]) -> String {
     if jobs.is_empty() {
@@ -31,7 +32,7 @@ pub fn text(jobs: &[JobView]) -> String {
     format!("{}\n{}", table.trim_fmt(), jobs.iter().filter_map(reason).collect::<String>())
 }
 
-fn row(job: &JobView) -> [String; 12] {
+fn row(job: &JobView) -> [String; 13] {
     let (identity, sample) = (&job.identity, &job.sample);
     let count = |count: Option<u64>| count.map(|count| count.to_string());
     let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
@@ -45,6 +46,7 @@ fn row(job: &JobView) -> [String; 12] {
         count(sample.forks.peak),
         size(sample.io.read_bytes),
         size(sample.io.write_bytes),
+        size(sample.disk.bytes),
         sample.numa.cpus.as_ref().map(ToString::to_string),
         sample.numa.locality.map(|locality| format!("{locality:.2}")),
         job.verdict.as_ref().map(|verdict| verdict.rule.name().into()),

@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,12 +42,26 @@ pub struct Request {
     pub cpus: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub tasks: Option<u64>,
+    pub disk_bytes: Option<u64>,
+    /// Someone chose `disk_bytes`; it is not the scheduler's default.
+    #[serde(default)]
+    pub disk_stated: bool,
+}
+
+/// Where a job keeps its files.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scratch {
+    /// With no symbolic link in it.
+    Path(PathBuf),
+    /// Of a process of the scheduler's, which may have a mount namespace of its own.
+    WorkingDirectoryOf(i32),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobSpec {
     pub identity: Identity,
     pub request: Request,
+    pub scratch: Option<Scratch>,
     /// It runs other people's jobs inside its own.
     pub pilot: bool,
     /// Its scheduler chooses its CPUs, so a cpuset would leave it only the overlap.

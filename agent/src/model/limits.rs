@@ -28,6 +28,38 @@ pub struct Limits {
     pub tasks: u64,
     pub swarm: u32,
     pub on_fork_bomb: Action,
+    pub disk: Option<DiskLimit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DiskLimit {
+    pub requested_bytes: u64,
+    /// The request and its margin.
+    pub bytes: u64,
+    pub action: Action,
+    /// When it is the job that must make room on a nearly full volume.
+    pub action_when_crowded: Action,
+}
+
+/// For each block device, in a second. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct IoLimits {
+    pub read_bytes: Option<u64>,
+    pub write_bytes: Option<u64>,
+    pub reads: Option<u64>,
+    pub writes: Option<u64>,
+}
+
+impl IoLimits {
+    pub fn tightest(self, other: Self) -> Self {
+        let lower = |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).min();
+        Self {
+            read_bytes: lower(self.read_bytes, other.read_bytes),
+            write_bytes: lower(self.write_bytes, other.write_bytes),
+            reads: lower(self.reads, other.reads),
+            writes: lower(self.writes, other.writes),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

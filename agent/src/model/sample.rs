@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::IdSet;
@@ -8,6 +10,11 @@ pub struct Sample {
     pub forks: Forks,
     pub io: Io,
     pub block: Block,
+    #[serde(default)]
+    pub disk: Disk,
+    /// Net bytes added to each shared volume, by the name that the config gives it.
+    #[serde(default)]
+    pub growth: BTreeMap<String, i64>,
     pub numa: Numa,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
@@ -47,6 +54,48 @@ pub struct VolumeIo {
     pub mount: String,
     pub read_bytes: u64,
     pub write_bytes: u64,
+}
+
+/// What the job's scratch directory holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Disk {
+    pub bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    pub files: Option<u64>,
+    pub limit_bytes: Option<u64>,
+    pub method: Option<DiskMethod>,
+    /// What the slow check has had to correct.
+    pub drift_bytes: Option<u64>,
+    pub walks: Option<u64>,
+    /// The part of `bytes` that may be held against the job.
+    #[serde(skip)]
+    pub sure_bytes: Option<u64>,
+    #[serde(skip)]
+    pub space: Option<Space>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiskMethod {
+    Events,
+    Walks,
+}
+
+impl DiskMethod {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Events => "events",
+            Self::Walks => "walks",
+        }
+    }
+}
+
+/// A file system's room, less what is reserved for root.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Space {
+    pub device: u32,
+    pub size_bytes: u64,
+    pub free_bytes: u64,
 }
 
 /// Bytes that reached block devices.

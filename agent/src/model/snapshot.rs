@@ -64,13 +64,26 @@ pub enum Probe {
     Io,
     Aio,
     IoUring,
+    Files,
+    Mmap,
+    Growth,
     Numa,
 }
 
 impl Probe {
     /// Each comes after the one that it needs.
-    pub const ALL: [Self; 7] =
-        [Self::Jobs, Self::Forks, Self::ForkGate, Self::Io, Self::Aio, Self::IoUring, Self::Numa];
+    pub const ALL: [Self; 10] = [
+        Self::Jobs,
+        Self::Forks,
+        Self::ForkGate,
+        Self::Io,
+        Self::Aio,
+        Self::IoUring,
+        Self::Files,
+        Self::Mmap,
+        Self::Growth,
+        Self::Numa,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -80,6 +93,9 @@ impl Probe {
             Self::Io => "io",
             Self::Aio => "aio",
             Self::IoUring => "io_uring",
+            Self::Files => "files",
+            Self::Mmap => "mmap",
+            Self::Growth => "growth",
             Self::Numa => "numa",
         }
     }
@@ -93,6 +109,9 @@ impl Probe {
             Self::Io => "file I/O is null",
             Self::Aio => "AIO is left out of file I/O",
             Self::IoUring => "io_uring is left out of file I/O",
+            Self::Files => "disk usage comes from paced walks",
+            Self::Mmap => "space taken through mmap shows only after the slow check",
+            Self::Growth => "growth on shared volumes is null",
             Self::Numa => "NUMA locality is null",
         }
     }

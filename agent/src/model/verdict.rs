@@ -4,14 +4,16 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum Rule {
     ForkBomb,
+    DiskLimit,
 }
 
 impl Rule {
-    pub const ALL: [Self; 1] = [Self::ForkBomb];
+    pub const ALL: [Self; 2] = [Self::ForkBomb, Self::DiskLimit];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::ForkBomb => "fork_bomb",
+            Self::DiskLimit => "disk_limit",
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     config::Config,
-    model::{Action, JobSpec, Limits},
+    model::{Action, DiskLimit, JobSpec, Limits, Source},
 };
 
 /// The kernel refuses a larger `pids.max`.
@@ -19,7 +19,24 @@ pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32) -> Limits {
         tasks: job.request.tasks.unwrap_or(scaled(config.tasks.max.get(), config.tasks.per_extra_cpu)).min(MAX_TASKS),
         swarm: scaled(bomb.swarm.get(), bomb.swarm_per_extra_cpu) as u32,
         on_fork_bomb: bomb.action.min(hardest),
+        disk: disk_limit(config, job, hardest),
     }
+}
+
+fn disk_limit(config: &Config, job: &JobSpec, hardest: Action) -> Option<DiskLimit> {
+    let (rule, requested_bytes) = (&config.rules.disk_limit, job.request.disk_bytes?);
+    // A submitter estimates; whoever writes `--disk` or a pattern means the figure.
+    let margin = match job.identity.source {
+        Source::Htcondor => ((requested_bytes as f64 * rule.margin) as u64).max(rule.min_margin),
+        Source::Pattern | Source::Run => 0,
+    };
+    let action = rule.action.min(hardest);
+    Some(DiskLimit {
+        requested_bytes,
+        bytes: requested_bytes.saturating_add(margin),
+        action: if job.request.disk_stated { action } else { action.min(rule.unstated_action) },
+        action_when_crowded: action,
+    })
 }
 
 #[cfg(test)]
@@ -37,6 +54,19 @@ mod tests {
         assert_eq!([Some(1), Some(8), None].map(|cpus| of(cpus).tasks), [4096, 7680, 5120]);
         assert!(of(Some(8)).swarm > of(Some(1)).swarm);
         assert_eq!(of(Some(u32::MAX)).tasks, MAX_TASKS);
+    }
+
+    #[test]
+    fn a_disk_limit_has_a_margin_and_holds_only_a_stated_request() {
+        let of = |bytes, disk_stated, source| {
+            let mut job = job(None);
+            (job.request.disk_bytes, job.request.disk_stated, job.identity.source) = (Some(bytes), disk_stated, source);
+            let limit = limits(&Config::default(), &job, 1).disk.unwrap();
+            (limit.bytes >> 20, limit.action, limit.action_when_crowded)
+        };
+        assert_eq!(of(50 << 20, false, Source::Htcondor), (150, Action::Report, Action::Hold));
+        assert_eq!(of(2000 << 20, true, Source::Htcondor), (2200, Action::Hold, Action::Hold));
+        assert_eq!(of(50 << 20, true, Source::Run), (50, Action::Hold, Action::Hold));
     }
 
     #[test]

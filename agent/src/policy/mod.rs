@@ -1,15 +1,22 @@
 //! Decides what each job may do and whether it broke a rule. Pure: no I/O and no clock.
 
+mod disk_limit;
 mod fork_bomb;
 mod limits;
+pub mod pool_limits;
 
+pub use disk_limit::{Tenant, crowded_out};
 pub use limits::limits;
 
 use crate::model::{Action, Limits, Rule, Sample, Verdict};
 
 /// The rules that the job breaks now.
-pub fn judge(sample: &Sample, limits: &Limits) -> Vec<Verdict> {
-    [fork_bomb::judge(sample, limits)].into_iter().flatten().filter(|verdict| verdict.action != Action::Off).collect()
+pub fn judge(sample: &Sample, limits: &Limits, crowded_out: bool) -> Vec<Verdict> {
+    [fork_bomb::judge(sample, limits), disk_limit::judge(sample, limits, crowded_out)]
+        .into_iter()
+        .flatten()
+        .filter(|verdict| verdict.action != Action::Off)
+        .collect()
 }
 
 /// A verdict that evicts stays once given. A milder one lasts as long as its cause, and keeps its first wording.

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Identification, RUN_PARENT, Scheduler, Sighting};
 use crate::{
     config::Pattern,
-    model::{Identity, JobSpec, Request, Source},
+    model::{Identity, JobSpec, Request, Scratch, Source},
     sensors::{CgroupTree, Watch},
 };
 
@@ -45,9 +45,12 @@ impl Scheduler for Patterns {
     fn identify(&self, sighting: &Sighting) -> Identification {
         let Some(pattern) = self.matching(sighting.path) else { return Identification::NotAJob };
         let fixed_part = pattern.path.literal_prefix().rfind('/').map_or(0, |slash| slash + 1);
+        let id = &sighting.path[fixed_part..];
+        let scratch = pattern.scratch.as_ref().map(|path| path.0.to_string_lossy().replace("{id}", id));
         Identification::Known(JobSpec {
+            scratch: scratch.map(|path| Scratch::Path(path.into())),
             identity: Identity {
-                id: Some(sighting.path[fixed_part..].to_owned()),
+                id: Some(id.to_owned()),
                 global_id: Some(sighting.path.to_owned()),
                 slot: Some(pattern.name.clone().unwrap_or_else(|| pattern.path.0.text()[1..].to_owned())),
                 owner: pattern.owner.clone(),
@@ -58,6 +61,8 @@ impl Scheduler for Patterns {
                 cpus: pattern.cpus.map(u32::from),
                 memory_bytes: pattern.memory,
                 tasks: pattern.tasks.map(|tasks| tasks.get().into()),
+                disk_bytes: pattern.disk,
+                disk_stated: pattern.disk.is_some(),
             },
             pilot: pattern.pilot,
             ..JobSpec::default()

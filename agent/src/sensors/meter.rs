@@ -44,7 +44,13 @@ impl Meter {
                 self.read_numa(&counters.node_samples[..probes.numa_nodes], cgroup, now);
             }
             if probes.is_up(Probe::Io) {
-                self.read_io(&probes.volumes(job, counters.volumes), cgroup);
+                let devices = probes.volumes(job, counters.volumes);
+                self.read_io(&devices, cgroup);
+                let grown = |shared: u32| {
+                    devices.iter().find(|(device, _)| *device == shared).map_or(0, |(_, bytes)| bytes.grown)
+                };
+                self.sample.growth =
+                    probes.shared_volumes.iter().map(|(name, device)| (name.clone(), grown(*device))).collect();
             }
         }
         let forks = &mut self.sample.forks;

@@ -2,13 +2,15 @@
 
 mod cgroup;
 mod cgroup_tree;
+mod disk;
 mod locality;
 mod meter;
-mod mounts;
+pub mod mounts;
 mod probes;
 pub mod topology;
 
 pub use cgroup::Cgroup;
 pub use cgroup_tree::{CgroupTree, Watch};
+pub use disk::DiskMeter;
 pub use meter::Meter;
-pub use probes::{KernelEvent, Probes};
+pub use probes::{Change, KernelEvent, Probes};

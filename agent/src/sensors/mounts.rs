@@ -42,6 +42,21 @@ pub fn point_of(mounts: &[Mount], device: u32) -> Option<&Path> {
         .map(|mount| &*mount.point)
 }
 
+/// The file system mounted at exactly this path. It asks no server, so a dead one cannot block it.
+pub fn device_at(mounts: &[Mount], point: &Path) -> Option<u32> {
+    mounts.iter().rfind(|mount| mount.point == point).filter(|mount| mount.kind != "autofs").map(|mount| mount.device)
+}
+
+/// The path within its file system of what is seen at `path` through that mount.
+pub fn inner_path(mounts: &[Mount], mount_id: u64, path: &Path) -> Option<PathBuf> {
+    let mount = mounts.iter().find(|mount| mount.id == mount_id)?;
+    Some(mount.root.join(path.strip_prefix(&mount.point).unwrap_or(Path::new(""))))
+}
+
+pub fn device(major: u32, minor: u32) -> u32 {
+    major << 20 | minor
+}
+
 pub fn device_label(device: u32) -> String {
     format!("{}:{}", device >> 20, device & 0xf_ffff)
 }
@@ -54,7 +69,7 @@ fn parse(table: &[u8]) -> Vec<Mount> {
         let separator = fields.iter().position(|field| field == b"-")?;
         Some(Mount {
             id: text(0)?.parse().ok()?,
-            device: major.parse::<u32>().ok()? << 20 | minor.parse::<u32>().ok()?,
+            device: device(major.parse().ok()?, minor.parse().ok()?),
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
             kind: text(separator + 1)?.to_owned(),
@@ -90,6 +105,8 @@ mod tests {
         assert_eq!(point_of(&mounts, 8 << 20 | 1), Some(Path::new("/mnt/my disk")));
         assert_eq!(point_of(&mounts, 40).unwrap().as_os_str().as_encoded_bytes(), b"/\xff");
         assert_eq!(point_of(&mounts, 41), None);
+        assert_eq!(inner_path(&mounts, 30, Path::new("/tmp/a")), Some("/execute/dir_7/tmp/a".into()));
+        assert_eq!(["/tmp/", "/tmp/a"].map(|path| device_at(&mounts, Path::new(path))), [Some(device(8, 1)), None]);
     }
 
     proptest! {

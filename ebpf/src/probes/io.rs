@@ -5,25 +5,17 @@
 //! another, so each byte counts once.
 
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::bpf_probe_read_user,
-    macros::{btf_tracepoint, fexit, map},
-    maps::PerCpuHashMap,
+    macros::{btf_tracepoint, fexit},
     programs::{BtfTracePointContext, FExitContext},
 };
-use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, VolumeBytes, VolumeKey, lost};
 
 use crate::{
-    jobs::{Job, current_job},
-    kernel::{Address, Struct, Typed, atomic_add, count_lost, current_task, offset},
+    files,
+    jobs::current_job,
+    kernel::{Address, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
+    volumes,
 };
-
-#[map]
-static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
-    PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
-
-const FILE_TYPE: u16 = 0o170_000;
-const REGULAR_FILE: u16 = 0o100_000;
 
 #[derive(Clone, Copy)]
 enum Direction {
@@ -38,63 +30,20 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
         return;
     }
     let inode = file.follow(offset!(file.inode));
-    if inode.get::<u16>(offset!(file.inode_mode)) & FILE_TYPE != REGULAR_FILE {
+    if file_type(inode) != REGULAR_FILE {
         return;
     }
-    let Some(job) = current_job() else { return };
-    let file_system = inode.follow(offset!(file.inode_super));
-    let key = VolumeKey { job: job.id, device: file_system.get(offset!(file.super_device)), unused: 0 };
-    let Some(totals) = VOLUMES.get_ptr_mut(key).or_else(|| first_use(job, key, file_system)) else { return };
-    // SAFETY: the pointer is this CPU's value in a live map. The add is atomic because a probe can be preempted.
-    let totals = unsafe { &mut *totals };
-    match direction {
-        Read => atomic_add(&mut totals.read, bytes as u64),
-        Write => atomic_add(&mut totals.written, bytes as u64),
+    if let Some(job) = current_job()
+        && let Some(totals) = volumes::totals(job, inode.follow(offset!(file.inode_super)))
+    {
+        match direction {
+            Read => atomic_add(&mut totals.read, bytes as u64),
+            Write => atomic_add(&mut totals.written, bytes as u64),
+        }
     }
-}
-
-#[inline(always)]
-fn first_use(job: Job, mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
-    if !stores_files(file_system) {
-        return None;
+    if let Write = direction {
+        files::contents_changed(file.follow(offset!(file.dentry)), inode, bytes as u64);
     }
-    if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
-        key.device = OTHER_DEVICES;
-    }
-    if VOLUMES.insert(key, VolumeBytes::default(), BPF_NOEXIST.into()).is_ok() {
-        atomic_add(&mut job.counters.volumes, 1);
-    }
-    let totals = VOLUMES.get_ptr_mut(key);
-    if totals.is_none() {
-        count_lost(lost::IO);
-    }
-    totals
-}
-
-/// The kernel's interfaces, and its internal mounts (memfd, shared memory), have "regular files" too.
-#[inline(always)]
-fn stores_files(file_system: impl Struct) -> bool {
-    const KERNEL_MOUNT: u64 = 1 << 22;
-    const NO_USER: u64 = 1 << 31;
-    const PROC: u64 = 0x9fa0;
-    const SYSFS: u64 = 0x6265_6572;
-    const CGROUP: u64 = 0x0027_e0eb;
-    const CGROUP2: u64 = 0x6367_7270;
-    const DEBUGFS: u64 = 0x6462_6720;
-    const TRACEFS: u64 = 0x7472_6163;
-    const SECURITYFS: u64 = 0x7363_6673;
-    const SELINUXFS: u64 = 0xf97c_ff8c;
-    const CONFIGFS: u64 = 0x6265_6570;
-    const BPFFS: u64 = 0xcafe_4a11;
-    const MQUEUE: u64 = 0x1980_0202;
-    const BINFMT: u64 = 0x4249_4e4d;
-    const EFIVARFS: u64 = 0xde5e_81e4;
-    const RESCTRL: u64 = 0x0765_5821;
-
-    let magic: u64 = file_system.get(offset!(file.super_magic));
-    file_system.get::<u64>(offset!(file.super_flags)) & (KERNEL_MOUNT | NO_USER) == 0
-        && !matches!(magic, PROC | SYSFS | CGROUP | CGROUP2 | DEBUGFS | TRACEFS | SECURITYFS | SELINUXFS)
-        && !matches!(magic, CONFIGFS | BPFFS | MQUEUE | BINFMT | EFIVARFS | RESCTRL)
 }
 
 #[fexit]

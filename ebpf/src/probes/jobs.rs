@@ -18,7 +18,7 @@ use slotguard_common::{
 use crate::kernel::{Address, Struct, count_lost, entry, offset};
 
 #[map]
-static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 /// Each watch holds the gate that its jobs start with.
 #[map]
 static WATCHES: LpmTrie<WatchKey, Gate> = LpmTrie::with_max_entries(1024, 0);

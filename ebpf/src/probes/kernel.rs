@@ -10,7 +10,7 @@ use aya_ebpf::{
     macros::map,
     maps::{HashMap, PerCpuArray},
 };
-use slotguard_common::{Layout, lost};
+use slotguard_common::{FileKey, Layout, lost};
 
 /// The loader fills this in and freezes it, so the verifier treats each field as a constant.
 #[unsafe(no_mangle)]
@@ -37,6 +37,7 @@ pub fn layout_field(position: usize) -> u32 {
 pub trait Struct: Copy {
     fn get<T: Copy + Default>(self, offset: u32) -> T;
     fn follow(self, offset: u32) -> Self;
+    fn address(self) -> Address;
 }
 
 /// Any address. Each read is a helper call, and gives 0 where the address is bad.
@@ -57,6 +58,11 @@ impl Struct for Address {
     fn follow(self, offset: u32) -> Self {
         Self(self.get(offset))
     }
+
+    #[inline(always)]
+    fn address(self) -> Address {
+        self
+    }
 }
 
 /// A hook's argument, whose type the verifier knows. Each read is a single load.
@@ -74,6 +80,25 @@ impl Struct for Typed {
     fn follow(self, offset: u32) -> Self {
         Self(self.get(offset))
     }
+
+    #[inline(always)]
+    fn address(self) -> Address {
+        Address(self.0)
+    }
+}
+
+pub const REGULAR_FILE: u16 = 0o100_000;
+pub const DIRECTORY: u16 = 0o040_000;
+
+#[inline(always)]
+pub fn file_type(inode: impl Struct) -> u16 {
+    inode.get::<u16>(offset!(file.inode_mode)) & 0o170_000
+}
+
+#[inline(always)]
+pub fn file_key(inode: impl Struct) -> FileKey {
+    let device = inode.follow(offset!(file.inode_super)).get(offset!(file.super_device));
+    FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 }
 }
 
 #[inline(always)]

@@ -4,11 +4,14 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "core has no atomic add for the BPF target")]
 
+mod files;
 mod forks;
+mod growth;
 mod io;
 mod jobs;
 mod kernel;
 mod numa;
+mod volumes;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -10,8 +10,9 @@ pub fn text(config: &Config, executable: &str) -> String {
     format!(
         "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last:\n\
          # save it as /etc/condor/config.d/99-slotguard.conf and run condor_reconfig.\n\n\
-         SLOTGUARD = {executable}\n\n{ALWAYS}{}",
+         SLOTGUARD = {executable}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\n{ALWAYS}{}",
         config.mode.name(),
+        config.htcondor.ads_per_minute,
         if placing { WHEN_PLACING } else { "" },
     )
 }

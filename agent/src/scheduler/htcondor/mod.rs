@@ -3,7 +3,10 @@
 mod ads;
 mod cgroups;
 pub mod drop_in;
+pub mod limits;
+pub mod relay;
 mod startd;
+mod starter;
 pub mod tools;
 
 use std::{
@@ -74,7 +77,8 @@ impl Scheduler for Htcondor {
             .filter(|entry| sighting.last_alive.is_some() && Some(entry.first_pid) == sighting.first_pid);
         let mut candidates = answer.iter().flat_map(|answer| &answer.jobs).chain(finished.map(|entry| &entry.job));
         if let Some(job) = candidates.find(on_this_slot) {
-            return Identification::Known(JobSpec { pinned_by_scheduler, ..job.clone() });
+            let scratch = sighting.cgroup.and_then(|cgroup| starter::scratch(cgroup, sighting.first_pid));
+            return Identification::Known(JobSpec { pinned_by_scheduler, scratch, ..job.clone() });
         }
         match (sighting.started, sighting.last_alive) {
             (Some(started), None) if answer.is_some_and(|answer| answer.asked > started + LISTED_WITHIN) => {

@@ -1,6 +1,6 @@
 //! Runs HTCondor's command-line tools, each for a bounded time.
 
-use std::{collections::HashMap, process::Stdio, time::Duration};
+use std::{collections::HashMap, io::Write, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
@@ -13,7 +13,15 @@ pub fn is_installed() -> bool {
 }
 
 pub async fn output(program: &str, arguments: &[&str]) -> Result<String> {
-    let call = Command::new(program).args(arguments).stdin(Stdio::null()).kill_on_drop(true).output();
+    converse(program, arguments, "").await
+}
+
+/// `input` must fit in a pipe.
+pub async fn converse(program: &str, arguments: &[&str], input: &str) -> Result<String> {
+    let (stdin, mut feed) = std::io::pipe()?;
+    feed.write_all(input.as_bytes())?;
+    drop(feed);
+    let call = Command::new(program).args(arguments).stdin(stdin).kill_on_drop(true).output();
     let output = tokio::time::timeout(TIMEOUT, call)
         .await
         .with_context(|| format!("{program} gave no answer in {TIMEOUT:?}"))?

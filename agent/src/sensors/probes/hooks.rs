@@ -55,6 +55,23 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
         ],
         Probe::Aio => &[("aio_read_submitted", Exit("aio_read", 4)), ("aio_write_submitted", Exit("aio_write", 4))],
         Probe::IoUring => &[("uring_completed", Tracepoint("io_uring_complete"))],
+        Probe::Files => &[
+            ("creating", Entry("security_inode_create", 3)),
+            ("linking", Entry("security_inode_link", 3)),
+            ("making_symlink", Entry("security_inode_symlink", 3)),
+            ("making_directory", Entry("security_inode_mkdir", 3)),
+            ("making_node", Entry("security_inode_mknod", 4)),
+            ("removing_directory", Entry("security_inode_rmdir", 2)),
+            ("unlinking", Entry("security_inode_unlink", 2)),
+            ("renaming", Entry("security_inode_rename", 5)),
+            ("truncated", Exit("do_truncate", 5)),
+            ("allocated", Exit("vfs_fallocate", 4)),
+            ("cloned", Exit("vfs_clone_file_range", 6)),
+        ],
+        Probe::Mmap => {
+            &[("page_dirtied", Entry("fault_dirty_shared_page", 1)), ("tmpfs_faulted", Exit("shmem_fault", 1))]
+        }
+        Probe::Growth => &[("opening", Entry("security_file_open", 1))],
         Probe::Numa => &[("cpu_sampled", CpuClock)],
     }
 }
@@ -62,7 +79,8 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
         Probe::ForkGate => Some(Probe::Forks),
-        Probe::Aio | Probe::IoUring => Some(Probe::Io),
+        Probe::Aio | Probe::IoUring | Probe::Files => Some(Probe::Io),
+        Probe::Mmap | Probe::Growth => Some(Probe::Files),
         Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa => None,
     }
 }

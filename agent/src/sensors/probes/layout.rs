@@ -1,7 +1,9 @@
 //! Which kernel fields each probe reads.
 
 use anyhow::Result;
-use slotguard_common::{ABSENT, AioLayout, CgroupLayout, FileLayout, Layout, TaskLayout, UringLayout};
+use slotguard_common::{
+    ABSENT, AioLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, TaskLayout, UringLayout,
+};
 
 use super::btf::Btf;
 use crate::model::Probe;
@@ -26,7 +28,23 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 result: btf.offset("io_kiocb", "cqe.res")?,
             }
         }
-        Probe::ForkGate | Probe::Numa => {}
+        Probe::Files => {
+            layout.names = NameLayout {
+                dentry_parent: btf.offset("dentry", "d_parent")?,
+                dentry_inode: btf.offset("dentry", "d_inode")?,
+                dentry_name: btf.offset("dentry", "d_name.name")?,
+                dentry_hashed: btf.offset("dentry", "d_hash.pprev")?,
+                inode_writers: btf.offset("inode", "i_writecount")?,
+                inode_readers: btf.offset("inode", "i_readcount")?,
+            }
+        }
+        Probe::Mmap => {
+            layout.fault = FaultLayout {
+                area: btf.offset("vm_fault", "vma")?,
+                area_file: btf.offset("vm_area_struct", "vm_file")?,
+            }
+        }
+        Probe::ForkGate | Probe::Growth | Probe::Numa => {}
     }
     Ok(())
 }
@@ -71,6 +89,11 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
 fn file(btf: &Btf) -> Result<FileLayout> {
     Ok(FileLayout {
         inode: btf.offset("file", "f_inode")?,
+        dentry: btf.offset("file", "f_path.dentry")?,
+        mode: btf.offset("file", "f_mode")?,
+        inode_number: btf.offset("inode", "i_ino")?,
+        inode_links: btf.offset("inode", "i_nlink")?,
+        inode_size: btf.offset("inode", "i_size")?,
         inode_mode: btf.offset("inode", "i_mode")?,
         inode_super: btf.offset("inode", "i_sb")?,
         super_device: btf.offset("super_block", "s_dev")?,

@@ -21,7 +21,7 @@ const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
 /// An error means that no probe can work here.
-pub fn load(disabled: &[Probe]) -> Result<(Ebpf, Vec<ProbeStatus>)> {
+pub fn load(wanted: &[Probe], disabled: &[Probe]) -> Result<(Ebpf, Vec<ProbeStatus>)> {
     let data = std::fs::read(KERNEL_BTF)
         .with_context(|| format!("the kernel needs CONFIG_DEBUG_INFO_BTF: cannot read {KERNEL_BTF}"))?;
     let btf = Btf::parse(&data)?;
@@ -35,7 +35,7 @@ pub fn load(disabled: &[Probe]) -> Result<(Ebpf, Vec<ProbeStatus>)> {
     let attach_points = aya::Btf::parse(&data, aya::Endianness::default())?;
 
     let mut statuses = Vec::<ProbeStatus>::new();
-    for (probe, resolved) in Probe::ALL.into_iter().zip(resolved) {
+    for (probe, resolved) in Probe::ALL.into_iter().zip(resolved).filter(|(probe, _)| wanted.contains(probe)) {
         let is_down =
             |needed: &Probe| statuses.iter().any(|status| status.probe == *needed && status.failure.is_some());
         let outcome = if disabled.contains(&probe) {

@@ -15,7 +15,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use crate::sensors::Watch;
 
-const BPF_NOEXIST: u64 = 1;
+pub const BPF_NOEXIST: u64 = 1;
 
 #[derive(Debug, PartialEq)]
 pub enum KernelEvent {
@@ -26,6 +26,7 @@ pub enum KernelEvent {
 
 pub struct Maps {
     settings: Array<MapData, Settings>,
+    epochs: u32,
     watches: LpmTrie<MapData, WatchKey, Gate>,
     jobs: HashMap<MapData, u64, JobCounters>,
     gates: HashMap<MapData, u64, Gate>,
@@ -50,6 +51,7 @@ impl Maps {
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
             settings: take(ebpf, "SETTINGS")?,
+            epochs: 0,
             watches: take(ebpf, "WATCHES")?,
             jobs: take(ebpf, "JOBS")?,
             gates: take(ebpf, "GATES")?,
@@ -81,6 +83,16 @@ impl Maps {
         Ok(self.settings.set(0, settings, 0)?)
     }
 
+    pub fn start_epoch(&mut self, follows_scratch: bool, shared_devices: &[u32]) -> Result<()> {
+        self.epochs = self.epochs.checked_add(1).unwrap_or(1);
+        let settings = Settings {
+            epoch: if follows_scratch || !shared_devices.is_empty() { self.epochs } else { 0 },
+            shared_devices: std::array::from_fn(|index| shared_devices.get(index).copied().unwrap_or(0)),
+            ..self.settings.get(&0, 0)?
+        };
+        Ok(self.settings.set(0, settings, 0)?)
+    }
+
     /// Does nothing if the kernel has registered the job itself.
     pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {
         let counters = JobCounters { from_birth: from_birth.into(), ..JobCounters::ZERO };
@@ -106,8 +118,12 @@ impl Maps {
     pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
         let total = |device| {
             let per_cpu = self.volumes.get(&VolumeKey { job, device, unused: 0 }, 0).ok()?;
-            let read = per_cpu.iter().map(|bytes| bytes.read).sum();
-            Some((device, VolumeBytes { read, written: per_cpu.iter().map(|bytes| bytes.written).sum() }))
+            let add = |sum: VolumeBytes, bytes: &VolumeBytes| VolumeBytes {
+                read: sum.read + bytes.read,
+                written: sum.written + bytes.written,
+                grown: sum.grown.wrapping_add(bytes.grown),
+            };
+            Some((device, per_cpu.iter().fold(VolumeBytes::default(), add)))
         };
         self.devices_of(job, count).into_iter().filter_map(total).collect()
     }

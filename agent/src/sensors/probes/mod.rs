@@ -1,6 +1,7 @@
 //! The probes, as the rest of the agent sees them. Where the kernel refuses them, every reading is unknown.
 
 mod btf;
+mod file_maps;
 mod hooks;
 mod layout;
 mod loader;
@@ -11,10 +12,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use aya::Ebpf;
 use aya_log::EbpfLogger;
-use slotguard_common::{Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
+use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
 
-use self::maps::Maps;
-pub use self::{hooks::SAMPLES_PER_SECOND, maps::KernelEvent};
+pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::KernelEvent};
+use self::{file_maps::FileMaps, maps::Maps};
 use super::Watch;
 use crate::model::{IdSet, Probe, ProbeStatus};
 
@@ -23,27 +24,36 @@ pub struct Probes {
     pub statuses: Vec<ProbeStatus>,
     /// One more than the highest node number.
     pub numa_nodes: usize,
+    /// The volumes on which growth is counted now: their devices by name.
+    pub shared_volumes: BTreeMap<String, u32>,
 }
 
 struct Loaded {
     maps: Maps,
+    files: FileMaps,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     /// Dropping this detaches the programs.
     _programs: Ebpf,
 }
 
 impl Probes {
-    pub fn load(disabled: &[Probe]) -> Self {
-        let attempt = loader::load(disabled).and_then(|(mut ebpf, statuses)| {
+    /// A probe that is not `wanted` has no status.
+    pub fn load(wanted: &[Probe], disabled: &[Probe]) -> Self {
+        let attempt = loader::load(wanted, disabled).and_then(|(mut ebpf, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
-            Ok((Some(Loaded { maps, log, _programs: ebpf }), statuses))
+            Ok((Some(Loaded { maps, files: FileMaps::take(&mut ebpf)?, log, _programs: ebpf }), statuses))
         });
         let (loaded, statuses) = attempt.unwrap_or_else(|error| {
-            (None, Probe::ALL.map(|probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).into())
+            (None, wanted.iter().map(|&probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).collect())
         });
         let online = std::fs::read_to_string("/sys/devices/system/node/online").unwrap_or_default();
         let last_node = online.parse::<IdSet>().ok().and_then(|nodes| nodes.last().copied()).unwrap_or(0);
-        Self { loaded, statuses, numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES) }
+        Self {
+            loaded,
+            statuses,
+            numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES),
+            shared_volumes: BTreeMap::new(),
+        }
     }
 
     pub fn is_up(&self, probe: Probe) -> bool {
@@ -73,6 +83,7 @@ impl Probes {
     pub fn forget(&mut self, job: u64) {
         if let Some(loaded) = &mut self.loaded {
             loaded.maps.forget(job);
+            loaded.files.forget(job);
         }
     }
 
@@ -90,19 +101,46 @@ impl Probes {
 
     /// What each running probe has had to drop.
     pub fn lost(&self) -> BTreeMap<&'static str, u64> {
-        let kinds = [(Probe::Jobs, lost::JOBS), (Probe::Forks, lost::FORKS), (Probe::Io, lost::IO)];
+        let kinds = [
+            (Probe::Jobs, lost::JOBS),
+            (Probe::Forks, lost::FORKS),
+            (Probe::Io, lost::IO),
+            (Probe::Files, lost::FILES),
+        ];
         let running = kinds.into_iter().filter(|(probe, _)| self.is_up(*probe));
         running.filter_map(|(probe, kind)| Some((probe.name(), self.maps()?.lost(kind)))).collect()
     }
 
     /// Waits until [`Self::take_events`] may have something.
     pub async fn activity(&self) {
-        if let Some(maps) = self.maps()
-            && let Ok(mut ready) = maps.events.readable().await
+        if let Some(loaded) = &self.loaded
+            && let Ok(mut ready) = tokio::select! {
+                ready = loaded.maps.events.readable() => ready,
+                ready = loaded.files.events.readable() => ready,
+            }
         {
             return ready.clear_ready();
         }
         std::future::pending().await
+    }
+
+    /// Whether changes below the directory will be reported as this job's.
+    pub fn follow_scratch(&mut self, job: u64, directory: FileKey) -> bool {
+        self.is_up(Probe::Files) && self.loaded.as_mut().is_some_and(|loaded| loaded.files.follow(job, directory))
+    }
+
+    /// From now on, each file that changes is reported once more.
+    pub fn start_epoch(&mut self, shared_volumes: BTreeMap<String, u32>) -> Result<()> {
+        if self.is_up(Probe::Growth) {
+            self.shared_volumes = shared_volumes;
+        }
+        let shared_devices: Vec<u32> = self.shared_volumes.values().copied().collect();
+        let Some(loaded) = &mut self.loaded else { return Ok(()) };
+        loaded.maps.start_epoch(loaded.files.follows_any(), &shared_devices)
+    }
+
+    pub fn next_change(&mut self) -> Option<Change> {
+        self.loaded.as_mut()?.files.next_change()
     }
 
     pub fn take_events(&mut self) -> Vec<KernelEvent> {

@@ -1,5 +1,6 @@
 //! Programs that the guest tests run as jobs.
 
+mod files;
 mod io;
 mod tasks;
 
@@ -19,6 +20,19 @@ enum Workload {
     Refusals { count: usize },
     /// Moves bytes through every call that can, and prints how many it read and wrote.
     EveryCall { directory: PathBuf },
+    /// Changes files at random, in scratch and beside it, as many times as each line of input says.
+    Churn { inside: PathBuf, outside: PathBuf, seed: u64 },
+    /// Makes empty files, a thousand to a directory.
+    Files {
+        directory: PathBuf,
+        count: u64,
+        #[arg(default_value = "0")]
+        name_len: usize,
+    },
+    /// Changes a hundred of those files each second.
+    KeepChanging { directory: PathBuf, count: u64 },
+    /// Makes a chain of directories with a file at the bottom.
+    Dig { depth: usize, bytes: usize },
     /// Touches memory, then computes.
     Spin { mebibytes: usize, seconds: u64 },
 }
@@ -30,6 +44,10 @@ fn main() -> anyhow::Result<()> {
         Workload::Tree { widths } => tasks::tree(&widths),
         Workload::Refusals { count } => tasks::refusals(count),
         Workload::EveryCall { directory } => io::every_call(&directory),
+        Workload::Churn { inside, outside, seed } => files::churn(inside, outside, seed),
+        Workload::Files { directory, count, name_len } => files::make_empty(&directory, count, name_len),
+        Workload::KeepChanging { directory, count } => files::keep_changing(&directory, count),
+        Workload::Dig { depth, bytes } => files::dig(depth, bytes),
         Workload::Spin { mebibytes, seconds } => tasks::spin(mebibytes, seconds),
     }
 }

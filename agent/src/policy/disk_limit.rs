@@ -1,0 +1,100 @@
+//! `disk_limit`: more in scratch than the job was given.
+
+use bytesize::ByteSize;
+
+use crate::model::{Disk, DiskLimit, Limits, Rule, Sample, Space, Verdict};
+
+/// `crowded_out` says that this job must make room on its volume.
+pub fn judge(sample: &Sample, limits: &Limits, crowded_out: bool) -> Option<Verdict> {
+    let limit = limits.disk?;
+    let used = excess(&sample.disk, &limit)? + limit.requested_bytes;
+    let (action, urgency) = match crowded_out && limit.action_when_crowded > limit.action {
+        true => (limit.action_when_crowded, ", the volume is nearly full, and no job is further over its request"),
+        false => (limit.action, ""),
+    };
+    let [used, most, requested] = [used, limit.bytes, limit.requested_bytes].map(ByteSize);
+    let origin = if most == requested { String::new() } else { format!(" ({requested} and a margin)") };
+    let reason = format!(
+        "disk_limit: the job holds {used} in its scratch directory, its limit is {most}{origin}{urgency}. \
+         Request more disk, or delete files as the job goes; deleted files count while they are open."
+    );
+    Some(Verdict { rule: Rule::DiskLimit, action, reason })
+}
+
+/// How far a job that has passed its limit is over its request.
+fn excess(disk: &Disk, limit: &DiskLimit) -> Option<u64> {
+    disk.sure_bytes.filter(|&bytes| bytes > limit.bytes).map(|bytes| bytes - limit.requested_bytes)
+}
+
+/// A job with its scratch directory on the volume in question.
+pub struct Tenant<'a> {
+    pub job: u64,
+    pub disk: &'a Disk,
+    pub limit: Option<DiskLimit>,
+    /// It is being evicted, so its space will come free.
+    pub is_leaving: bool,
+}
+
+/// The job that must go if the volume is nearly full, and would be so even after those that are leaving.
+pub fn crowded_out(space: Space, nearly_full: f64, tenants: &[Tenant]) -> Option<u64> {
+    let coming_free: u64 =
+        tenants.iter().filter(|tenant| tenant.is_leaving).filter_map(|tenant| tenant.disk.bytes).sum();
+    let staying = space.size_bytes.saturating_sub(space.free_bytes).saturating_sub(coming_free);
+    if (staying as f64) < nearly_full * space.size_bytes as f64 {
+        return None;
+    }
+    let overuse = |tenant: &Tenant| {
+        let limit = tenant.limit.filter(|limit| limit.action_when_crowded.evicts() && !tenant.is_leaving)?;
+        Some((excess(tenant.disk, &limit)?, tenant.job))
+    };
+    tenants.iter().filter_map(overuse).max().map(|(_, job)| job)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        config::Config,
+        model::{Action, JobSpec},
+    };
+
+    const UNSTATED: DiskLimit =
+        DiskLimit { requested_bytes: 10, bytes: 20, action: Action::Report, action_when_crowded: Action::Hold };
+
+    fn holding(bytes: u64) -> Disk {
+        Disk { bytes: Some(bytes), sure_bytes: Some(bytes), ..Disk::default() }
+    }
+
+    #[test]
+    fn the_first_byte_past_the_limit_gives_the_verdict() {
+        let limits =
+            Limits { disk: Some(UNSTATED), ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1) };
+        let action =
+            |disk, crowded_out| Some(judge(&Sample { disk, ..Sample::default() }, &limits, crowded_out)?.action);
+        assert_eq!(action(holding(20), true), None);
+        assert_eq!(action(holding(21), false), Some(Action::Report));
+        assert_eq!(action(holding(21), true), Some(Action::Hold));
+        assert_eq!(action(Disk { sure_bytes: None, ..holding(99) }, true), None);
+    }
+
+    #[test]
+    fn on_a_nearly_full_volume_only_the_furthest_over_goes() {
+        let disks = [holding(100), holding(300), holding(350), holding(200)];
+        let large = DiskLimit { requested_bytes: 200, bytes: 220, ..UNSTATED };
+        let pilot = DiskLimit { action_when_crowded: Action::Report, ..UNSTATED };
+        let choose = |free_bytes, second: DiskLimit, leaving| {
+            let limits = [UNSTATED, second, large, DiskLimit { bytes: 200, ..UNSTATED }];
+            let tenant = |job: usize| Tenant {
+                job: job as u64,
+                disk: &disks[job],
+                limit: Some(limits[job]),
+                is_leaving: Some(job) == leaving,
+            };
+            crowded_out(Space { device: 1, size_bytes: 1000, free_bytes }, 0.95, &[0, 1, 2, 3].map(tenant))
+        };
+        assert_eq!(choose(51, UNSTATED, None), None);
+        assert_eq!(choose(50, UNSTATED, None), Some(1));
+        assert_eq!(choose(0, UNSTATED, Some(1)), None);
+        assert_eq!(choose(0, pilot, None), Some(2));
+    }
+}

@@ -1,0 +1,126 @@
+//! The startd cron job that copies the agent's readings into ads, and paces the updates to the collector.
+
+use std::{
+    io::Write,
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tokio::task::JoinHandle;
+use tracing::warn;
+
+use super::tools;
+use crate::{
+    export::{
+        classad::{self, Audience, Publisher},
+        control,
+    },
+    model::{JobState, JobView, Sample},
+};
+
+const POLL_EVERY: Duration = Duration::from_secs(1);
+const PUSH_EVERY: Duration = Duration::from_secs(3);
+/// Pushes that a quiet node saves up.
+const BURST: f64 = 12.0;
+
+pub struct Options {
+    pub audience: Audience,
+    pub ads_per_minute: NonZeroU32,
+    /// This startd takes no notice of `update:true`.
+    pub prompt_startd: bool,
+}
+
+/// A push sends the ad of every slot, so a node with more jobs pushes less often.
+struct Pacer {
+    ads_per_second: f64,
+    pushes_saved: f64,
+    counted_at: Instant,
+    next_push: Instant,
+}
+
+impl Pacer {
+    fn new(ads_per_minute: NonZeroU32, now: Instant) -> Self {
+        Self {
+            ads_per_second: f64::from(ads_per_minute.get()) / 60.0,
+            pushes_saved: BURST,
+            counted_at: now,
+            next_push: now,
+        }
+    }
+
+    fn allows(&mut self, jobs: usize, now: Instant) -> bool {
+        let elapsed = now - std::mem::replace(&mut self.counted_at, now);
+        // The partitionable slot has an ad too.
+        self.pushes_saved =
+            (self.pushes_saved + elapsed.as_secs_f64() * self.ads_per_second / (jobs + 1) as f64).min(BURST);
+        let allowed = now >= self.next_push && self.pushes_saved >= 1.0;
+        if allowed {
+            (self.pushes_saved, self.next_push) = (self.pushes_saved - 1.0, now + PUSH_EVERY);
+        }
+        allowed
+    }
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    // With nothing to print, it would never notice that the startd has died.
+    set_parent_process_death_signal(Some(Signal::TERM))?;
+    let mut publisher = Publisher::new(options.audience);
+    let mut pacer = Pacer::new(options.ads_per_minute, Instant::now());
+    let mut jobs = Vec::<JobView>::new();
+    let mut prompt = None::<JoinHandle<()>>;
+    let (mut reachable, mut has_news) = (true, false);
+    loop {
+        match control::call(&control::Request::Jobs).await {
+            Ok(latest) => (jobs, reachable) = (latest, true),
+            Err(error) => {
+                if std::mem::take(&mut reachable) {
+                    warn!("{error:#}");
+                }
+                // A frozen job still needs its eviction; nothing else is known any more.
+                jobs.retain(|job| job.eviction.is_some());
+                jobs.iter_mut().for_each(|job| job.sample = Sample::default());
+            }
+        }
+        let now = Instant::now();
+        let mut records = publisher.update(&jobs, now);
+        has_news |= !records.is_empty() && options.audience == Audience::Slot;
+        let running = jobs.iter().filter(|job| job.state != JobState::Ended).count();
+        if has_news && prompt.as_ref().is_none_or(JoinHandle::is_finished) && pacer.allows(running, now) {
+            has_news = false;
+            if options.prompt_startd {
+                prompt = Some(tokio::spawn(prompt_startd()));
+            } else {
+                records += classad::PUSH;
+            }
+        }
+        std::io::stdout().write_all(records.as_bytes())?;
+        tokio::time::sleep(POLL_EVERY).await;
+    }
+}
+
+/// Any change to the machine ad makes the startd update the collector.
+async fn prompt_startd() {
+    // The startd must read the records first.
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    if let Err(error) = tools::converse("condor_update_machine_ad", &[], "SlotguardRelayed = true\n").await {
+        warn!("the collector will lag: {error:#}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_node_keeps_to_its_ads_per_minute() {
+        for jobs in [3, 127] {
+            let start = Instant::now();
+            let mut pacer = Pacer::new(NonZeroU32::new(60).unwrap(), start);
+            let pushes = (0..3600).filter(|&second| pacer.allows(jobs, start + Duration::from_secs(second))).count();
+            let paid_for = 3600 / (jobs + 1);
+            assert!((paid_for..=paid_for + BURST as usize).contains(&pushes), "{jobs} jobs: {pushes}");
+        }
+    }
+}

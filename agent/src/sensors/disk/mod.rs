@@ -1,0 +1,150 @@
+//! Live disk usage of one job's scratch directory.
+//!
+//! The probes name the entries that changed. Once a second a round measures those, on a thread of the job's own with
+//! one call outstanding, so that no job's files can delay the engine or another job.
+
+mod directory;
+mod drift;
+mod follower;
+mod ledger;
+mod root;
+mod survey;
+mod tally;
+mod unlinked;
+mod walker;
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tracing::warn;
+
+use self::{
+    root::Root,
+    survey::{News, Survey},
+};
+use super::{Cgroup, Change, Probes};
+use crate::{
+    config,
+    model::{Disk, Scratch},
+};
+
+/// More changes than this in one round are dropped for a walk.
+const MAX_PENDING: usize = 65_536;
+/// With no changes, a round only reads the volume's free space.
+const IDLE_ROUND_EVERY: Duration = Duration::from_secs(5);
+
+enum State {
+    Opening(oneshot::Receiver<Result<Root>>, Arc<Cgroup>),
+    Idle(Box<Survey>),
+    Busy(oneshot::Receiver<Box<Survey>>),
+    Failed,
+}
+
+pub struct DiskMeter {
+    state: State,
+    /// Set while it takes the probes' events.
+    pub device: Option<u32>,
+    root_device: u32,
+    pending: HashSet<Change>,
+    lost_events: bool,
+    next_idle_round: Instant,
+}
+
+fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+    let (sender, receiver) = oneshot::channel();
+    tokio::task::spawn_blocking(move || drop(sender.send(work())));
+    receiver
+}
+
+impl DiskMeter {
+    pub fn open(scratch: Scratch, job: Arc<Cgroup>) -> Self {
+        Self {
+            state: State::Opening(in_background(move || Root::open(&scratch)), job),
+            device: None,
+            root_device: 0,
+            pending: HashSet::new(),
+            lost_events: false,
+            next_idle_round: Instant::now(),
+        }
+    }
+
+    pub fn note(&mut self, change: Change) {
+        if self.pending.len() >= MAX_PENDING {
+            self.note_lost_events();
+        } else if self.device.is_some() {
+            self.pending.insert(change);
+        }
+    }
+
+    pub fn note_lost_events(&mut self) {
+        self.lost_events = true;
+    }
+
+    pub fn is_busy(&self) -> bool {
+        matches!(self.state, State::Opening(..) | State::Busy(_))
+    }
+
+    pub fn is_complete(&self) -> bool {
+        matches!(&self.state, State::Idle(survey) if survey.is_complete()) || matches!(self.state, State::Failed)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle(_))
+    }
+
+    /// The probes' epoch must have moved on since the last change was noted, or a later write could go unreported.
+    pub fn start_round(&mut self, now: Instant, is_last: bool) {
+        let State::Idle(survey) = &self.state else { return };
+        let has_news = !self.pending.is_empty() || self.lost_events || is_last;
+        if !has_news && !survey.has_work() && now < self.next_idle_round {
+            return;
+        }
+        let State::Idle(mut survey) = std::mem::replace(&mut self.state, State::Failed) else { return };
+        let changes = std::mem::take(&mut self.pending).into_iter().collect();
+        let news = News { changes, lost_events: std::mem::take(&mut self.lost_events), is_last };
+        self.next_idle_round = now + IDLE_ROUND_EVERY;
+        self.state = State::Busy(in_background(move || {
+            survey.round(news);
+            survey
+        }));
+    }
+
+    /// A new reading, if a round has ended.
+    pub fn collect(&mut self, probes: &mut Probes, config: &config::Disk) -> Option<Disk> {
+        match &mut self.state {
+            State::Opening(receiver, job) => match receiver.try_recv() {
+                Ok(Ok(root)) => {
+                    let has_events = root.suits_a_ledger && probes.follow_scratch(job.id, root.key());
+                    (self.root_device, self.device) = (root.device, has_events.then_some(root.device));
+                    self.state = State::Idle(Survey::new(root, job.clone(), config, has_events).into());
+                }
+                Ok(Err(error)) => {
+                    warn!(cgroup = job.path, "the job's disk usage is unknown: {error:#}");
+                    self.state = State::Failed;
+                }
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Closed) => self.state = State::Failed,
+            },
+            State::Busy(receiver) => match receiver.try_recv() {
+                Ok(survey) => {
+                    let reading = survey.reading.clone();
+                    self.device = survey.wants_changes().then_some(self.root_device);
+                    self.state = State::Idle(survey);
+                    return Some(reading);
+                }
+                Err(TryRecvError::Empty) => {}
+                Err(TryRecvError::Closed) => {
+                    (self.state, self.device) = (State::Failed, None);
+                    return Some(Disk::default());
+                }
+            },
+            State::Idle(_) | State::Failed => {}
+        }
+        None
+    }
+}

@@ -1,0 +1,84 @@
+//! A job's scratch directory, held open.
+
+use std::{
+    os::fd::{AsRawFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use rustix::fs::{self, AtFlags, CWD, Mode, ResolveFlags};
+use slotguard_common::FileKey;
+
+use super::{
+    directory::{self, Node},
+    walker::Walker,
+};
+use crate::{
+    model::{Scratch, Space},
+    sensors::mounts,
+};
+
+const EXT4: u32 = 0xef53;
+const XFS: u32 = 0x5846_5342;
+const TMPFS: u32 = 0x0102_1994;
+
+pub struct Root {
+    pub handle: OwnedFd,
+    pub inode: u64,
+    /// In the kernel's own numbering.
+    pub device: u32,
+    /// Its path within its file system, which is the same in every mount namespace.
+    pub inner_path: Option<PathBuf>,
+    /// Elsewhere, files change with no event on this machine, or inode numbers do not name them.
+    pub suits_a_ledger: bool,
+    pub preallocates: bool,
+}
+
+impl Root {
+    pub fn open(scratch: &Scratch) -> Result<Self> {
+        let (path, resolve, namespace_of) = match scratch {
+            Scratch::Path(path) => (path.clone(), ResolveFlags::NO_SYMLINKS, "self".into()),
+            Scratch::WorkingDirectoryOf(pid) => {
+                (format!("/proc/{pid}/cwd").into(), ResolveFlags::empty(), pid.to_string())
+            }
+        };
+        let handle = fs::openat2(CWD, &path, directory::FOR_LISTING, Mode::empty(), resolve)
+            .with_context(|| format!("cannot open {}", path.display()))?;
+        let status = directory::status(&handle, c"", AtFlags::EMPTY_PATH).context("cannot read its status")?;
+        let seen_at = std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+        let kind = fs::fstatfs(&handle)?.f_type as u32;
+        Ok(Self {
+            handle,
+            inode: status.stx_ino,
+            device: mounts::device(status.stx_dev_major, status.stx_dev_minor),
+            inner_path: mounts::inner_path(&mounts::of(namespace_of), status.stx_mnt_id, &seen_at),
+            suits_a_ledger: [EXT4, XFS, TMPFS].contains(&kind),
+            preallocates: kind == XFS,
+        })
+    }
+
+    pub fn key(&self) -> FileKey {
+        FileKey { inode: self.inode, device: self.device, unused: 0 }
+    }
+
+    pub fn holds(&self, inner_path: &Path) -> bool {
+        self.inner_path.as_ref().is_some_and(|own| inner_path.starts_with(own))
+    }
+
+    pub fn walker(&self) -> Option<Walker> {
+        Some(Walker::new(directory::open(&self.handle, &[], self.inode)?, self.inode))
+    }
+
+    pub fn space(&self) -> Option<Space> {
+        let volume = fs::fstatvfs(&self.handle).ok().filter(|volume| volume.f_blocks > 0)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(volume.f_frsize);
+        let usable = volume.f_blocks.saturating_sub(volume.f_bfree).saturating_add(volume.f_bavail);
+        Some(Space { device: self.device, size_bytes: bytes(usable), free_bytes: bytes(volume.f_bavail) })
+    }
+
+    /// XFS sets aside up to twice the size of a growing file, past its end. The job did not ask for that.
+    pub fn speculative_bytes(&self, file: Node) -> u64 {
+        let past_the_end = file.bytes.saturating_sub(file.size.saturating_add(64 << 10));
+        if self.preallocates && !file.is_directory { past_the_end.min(file.size.saturating_mul(2)) } else { 0 }
+    }
+}

@@ -1,0 +1,161 @@
+//! One round of measuring a scratch directory, by whichever means it allows. Blocks, so it runs off the engine's loop.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use slotguard_common::file_event::UNLINKED_IN_USE;
+
+use super::{
+    follower::Follower,
+    root::Root,
+    tally::{Tally, Total},
+    unlinked::Unlinked,
+};
+use crate::{
+    config,
+    model::{Disk, DiskMethod},
+    sensors::{Cgroup, Change},
+};
+
+/// What the probes have reported since the last round.
+#[derive(Default)]
+pub struct News {
+    pub changes: Vec<Change>,
+    pub lost_events: bool,
+    /// The job has ended, so this reading waits for no pause.
+    pub is_last: bool,
+}
+
+enum Means {
+    Events(Box<Follower>),
+    Walks(Tally),
+}
+
+pub struct Survey {
+    root: Root,
+    job: Arc<Cgroup>,
+    max_files: usize,
+    check_interval: Duration,
+    has_events: bool,
+    means: Means,
+    unlinked: Unlinked,
+    next_check: Instant,
+    /// The last two whole readings. A walk that takes a while can count a file that has gone and the one that
+    /// replaced it, so only what both saw is held against the job.
+    wholes: [u64; 2],
+    pub reading: Disk,
+}
+
+impl Survey {
+    pub fn new(root: Root, job: Arc<Cgroup>, config: &config::Disk, has_events: bool) -> Self {
+        let max_files = config.max_files.get() as usize;
+        Self {
+            means: if has_events {
+                Means::Events(Follower::new(&root, max_files).into())
+            } else {
+                Means::Walks(Tally::default())
+            },
+            root,
+            job,
+            max_files,
+            check_interval: config.check_interval,
+            has_events,
+            unlinked: Unlinked::default(),
+            next_check: Instant::now() + config.check_interval,
+            wholes: [0; 2],
+            reading: Disk::default(),
+        }
+    }
+
+    pub fn wants_changes(&self) -> bool {
+        matches!(self.means, Means::Events(_))
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.unlinked.has_work() || !matches!(&self.means, Means::Events(follower) if !follower.has_work())
+    }
+
+    /// Whether another round now would add nothing to the reading.
+    pub fn is_complete(&self) -> bool {
+        match &self.means {
+            Means::Events(follower) => follower.is_complete(),
+            Means::Walks(tally) => tally.last.is_some() && !tally.is_walking(),
+        }
+    }
+
+    pub fn round(&mut self, news: News) {
+        let (now, root) = (Instant::now(), &self.root);
+        self.unlinked.needs_search |=
+            news.changes.iter().any(|change| change.is(UNLINKED_IN_USE) && !self.unlinked.has(change.event.inode));
+        let (total, walk_ended, is_current) = match &mut self.means {
+            Means::Events(follower) => {
+                if news.lost_events {
+                    follower.resynchronise();
+                }
+                if now >= self.next_check {
+                    self.next_check = now + self.check_interval;
+                    self.unlinked.needs_search = true;
+                    follower.start_check(root);
+                }
+                let (walks, drift) = (follower.walks, follower.drift.bytes);
+                follower.round(root, news.changes, now);
+                *self.reading.drift_bytes.get_or_insert(0) += follower.drift.bytes - drift;
+                let total = Total {
+                    bytes: follower.ledger.bytes(),
+                    speculative_bytes: follower.speculative_bytes(root),
+                    files: follower.ledger.files(),
+                    entries: 0,
+                };
+                ((follower.walks > 0).then_some(total), follower.walks > walks, follower.is_current())
+            }
+            Means::Walks(tally) => {
+                if news.is_last {
+                    tally.hurry();
+                }
+                let walk_ended = tally.round(root, now);
+                (tally.last, walk_ended, walk_ended && tally.is_current())
+            }
+        };
+        self.unlinked.needs_search |= walk_ended;
+        self.unlinked.round(root, &self.job);
+        *self.reading.walks.get_or_insert(0) += u64::from(walk_ended);
+        self.reading.space = root.space();
+        if let Some(total) = total {
+            self.take_reading(total, walk_ended, is_current);
+        }
+        self.choose_means();
+    }
+
+    fn take_reading(&mut self, mut total: Total, walk_ended: bool, is_current: bool) {
+        let is_named = |inode| matches!(&self.means, Means::Events(follower) if follower.ledger.has_file(inode));
+        for file in self.unlinked.files().filter(|file| !is_named(file.inode)) {
+            total.bytes += file.bytes;
+            total.speculative_bytes += self.root.speculative_bytes(file);
+            total.files += 1;
+        }
+        let asked_for = total.bytes.saturating_sub(total.speculative_bytes);
+        if is_current || walk_ended {
+            self.wholes = [asked_for, if is_current { asked_for } else { self.wholes[0] }];
+        }
+        let reading = &mut self.reading;
+        (reading.bytes, reading.files) = (Some(total.bytes), Some(total.files));
+        reading.peak_bytes = reading.peak_bytes.max(reading.bytes);
+        reading.sure_bytes = Some(asked_for.min(self.wholes[0]).min(self.wholes[1]));
+    }
+
+    fn choose_means(&mut self) {
+        match &self.means {
+            Means::Events(follower) if follower.is_overgrown() => self.means = Means::Walks(Tally::default()),
+            // Even if every entry is a directory, the ledger now has room.
+            Means::Walks(Tally { last: Some(total), .. })
+                if self.has_events && total.entries < self.max_files as u64 / 10 =>
+            {
+                self.means = Means::Events(Follower::new(&self.root, self.max_files).into());
+            }
+            _ => {}
+        }
+        self.reading.method = Some(if self.wants_changes() { DiskMethod::Events } else { DiskMethod::Walks });
+    }
+}

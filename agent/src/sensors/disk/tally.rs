@@ -1,0 +1,92 @@
+//! Adds up a scratch directory by paced walks, in bounded memory, where a ledger cannot be kept.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use super::{
+    directory,
+    root::Root,
+    walker::{Step, Walker},
+};
+
+const ENTRIES_PER_ROUND: u64 = 20_000;
+const REST_PER_ENTRY: Duration = Duration::from_micros(250);
+const LONGEST_REST: Duration = Duration::from_secs(30);
+/// Past this many files with several names, each name counts for its share.
+const MAX_LINKED_FILES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Default)]
+pub struct Total {
+    pub bytes: u64,
+    pub speculative_bytes: u64,
+    pub files: u64,
+    pub entries: u64,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    walker: Option<Walker>,
+    so_far: Total,
+    linked: HashSet<u64>,
+    rests_until: Option<Instant>,
+    pub last: Option<Total>,
+}
+
+impl Tally {
+    pub fn is_walking(&self) -> bool {
+        self.walker.is_some()
+    }
+
+    pub fn hurry(&mut self) {
+        self.rests_until = None;
+    }
+
+    /// True if a walk ended in this round.
+    pub fn round(&mut self, root: &Root, now: Instant) -> bool {
+        if self.walker.is_none() && self.rests_until.is_none_or(|until| now >= until) {
+            self.walker = root.walker();
+            self.so_far =
+                Total { bytes: directory::measure_self(&root.handle).unwrap_or_default().bytes, ..Total::default() };
+        }
+        let Some(walker) = &mut self.walker else { return false };
+        for _ in 0..ENTRIES_PER_ROUND {
+            match walker.step() {
+                Step::Entry { name, node, .. } => {
+                    self.so_far.entries += 1;
+                    let mut share = 1;
+                    if node.is_directory {
+                        walker.descend(&name, node.inode);
+                    } else if self.linked.contains(&node.inode) {
+                        continue;
+                    } else if node.links > 1 && self.linked.len() < MAX_LINKED_FILES {
+                        self.linked.insert(node.inode);
+                    } else {
+                        share = node.links.max(1).into();
+                    }
+                    self.so_far.files += u64::from(!node.is_directory);
+                    self.so_far.bytes += node.bytes / share;
+                    self.so_far.speculative_bytes += root.speculative_bytes(node) / share;
+                }
+                Step::Listed(_) => {}
+                // Part of a tree is still a lower bound.
+                Step::Done | Step::Lost => {
+                    let rest = REST_PER_ENTRY.saturating_mul(self.so_far.entries.try_into().unwrap_or(u32::MAX));
+                    *self = Self {
+                        last: Some(self.so_far),
+                        rests_until: Some(now + rest.min(LONGEST_REST)),
+                        ..Self::default()
+                    };
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Whether the last walk saw the tree at one moment, near enough.
+    pub fn is_current(&self) -> bool {
+        self.last.is_some_and(|total| total.entries < ENTRIES_PER_ROUND)
+    }
+}

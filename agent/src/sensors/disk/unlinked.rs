@@ -1,0 +1,88 @@
+//! Files of scratch that have no name, but that a process of the job still has open or mapped.
+
+use std::{
+    cell::LazyCell,
+    collections::HashMap,
+    fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use rustix::fs::{AtFlags, CWD, Statx};
+
+use super::{
+    directory::{self, Node},
+    root::Root,
+};
+use crate::sensors::{Cgroup, mounts};
+
+/// A search reads every descriptor of the job, so the next waits this many times as long as it took.
+const REST_FACTOR: u32 = 20;
+const MAX_FILES: usize = 16_384;
+
+#[derive(Default)]
+pub struct Unlinked {
+    /// By inode, with the link in `/proc` that leads to each.
+    files: HashMap<u64, (PathBuf, Node)>,
+    pub needs_search: bool,
+    rests_until: Option<Instant>,
+}
+
+impl Unlinked {
+    pub fn has(&self, inode: u64) -> bool {
+        self.files.contains_key(&inode)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.needs_search || !self.files.is_empty()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = Node> {
+        self.files.values().map(|(_, node)| *node)
+    }
+
+    pub fn round(&mut self, root: &Root, job: &Cgroup) {
+        let known = self.files.len();
+        self.files.retain(|&inode, (link, node)| {
+            let status = unlinked_status(root, link).filter(|status| status.stx_ino == inode);
+            status.map(|status| *node = status.into()).is_some()
+        });
+        // Another descriptor may hold what this one let go.
+        self.needs_search |= self.files.len() < known;
+
+        let start = Instant::now();
+        if self.needs_search && self.rests_until.is_none_or(|until| start >= until) {
+            job.processes().into_iter().for_each(|pid| self.search(root, pid));
+            (self.needs_search, self.rests_until) = (false, Some(start + start.elapsed() * REST_FACTOR));
+        }
+    }
+
+    fn search(&mut self, root: &Root, pid: i32) {
+        let mounts = LazyCell::new(|| mounts::of(pid));
+        let listings = ["fd", "map_files"].map(|kind| fs::read_dir(format!("/proc/{pid}/{kind}")));
+        for link in listings.into_iter().flatten().flatten().flatten().map(|entry| entry.path()) {
+            let path = match fs::read_link(&link) {
+                Ok(path) if path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)") => Some(path),
+                // Too long to print is no place to hide.
+                Err(error) if error.kind() == ErrorKind::InvalidFilename => None,
+                _ => continue,
+            };
+            let Some(status) = unlinked_status(root, &link) else { continue };
+            let was_inside = |path: PathBuf| {
+                mounts::inner_path(&mounts, status.stx_mnt_id, &path).is_some_and(|path| root.holds(&path))
+            };
+            if self.files.len() < MAX_FILES && path.is_none_or(was_inside) {
+                self.files.insert(status.stx_ino, (link, status.into()));
+            }
+        }
+    }
+}
+
+fn unlinked_status(root: &Root, link: &Path) -> Option<Statx> {
+    directory::status(CWD, link, AtFlags::empty()).filter(|status| {
+        status.stx_nlink == 0
+            && mounts::device(status.stx_dev_major, status.stx_dev_minor) == root.device
+            && !Node::from(*status).is_directory
+    })
+}

@@ -1,0 +1,72 @@
+//! The agent's side of the maps that follow scratch directories.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{CStr, CString},
+};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData, RingBuf},
+};
+use slotguard_common::{FileEvent, FileKey};
+use tokio::io::unix::AsyncFd;
+
+use super::maps::{BPF_NOEXIST, awaitable, plain_data, take};
+
+/// A directory entry to look at again.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Change {
+    pub event: FileEvent,
+    pub name: CString,
+}
+
+impl Change {
+    /// `flag` is one of [`slotguard_common::file_event`].
+    pub fn is(&self, flag: u32) -> bool {
+        self.event.flags & flag != 0
+    }
+}
+
+pub struct FileMaps {
+    scratches: HashMap<MapData, FileKey, u64>,
+    followed: BTreeMap<u64, FileKey>,
+    pub events: AsyncFd<RingBuf<MapData>>,
+}
+
+impl FileMaps {
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        let events = awaitable(take(ebpf, "FILE_EVENTS")?)?;
+        Ok(Self { scratches: take(ebpf, "SCRATCHES")?, followed: BTreeMap::new(), events })
+    }
+
+    /// A directory is followed for one job only.
+    pub fn follow(&mut self, job: u64, directory: FileKey) -> bool {
+        let added = self.scratches.insert(FileKey { inode: 0, ..directory }, 0, 0).is_ok()
+            && self.scratches.insert(directory, job, BPF_NOEXIST).is_ok();
+        self.followed.extend(added.then_some((job, directory)));
+        added
+    }
+
+    pub fn follows_any(&self) -> bool {
+        !self.followed.is_empty()
+    }
+
+    pub fn forget(&mut self, job: u64) {
+        let Some(directory) = self.followed.remove(&job) else { return };
+        let _ = self.scratches.remove(&directory);
+        if self.followed.values().all(|other| other.device != directory.device) {
+            let _ = self.scratches.remove(&FileKey { inode: 0, ..directory });
+        }
+    }
+
+    pub fn next_change(&mut self) -> Option<Change> {
+        let item = self.events.get_mut().next()?;
+        let event = plain_data(&item)?;
+        Some(Change {
+            event,
+            name: CStr::from_bytes_until_nul(&item[size_of::<FileEvent>()..]).unwrap_or_default().into(),
+        })
+    }
+}

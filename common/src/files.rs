@@ -1,0 +1,39 @@
+//! Keys and events of the maps that follow changes to files.
+
+pub const MAX_SHARED_VOLUMES: usize = 16;
+/// The longest name, and the zero that ends it.
+pub const NAME_CAPACITY: usize = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileKey {
+    /// In the map of scratch directories, 0 marks a device that has some.
+    pub inode: u64,
+    pub device: u32,
+    pub unused: u32,
+}
+
+pub mod file_event {
+    /// The file's contents changed.
+    pub const WRITTEN: u32 = 1;
+    /// The file is open, and is about to lose this name or has none.
+    pub const UNLINKED_IN_USE: u32 = 2;
+    /// The directory is about to be moved out of this scratch directory.
+    pub const LEAVING: u32 = 4;
+    /// Any scratch directory on the device may hold it: it has other names, or lies too deep to tell.
+    pub const ANYWHERE: u32 = 8;
+}
+
+/// Says that a directory entry must be looked at again. In the ring buffer, the entry's name follows.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileEvent {
+    /// Whose scratch directory it is in, or 0.
+    pub job: u64,
+    pub parent: u64,
+    /// 0 if it does not exist yet.
+    pub inode: u64,
+    pub device: u32,
+    /// Of [`file_event`].
+    pub flags: u32,
+}

@@ -1,0 +1,219 @@
+//! Names the files that change in jobs' scratch directories, whoever changes them. The agent measures them.
+//!
+//! Hooks: entry to the `security_inode_*` calls that precede a change to a directory, the exits of `do_truncate`,
+//! `vfs_fallocate` and `vfs_clone_file_range`, and the page faults that allocate. `io` reports the writes.
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    helpers::generated::{bpf_probe_read_kernel_str, bpf_ringbuf_output},
+    macros::{fentry, fexit, map},
+    maps::{HashMap, LruHashMap, RingBuf},
+    programs::{FEntryContext, FExitContext},
+};
+use slotguard_common::{
+    FileEvent, FileKey, MAX_JOBS, NAME_CAPACITY,
+    file_event::{ANYWHERE, LEAVING, UNLINKED_IN_USE, WRITTEN},
+    lost,
+};
+
+use crate::{
+    growth,
+    jobs::SETTINGS,
+    kernel::{Address, DIRECTORY, REGULAR_FILE, Struct, count_lost, entry, file_key, file_type, offset},
+};
+
+const RING_BYTES: u32 = 2 << 20;
+/// How far up from a file its scratch directory is looked for.
+const MAX_DEPTH: usize = 32;
+const IN_NO_SCRATCH: u64 = 0;
+const TOO_DEEP: u64 = u64::MAX;
+
+/// The job that each scratch directory belongs to.
+#[map]
+static SCRATCHES: HashMap<FileKey, u64> = HashMap::with_max_entries(2 * MAX_JOBS, BPF_F_NO_PREALLOC);
+/// The epoch in which each file's change was last reported, so that a busy writer costs one event in each.
+#[map]
+static REPORTED: LruHashMap<FileKey, u32> = LruHashMap::with_max_entries(8192, 0);
+#[map]
+static FILE_EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+/// `added` is how much the call can have added to the file.
+#[inline(always)]
+pub fn contents_changed<S: Struct>(dentry: S, inode: S, added: u64) {
+    let Some(settings) = SETTINGS.get(0).filter(|settings| settings.epoch != 0) else { return };
+    let key = file_key(inode);
+    if growth::is_followed(settings, key.device) {
+        growth::resized(inode.address(), added);
+    }
+    let epoch = settings.epoch;
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    if unsafe { REPORTED.get(key) } != Some(&epoch) {
+        let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
+        report_write(dentry.address());
+    }
+}
+
+#[inline(never)]
+fn report_write(dentry: Address) {
+    let links: u32 = inode_of(dentry).get(offset!(file.inode_links));
+    let lost_its_name = dentry.get::<u64>(offset!(names.dentry_hashed)) == 0;
+    let has_other_names = links > 1 || (links == 1 && lost_its_name);
+    let naming = match links {
+        0 => UNLINKED_IN_USE,
+        _ if has_other_names => ANYWHERE,
+        _ => 0,
+    };
+    report(dentry, scratch_of(dentry), WRITTEN | naming);
+}
+
+#[inline(always)]
+fn inode_of(dentry: Address) -> Address {
+    dentry.follow(offset!(names.dentry_inode))
+}
+
+#[inline(always)]
+fn parent_of(dentry: Address) -> Address {
+    dentry.follow(offset!(names.dentry_parent))
+}
+
+/// Goes by the file system's own tree, so a bind mount of a part of scratch is in scratch.
+#[inline(never)]
+fn scratch_of(dentry: Address) -> u64 {
+    let mut directory = parent_of(dentry);
+    let mut key = FileKey { inode: 0, ..file_key(inode_of(directory)) };
+    if SCRATCHES.get_ptr(key).is_none() {
+        return IN_NO_SCRATCH;
+    }
+    for _ in 0..MAX_DEPTH {
+        key.inode = inode_of(directory).get(offset!(file.inode_number));
+        if let Some(&mut job) = entry(&SCRATCHES, &key) {
+            return job;
+        }
+        let parent = parent_of(directory);
+        if parent == directory {
+            return IN_NO_SCRATCH;
+        }
+        directory = parent;
+    }
+    TOO_DEEP
+}
+
+#[inline(never)]
+fn report(dentry: Address, scratch: u64, flags: u32) {
+    #[repr(C)]
+    struct Named(FileEvent, [u8; NAME_CAPACITY]);
+
+    let (job, flags) = if scratch == TOO_DEEP { (0, flags | ANYWHERE) } else { (scratch, flags) };
+    let parent = file_key(inode_of(parent_of(dentry)));
+    if job == 0 && (flags & ANYWHERE == 0 || SCRATCHES.get_ptr(FileKey { inode: 0, ..parent }).is_none()) {
+        return;
+    }
+    let inode = inode_of(dentry).get(offset!(file.inode_number));
+    let mut event = Named(FileEvent { job, parent: parent.inode, inode, device: parent.device, flags }, [0; _]);
+    let name = dentry.follow(offset!(names.dentry_name)).0 as *const _;
+    // SAFETY: the helper checks the source, and writes no more than the name's capacity.
+    let name_len = unsafe { bpf_probe_read_kernel_str(event.1.as_mut_ptr().cast(), NAME_CAPACITY as u32, name) };
+    let len = size_of::<FileEvent>() as u64 + (name_len as u64).min(NAME_CAPACITY as u64);
+    // The agent comes by each second, and is woken only to keep the ring from filling.
+    let filling = FILE_EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 4);
+    let wake = if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    let ring = (&raw const FILE_EVENTS).cast_mut().cast();
+    // SAFETY: a `RingBuf` is its map's definition, and `len` is within `event`.
+    if unsafe { bpf_ringbuf_output(ring, (&raw mut event).cast(), len, wake.into()) } != 0 {
+        count_lost(lost::FILES);
+    }
+}
+
+/// For an entry that is about to be removed or replaced.
+#[inline(always)]
+fn give_up_name(dentry: Address) -> u32 {
+    let inode = inode_of(dentry);
+    if file_type(inode) != REGULAR_FILE {
+        return 0;
+    }
+    if inode.get::<u32>(offset!(file.inode_links)) == 1 {
+        growth::removed(inode);
+    }
+    let opens = inode.get::<u32>(offset!(names.inode_writers)) | inode.get::<u32>(offset!(names.inode_readers));
+    if opens == 0 { 0 } else { UNLINKED_IN_USE }
+}
+
+macro_rules! report_entry {
+    ($($program:ident: $argument:literal),*) => {$(
+        #[fentry]
+        fn $program(ctx: FEntryContext) -> i32 {
+            let dentry = Address(ctx.arg($argument));
+            report(dentry, scratch_of(dentry), 0);
+            0
+        }
+    )*};
+}
+report_entry!(creating: 1, linking: 2, making_symlink: 1, making_directory: 1, making_node: 1, removing_directory: 1);
+
+#[fentry]
+fn unlinking(ctx: FEntryContext) -> i32 {
+    let dentry = Address(ctx.arg(1));
+    report(dentry, scratch_of(dentry), give_up_name(dentry));
+    0
+}
+
+#[fentry]
+fn renaming(ctx: FEntryContext) -> i32 {
+    const RENAME_EXCHANGE: u32 = 2;
+
+    let (old, new) = (Address(ctx.arg(1)), Address(ctx.arg(3)));
+    let (from, to) = (scratch_of(old), scratch_of(new));
+    let crosses = from != to || from == TOO_DEEP;
+    let leaving = |dentry| if crosses && file_type(inode_of(dentry)) == DIRECTORY { LEAVING } else { 0 };
+    report(old, from, leaving(old));
+    report(new, to, if ctx.arg::<u32>(4) & RENAME_EXCHANGE == 0 { give_up_name(new) } else { leaving(new) });
+    0
+}
+
+#[inline(always)]
+fn file_changed(file: Address, added: u64) {
+    let inode = file.follow(offset!(file.inode));
+    if file_type(inode) == REGULAR_FILE {
+        contents_changed(file.follow(offset!(file.dentry)), inode, added);
+    }
+}
+
+#[fexit]
+fn truncated(ctx: FExitContext) -> i32 {
+    let dentry = Address(ctx.arg(1));
+    contents_changed(dentry, inode_of(dentry), 0);
+    0
+}
+
+/// A call that fails for lack of space keeps what it got.
+#[fexit]
+fn allocated(ctx: FExitContext) -> i32 {
+    let is_plain = ctx.arg::<i32>(1) == 0 && ctx.arg::<i32>(4) == 0;
+    file_changed(Address(ctx.arg(0)), if is_plain { ctx.arg(3) } else { 0 });
+    0
+}
+
+#[fexit]
+fn cloned(ctx: FExitContext) -> i32 {
+    file_changed(Address(ctx.arg(2)), 0);
+    0
+}
+
+#[inline(always)]
+fn page_allocated(fault: Address) {
+    file_changed(fault.follow(offset!(fault.area)).follow(offset!(fault.area_file)), 0);
+}
+
+/// By now the file system has reserved the page's blocks.
+#[fentry]
+fn page_dirtied(ctx: FEntryContext) -> i32 {
+    page_allocated(Address(ctx.arg(0)));
+    0
+}
+
+/// tmpfs allocates on the first touch, even a read.
+#[fexit]
+fn tmpfs_faulted(ctx: FExitContext) -> i32 {
+    page_allocated(Address(ctx.arg(0)));
+    0
+}

@@ -1,0 +1,69 @@
+//! Each job's totals on each file system.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    macros::map,
+    maps::PerCpuHashMap,
+};
+use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, VolumeBytes, VolumeKey, lost};
+
+use crate::{
+    jobs::Job,
+    kernel::{Struct, atomic_add, count_lost, offset},
+};
+
+#[map]
+static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
+    PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
+
+#[inline(always)]
+pub fn totals(job: Job, file_system: impl Struct) -> Option<&'static mut VolumeBytes> {
+    let key = VolumeKey { job: job.id, device: file_system.get(offset!(file.super_device)), unused: 0 };
+    let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(job, key, file_system))?;
+    // SAFETY: the pointer is this CPU's value in a live map. Callers add atomically, because a probe can be preempted.
+    Some(unsafe { &mut *totals })
+}
+
+#[inline(always)]
+fn first_use(job: Job, mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
+    if !stores_files(file_system) {
+        return None;
+    }
+    if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
+        key.device = OTHER_DEVICES;
+    }
+    if VOLUMES.insert(key, VolumeBytes::default(), BPF_NOEXIST.into()).is_ok() {
+        atomic_add(&mut job.counters.volumes, 1);
+    }
+    let totals = VOLUMES.get_ptr_mut(key);
+    if totals.is_none() {
+        count_lost(lost::IO);
+    }
+    totals
+}
+
+/// The kernel's interfaces, and its internal mounts (memfd, shared memory), have "regular files" too.
+#[inline(always)]
+fn stores_files(file_system: impl Struct) -> bool {
+    const KERNEL_MOUNT: u64 = 1 << 22;
+    const NO_USER: u64 = 1 << 31;
+    const PROC: u64 = 0x9fa0;
+    const SYSFS: u64 = 0x6265_6572;
+    const CGROUP: u64 = 0x0027_e0eb;
+    const CGROUP2: u64 = 0x6367_7270;
+    const DEBUGFS: u64 = 0x6462_6720;
+    const TRACEFS: u64 = 0x7472_6163;
+    const SECURITYFS: u64 = 0x7363_6673;
+    const SELINUXFS: u64 = 0xf97c_ff8c;
+    const CONFIGFS: u64 = 0x6265_6570;
+    const BPFFS: u64 = 0xcafe_4a11;
+    const MQUEUE: u64 = 0x1980_0202;
+    const BINFMT: u64 = 0x4249_4e4d;
+    const EFIVARFS: u64 = 0xde5e_81e4;
+    const RESCTRL: u64 = 0x0765_5821;
+
+    let magic: u64 = file_system.get(offset!(file.super_magic));
+    file_system.get::<u64>(offset!(file.super_flags)) & (KERNEL_MOUNT | NO_USER) == 0
+        && !matches!(magic, PROC | SYSFS | CGROUP | CGROUP2 | DEBUGFS | TRACEFS | SECURITYFS | SELINUXFS)
+        && !matches!(magic, CONFIGFS | BPFFS | MQUEUE | BINFMT | EFIVARFS | RESCTRL)
+}

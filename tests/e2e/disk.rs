@@ -1,0 +1,120 @@
+//! Disk usage is true without walks, and its limit holds.
+
+use rustix::process::Signal;
+use serde_json::Value;
+use slotguard_tests::{
+    agent::{Agent, run},
+    job::{Job, pattern},
+    shell::{sh, wait_until},
+};
+
+const MEBIBYTE: u64 = 1 << 20;
+
+fn start_agent(keys: &str) -> Agent {
+    Agent::start(&format!("htcondor.enabled = false\n{keys}{}", pattern("", "scratch = '/mnt/{id}/in'")))
+}
+
+/// Bytes and files, by coreutils.
+fn oracle(id: &str) -> [u64; 2] {
+    let script = format!("cd /mnt/{id}/in; du -sxB1 | cut -f1; find -xdev ! -type d -printf '%i\\n' | sort -u | wc -l");
+    numbers(&sh(&script))
+}
+
+fn numbers(text: &str) -> [u64; 2] {
+    text.split_whitespace().map(|word| word.parse().unwrap()).collect::<Vec<_>>().try_into().unwrap()
+}
+
+#[track_caller]
+fn agrees(agent: &Agent, id: &str, [nameless_bytes, nameless_files]: [u64; 2]) -> Value {
+    let job = agent.wait_for_job(id, |job| {
+        let ([bytes, files], disk) = (oracle(id), &job["disk"]);
+        disk["bytes"].as_u64().is_some_and(|seen| seen.abs_diff(bytes + nameless_bytes) < MEBIBYTE / 2)
+            && disk["files"] == files + nameless_files
+    });
+    job["disk"].clone()
+}
+
+#[test]
+fn random_operations_agree_with_du_on_ext4_xfs_and_tmpfs() {
+    sh("mkdir -p /mnt/{ext4,xfs,tmpfs}; mount -t tmpfs none /mnt/tmpfs; \
+        truncate -s 1G /var/xfs.img; mkfs.xfs -qf /var/xfs.img; mount /var/xfs.img /mnt/xfs; mkdir /mnt/{ext4,xfs,tmpfs}/{in,out}");
+    let agent = start_agent("");
+    let mut jobs = [("ext4", 1), ("xfs", 2), ("tmpfs", 3)]
+        .map(|(id, seed)| Job::start(id, &format!("exec workload churn /mnt/{id}/in /mnt/{id}/out {seed}")));
+    for operations in [0, 20, 5, 40, 1, 10, 60, 3, 30, 10, 40] {
+        let nameless = jobs.each_mut().map(|job| numbers(&job.ask(&operations.to_string())));
+        for (job, nameless) in jobs.iter().zip(nameless) {
+            let disk = agrees(&agent, &job.id, nameless);
+            assert_eq!((&disk["method"], &disk["walks"]), (&"events".into(), &1.into()), "{}", job.id);
+        }
+    }
+    assert!(jobs.iter().all(|job| oracle(&job.id)[0] > 10 * MEBIBYTE));
+    drop((jobs, agent));
+    sh("umount /mnt/xfs /mnt/tmpfs; rm -r /var/xfs.img /mnt/ext4");
+}
+
+#[test]
+fn nothing_planted_in_scratch_leads_the_agent_astray() {
+    sh("mkdir -p /mnt/planted/in; head -c 5M /dev/zero > /mnt/planted/in/before");
+    let mut job = Job::shell("planted");
+    let agent = start_agent("disk.check_interval = '5s'\n");
+    assert_eq!(agrees(&agent, "planted", [0, 0])["files"], 1);
+    job.ask(
+        "cd /mnt/planted/in; ln -s /usr usr; ln -s . loop; mkfifo fifo; head -c 2M /dev/zero > $'\\xff\\n'; \
+         mkdir mount; mount -t tmpfs none mount; head -c 9M /dev/zero > mount/big; workload dig 1000 3000000",
+    );
+    let disk = agrees(&agent, "planted", [0, 0]);
+    assert_eq!((&disk["files"], &disk["walks"]), (&6.into(), &1.into()));
+    job.ask("umount mount; rm -r ./*");
+    assert_eq!(agrees(&agent, "planted", [0, 0])["files"], 0);
+}
+
+#[test]
+fn lost_events_cost_one_walk_and_too_many_files_cost_the_ledger() {
+    sh("mkdir -p /mnt/many; mount -t tmpfs none /mnt/many; mkdir /mnt/many/in");
+    let agent = start_agent("disk.max_files = 12000\n");
+    let mut job = Job::shell("many");
+    agrees(&agent, "many", [0, 0]);
+    agent.signal(Signal::STOP);
+    job.ask("cd /mnt/many/in; workload files a 9000 250; head -c 3M /dev/zero > last");
+    agent.signal(Signal::CONT);
+    let disk = agrees(&agent, "many", [0, 0]);
+    assert_eq!((&disk["method"], &disk["walks"]), (&"events".into(), &2.into()));
+    assert!(agent.metric("events_lost_total", &["files"]) > Some(0.0));
+
+    job.ask("workload files b 4000");
+    agent.wait_for_job("many", |job| job["disk"]["method"] == "walks" && job["disk"]["files"] == 13_001);
+    job.ask("rm -r a b");
+    agent.wait_for_job("many", |job| job["disk"]["method"] == "events" && job["disk"]["files"] == 1);
+    drop((job, agent));
+    sh("umount /mnt/many");
+}
+
+#[test]
+fn without_the_probes_walks_give_the_usage_and_a_throttle_follows_it() {
+    sh("mkdir -p /mnt/walked/in");
+    let keys = "mode = 'enforce'\nhtcondor.enabled = false\nprobes.disable = ['io']\nio.read_iops = 900\n\
+                rules.disk_limit.action = 'throttle'\n";
+    let agent = Agent::start(&format!("{keys}{}", pattern("", "scratch = '/mnt/{id}/in'\ndisk = '5MiB'")));
+    let mut job = Job::shell("walked");
+    let has_limits = |job: &Job, limits: &str| job.read("io.max").contains(limits);
+    wait_until("the site's limit", || has_limits(&job, "rbps=max wbps=max riops=900"));
+    job.ask("cd /mnt/walked/in; head -c 4M /dev/zero | tee named > gone; exec 5< gone; rm gone");
+    assert_eq!(agrees(&agent, "walked", [4 * MEBIBYTE, 1])["method"], "walks");
+    wait_until("the throttle", || has_limits(&job, "wbps=1048576 riops=900"));
+    job.ask("exec 5<&-");
+    wait_until("the throttle to lift", || has_limits(&job, "wbps=max riops=900"));
+}
+
+#[test]
+fn run_stops_a_filler_and_spares_a_job_that_only_writes_much() {
+    let filler = run("--disk 20M", "exec 3> hidden; rm hidden; while :; do head -c 1M /dev/zero >&3; done");
+    assert_eq!((filler.code, &filler.job["verdict"]["rule"]), (137, &"disk_limit".into()), "{}", filler.stderr);
+    assert!(filler.job["verdict"]["reason"].as_str().unwrap().contains("its limit is 20.0 MiB"));
+
+    let script = "cd made; truncate -s 10G sparse; for _ in {1..8}; do head -c 8M /dev/zero > data; done; ln data same";
+    let honest = run("--disk 20M --scratch made", script);
+    let disk = &honest.job["disk"];
+    assert_eq!((honest.code, &disk["files"], &disk["limit_bytes"]), (0, &2.into(), &(20 * MEBIBYTE).into()));
+    assert_eq!(disk["bytes"].to_string(), sh("du -sB1 /tmp/run/made | cut -f1"));
+}
