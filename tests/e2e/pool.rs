@@ -63,11 +63,13 @@ fn identity_comes_from_the_startd_even_for_a_job_that_exits_at_once() {
     });
 
     agent.signal(Signal::STOP);
-    let quick = pool.submit("quick", "", "printf 12345 > data");
+    let quick = pool.submit("quick", "", "head -c 100000 /dev/zero > data");
     pool.wait_until_completed(&quick);
     agent.signal(Signal::CONT);
     wait_until("its totals", || {
-        agent.metric("job_io_bytes_total", &[&format!("job_id=\"{quick}\""), "write"]) == Some(5.0)
+        // The starter's child logs a line from inside the cgroup.
+        let written = agent.metric("job_io_bytes_total", &[&format!("job_id=\"{quick}\""), "write"]);
+        written.is_some_and(|bytes| (100_000.0..101_000.0).contains(&bytes))
     });
 }
 
