@@ -6,6 +6,10 @@ fn main() {
     println!("cargo::rerun-if-changed=../ebpf");
     println!("cargo::rerun-if-changed=../common");
 
+    // The wrapper runs in each job's environment, and an RPATH comes before the job's LD_LIBRARY_PATH.
+    let libraries = format!("/usr/lib/{}-linux-gnu:/usr/lib64", env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_default());
+    println!("cargo::rustc-link-arg-bins=-Wl,--disable-new-dtags,-rpath,{libraries}");
+
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let target = if variable("CARGO_CFG_TARGET_ENDIAN") == "big" { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("probes");

@@ -14,6 +14,16 @@ mod policy;
 mod scheduler;
 mod sensors;
 
+/// Not part of the interface.
+#[doc(hidden)]
+pub mod for_benchmarks {
+    pub use crate::{
+        model::{IdSet, Topology},
+        placement::{Seat, churn::Node, is_split},
+        sensors::topology::synthetic,
+    };
+}
+
 /// Property tests draw the same cases on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -51,6 +51,11 @@ pub struct JobCounters {
     pub refused: u64,
     /// Forks that the closed gate turned back.
     pub turned_back: u64,
+    /// Processes that ended by a signal or with a code other than 0.
+    pub failed_exits: u64,
+    /// A coarse time of the job's last call on a socket.
+    pub socket_mark: u32,
+    pub has_set_affinity: u32,
     pub live: i32,
     pub peak: i32,
     pub family: FamilyCounters,
@@ -70,6 +75,9 @@ impl JobCounters {
         threads: 0,
         refused: 0,
         turned_back: 0,
+        failed_exits: 0,
+        socket_mark: 0,
+        has_set_affinity: 0,
         live: 0,
         peak: 0,
         family: FamilyCounters { records: 0, brood: 0, brood_peak: 0, swarm: 0, swarm_peak: 0, generations: 0 },
@@ -130,6 +138,8 @@ pub mod job_event {
     pub const REGISTERED: u32 = 1;
     pub const REMOVED: u32 = 2;
     pub const GATE_CLOSED: u32 = 3;
+    /// Its last task is exiting.
+    pub const EMPTIED: u32 = 4;
 }
 
 #[repr(C)]

@@ -22,7 +22,7 @@ pub fn pattern(prefix: &str, keys: &str) -> String {
 impl Job {
     pub fn start(id: &str, script: &str) -> Self {
         sh(&format!(
-            "cd /sys/fs/cgroup; mkdir -p jobs; echo +cpu +memory +io | tee cgroup.subtree_control > jobs/cgroup.subtree_control; \
+            "cd /sys/fs/cgroup; mkdir -p jobs; for d in . jobs; do echo +cpu +memory +io > $d/cgroup.subtree_control; done; \
              mkdir jobs/{id}"
         ));
         let script = format!("echo $$ > /sys/fs/cgroup/jobs/{id}/cgroup.procs; {script}");

@@ -78,6 +78,8 @@ impl Drop for Pool {
             );
             eprintln!("--- pool\n{}", String::from_utf8_lossy(&state.stdout));
         }
-        attempt("pkill -CONT -u condor; condor_rm -all; for _ in {1..60}; do pgrep -x condor_starter || break; sleep 1; done");
+        attempt(
+            "pkill -CONT -u condor; condor_rm -all; for _ in {1..60}; do pgrep -x condor_starter || break; sleep 1; done",
+        );
     }
 }

@@ -1,29 +1,35 @@
 use std::{
     fs::{self, File},
-    net::SocketAddr,
+    net::{SocketAddr, TcpListener},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::Notify,
 };
-use tracing::info;
+use tracing::{error, info, warn};
 
 use crate::{
     config::{CONTROL_SOCKET, Config, RUNTIME_DIR},
     enforce::records::Records,
     engine::Engine,
-    export::{control, http},
+    export::{
+        control, http,
+        webhook::{self, Webhook},
+    },
     model::Mode,
     scheduler::{Patterns, Scheduler, htcondor},
 };
+
+const TELL_WATCHDOG_EVERY: Duration = Duration::from_secs(5);
 
 /// Run the daemon
 #[derive(clap::Args)]
@@ -40,19 +46,68 @@ pub struct Arguments {
     listen: Option<SocketAddr>,
 }
 
+impl Arguments {
+    /// The config, and the webhook's token.
+    fn load(&self) -> Result<(Config, Option<String>)> {
+        let mut config =
+            Config::load(self.config.as_deref())?.on_host(&rustix::system::uname().nodename().to_string_lossy());
+        config.mode = self.mode.unwrap_or(config.mode);
+        config.listen = self.listen.unwrap_or(config.listen);
+        super::require_root("agent")?;
+        let token = webhook::read_token(&config.webhook)?;
+        Ok((config, token))
+    }
+}
+
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
-    let mut config = Config::load(arguments.config.as_deref())?;
-    config.mode = arguments.mode.unwrap_or(config.mode);
-    config.listen = arguments.listen.unwrap_or(config.listen);
-    super::require_root("agent")?;
+    let (config, token) = arguments.load()?;
     let (_lock, records) = claim_runtime_directory()?;
-    let metrics =
-        TcpListener::bind(config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
+    let metrics = TcpListener::bind(config.listen).with_context(|| format!("cannot listen on {}", config.listen))?;
     // Each job holds a descriptor.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let [terminate, interrupt, hangup] =
+        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+    let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
 
+    let mut engine = start_engine(&config, records).await?;
+    let webhook = Arc::new(Webhook::new(engine.desk()));
+    webhook.set_token(token);
+    let address = metrics.local_addr()?;
+    on_its_own_thread(http::serve(metrics, engine.snapshots(), webhook.clone()))?;
+    on_its_own_thread(
+        control::Server::new(engine.snapshots(), engine.desk(), config.htcondor.user.clone()).serve(control::listen()?),
+    )?;
+    info!(mode = config.mode.name(), metrics = %address, "agent ready");
+    tell_systemd(NotifyState::Ready);
+    let mut told_watchdog = Instant::now();
+    loop {
+        tokio::select! {
+            () = engine.step() => {}
+            _ = hangup.recv() => match arguments.load() {
+                Ok((new, token)) => {
+                    config.needs_restart_for(&new).for_each(|key| warn!("the new value of {key} needs a restart"));
+                    info!(mode = new.mode.name(), "config reloaded");
+                    webhook.set_token(token);
+                    engine.reconfigure(new);
+                }
+                Err(error) => error!("the old config stays: {error:#}"),
+            },
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+        if told_watchdog.elapsed() >= TELL_WATCHDOG_EVERY {
+            tell_systemd(NotifyState::Watchdog);
+            told_watchdog = Instant::now();
+        }
+    }
+    info!("agent stopping");
+    let _ = fs::remove_file(CONTROL_SOCKET);
+    engine.stop().await;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn start_engine(config: &Config, records: Records) -> Result<Engine> {
     let wake = Arc::new(Notify::new());
     let mut schedulers: Vec<Box<dyn Scheduler>> = Vec::new();
     if config.htcondor.enabled && htcondor::tools::is_installed() {
@@ -62,30 +117,23 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     }
     schedulers.push(Box::new(Patterns::new(config.patterns.clone())));
     let mut engine = Engine::new(config.clone(), schedulers, &config.wanted_probes(true), records, wake)?;
-    engine.step().await;
-
-    let visitors = engine.visitors.clone();
-    let server = control::Server {
-        snapshots: engine.snapshots(),
-        on_report: Box::new(move |job| visitors.report(job)),
-        scheduler_user: config.htcondor.user,
-    };
-    tokio::spawn(server.serve(control::listen()?));
-    info!(mode = config.mode.name(), metrics = %metrics.local_addr()?, "agent ready");
-    tokio::spawn(http::serve(metrics, engine.snapshots()));
-    loop {
-        tokio::select! {
-            () = engine.step() => {}
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
-        }
-    }
-    info!("agent stopping; task limits and cpusets stay in force");
-    let _ = fs::remove_file(CONTROL_SOCKET);
-    Ok(ExitCode::SUCCESS)
+    engine.settle().await;
+    Ok(engine)
 }
 
-fn claim_runtime_directory() -> Result<(File, Records)> {
+/// So that no caller can delay the engine, or the other server.
+fn on_its_own_thread(server: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::spawn(move || runtime.block_on(server).inspect_err(|error| error!("a server has stopped: {error:#}")));
+    Ok(())
+}
+
+fn tell_systemd(state: NotifyState) {
+    // If this fails, systemd's own timeout says so.
+    let _ = sd_notify::notify(false, &[state]);
+}
+
+pub fn claim_runtime_directory() -> Result<(File, Records)> {
     let directory = Path::new(RUNTIME_DIR);
     let records = directory.join("jobs");
     fs::create_dir_all(&records).with_context(|| format!("cannot create {}", records.display()))?;

@@ -1,4 +1,4 @@
-use std::{num::NonZeroU32, path::PathBuf, process::ExitCode, time::Duration};
+use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 
@@ -6,10 +6,9 @@ use crate::{
     config::{Config, DEFAULT_ADS_PER_MINUTE},
     export::classad::Audience,
     model::Mode,
-    scheduler::htcondor::{drop_in, limits::Keeper, relay},
+    scheduler::htcondor::{drop_in, limits::Keeper, relay, wrapper},
 };
 
-/// Connect HTCondor to the agent
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the HTCondor drop-in
@@ -21,6 +20,17 @@ pub enum Command {
         /// The mode that the agent runs in [default: the config's, or watch]
         #[arg(long)]
         mode: Option<Mode>,
+        /// Print the part for access points instead, which puts jobs into their [[classes]]
+        #[arg(long)]
+        access_point: bool,
+    },
+    /// Wait until the job's limits stand, then run it; the drop-in makes this the job wrapper
+    #[command(
+        after_help = "Example, as the last line of a site's own wrapper:\n  exec slotguard condor wrap -- \"$@\""
+    )]
+    Wrap {
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
     },
     /// Copy readings and verdicts into slot ads; the startd runs this as a cron job
     #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay")]
@@ -58,7 +68,11 @@ pub struct LimitsArguments {
 
 pub async fn execute(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Config { config, mode } => {
+        Command::Config { config, access_point: true, .. } => {
+            super::print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
+        }
+        Command::Wrap { command } => wrap(command).await,
+        Command::Config { config, mode, .. } => {
             let mut config = Config::load(config.as_deref())?;
             config.mode = mode.unwrap_or(config.mode);
             super::print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
@@ -69,6 +83,14 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
         }
         Command::Limits(arguments) => keep_limits(arguments).await,
     }
+}
+
+async fn wrap(command: Vec<OsString>) -> Result<ExitCode> {
+    let outcome = wrapper::prepare(command).await;
+    if let (Err(error), Some(file)) = (&outcome, std::env::var_os(wrapper::ERROR_FILE)) {
+        std::fs::write(file, format!("slotguard cannot guard the job, and this node fails closed: {error:#}\n"))?;
+    }
+    Ok(super::replace_with(&outcome?))
 }
 
 async fn keep_limits(arguments: LimitsArguments) -> Result<ExitCode> {

@@ -1,12 +1,13 @@
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde::Serialize;
 
 use crate::{
     config::Config,
     export::control,
-    scheduler::htcondor::tools,
+    model::NodeView,
+    scheduler::htcondor::checkup,
     sensors::{CgroupTree, Probes, topology},
 };
 
@@ -98,34 +99,29 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
 
     let fix =
         "use a kernel with BTF that lets root attach tracing programs; SLOTGUARD_LOG=debug shows the verifier's log";
-    for status in Probes::load(&config.wanted_probes(true), &config.probes.disable).statuses {
+    for status in Probes::load(&config.wanted_probes(true), &config.probes, false).statuses {
         let fix = if config.probes.disable.contains(&status.probe) { "remove it from probes.disable" } else { fix };
         let outcome = status.failure.map_or(Ok("attaches".into()), |cause| Err(anyhow!(cause)));
         findings.add(format!("probe {}", status.probe.name()), outcome, status.probe.loss(), fix);
     }
     let shape =
-        topology::of_this_machine().map(|machine| format!("CPUs {}, memory nodes {}", machine.cpus(), machine.mems));
+        topology::of_this_machine().map(|machine| format!("CPUs {}, memory nodes {}", machine.cpus(), machine.mems()));
     findings.add("topology", shape, "jobs get no CPUs of their own", "check that `lstopo` works");
 
+    let node = control::call::<NodeView>(&control::Request::Node).await;
+    let mode = node.as_ref().map_or(config.mode, |node| node.mode);
+    let agent = node.map(|node| format!("running in {} mode", node.mode.name()));
+    findings.add("agent", agent, "no job is measured or guarded", "run `systemctl start slotguard`");
     if config.htcondor.enabled {
-        findings.add(
-            "htcondor",
-            startd().await,
-            "HTCondor's jobs get no name and no verdict",
-            "install and start HTCondor, or set htcondor.enabled = false",
-        );
+        for finding in checkup::run(&Config { mode, ..config }).await {
+            findings.add(finding.name, finding.outcome, finding.effect, finding.fix);
+        }
     }
-    let agent = control::call(&control::Request::Jobs).await.map(|_| "running".into());
-    findings.add("agent", agent, "no job is measured or guarded", "run `slotguard agent`");
 
-    super::print(&if arguments.json { serde_json::to_string_pretty(&findings)? + "\n" } else { findings.text() })?;
+    if arguments.json {
+        super::print_json(&findings)?
+    } else {
+        super::print(&findings.text())?
+    };
     Ok(if can_start { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-async fn startd() -> Result<String> {
-    ensure!(tools::is_installed(), "its tools are not on PATH");
-    let knobs = tools::Knobs::read().await?;
-    ensure!(!knobs.get("BASE_CGROUP").is_empty(), "BASE_CGROUP is empty, so jobs have no cgroups");
-    let slots = tools::output("condor_status", &["-direct", &knobs.startd_address()?, "-af", "Name"]).await?;
-    Ok(format!("the startd answers; slots: {}", slots.lines().count()))
 }

@@ -2,37 +2,69 @@
 
 mod agent;
 mod check_config;
+mod claim;
 mod condor;
 mod doctor;
+mod evict;
+mod explain;
+mod generate;
+mod history;
 mod logging;
+mod pardon;
+mod plan;
+mod release;
+mod restart_pending;
 mod run;
 mod status;
+mod top;
 
 use std::{
+    ffi::OsString,
     io::{ErrorKind, Write},
+    os::unix::process::CommandExt,
     process::ExitCode,
 };
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{Parser, Subcommand};
+
+use crate::{export::printable, scheduler::htcondor::wrapper};
 
 /// Measures and guards the jobs on an HTCondor execute node
 #[derive(Parser)]
-#[command(name = "slotguard", bin_name = "slotguard", version)]
+#[command(name = "slotguard", bin_name = "slotguard", version, after_help = "Example:\n  slotguard doctor")]
 enum Command {
     Agent(agent::Arguments),
     Run(run::Arguments),
     Status(status::Arguments),
+    Top(top::Arguments),
+    History(history::Arguments),
+    Explain(explain::Arguments),
+    Evict(evict::Arguments),
+    Pardon(pardon::Arguments),
+    RestartPending(restart_pending::Arguments),
+    Claim(claim::Arguments),
+    Plan(plan::Arguments),
     Doctor(doctor::Arguments),
     CheckConfig(check_config::Arguments),
-    #[command(subcommand)]
+    Release(release::Arguments),
+    /// Connect HTCondor to the agent
+    #[command(subcommand, after_help = "Example:\n  slotguard condor config")]
     Condor(condor::Command),
+    Generate(generate::Arguments),
 }
 
 pub fn main() -> ExitCode {
-    // `run` keeps the low exit codes for its command, as timeout(1) does.
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
-    let command = match Command::try_parse() {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    let first = words.get(1).map(|word| word.to_string_lossy().into_owned()).unwrap_or("-".into());
+    // HTCondor gives its wrapper no arguments but the job's.
+    let is_ours = first.starts_with('-') || first == "help" || Command::has_subcommand(&first);
+    if !is_ours && std::env::var_os(wrapper::ERROR_FILE).is_some() {
+        words.splice(1..1, ["condor", "wrap", "--"].map(OsString::from));
+    }
+    // These keep the low exit codes for their command, as timeout(1) does.
+    let is_run = first == "run" || first == "claim";
+    let command = match Command::try_parse_from(words) {
         Ok(command) => command,
         Err(error) if is_run && error.use_stderr() => {
             let _ = error.print();
@@ -42,7 +74,7 @@ pub fn main() -> ExitCode {
     };
     logging::start(matches!(command, Command::Agent(_) | Command::Condor(condor::Command::Limits(_))));
     execute(command).unwrap_or_else(|error| {
-        eprintln!("slotguard: {error:#}");
+        eprintln!("slotguard: {}", printable(&format!("{error:#}")));
         if is_run { run::FAILED.into() } else { ExitCode::FAILURE }
     })
 }
@@ -54,6 +86,16 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Agent(arguments) => agent::execute(arguments).await,
             Command::Run(arguments) => run::execute(arguments).await,
             Command::Status(arguments) => status::execute(arguments).await,
+            Command::Top(_) => top::execute().await,
+            Command::History(arguments) => history::execute(arguments).await,
+            Command::Explain(arguments) => explain::execute(arguments).await,
+            Command::Evict(arguments) => evict::execute(arguments).await,
+            Command::Pardon(arguments) => pardon::execute(arguments).await,
+            Command::RestartPending(arguments) => restart_pending::execute(arguments),
+            Command::Claim(arguments) => claim::execute(arguments).await,
+            Command::Plan(arguments) => plan::execute(arguments),
+            Command::Release(_) => release::execute().await,
+            Command::Generate(arguments) => generate::execute(arguments),
             Command::Doctor(arguments) => doctor::execute(arguments).await,
             Command::CheckConfig(arguments) => check_config::execute(arguments),
             Command::Condor(command) => condor::execute(command).await,
@@ -77,5 +119,37 @@ fn print(text: &str) -> Result<ExitCode> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<ExitCode> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+/// Returns only if the command cannot be run.
+fn replace_with(command: &[OsString]) -> ExitCode {
+    not_started(&command[0], &std::process::Command::new(&command[0]).args(&command[1..]).exec())
+}
+
+fn not_started(program: &OsString, error: &std::io::Error) -> ExitCode {
+    eprintln!("slotguard: cannot run {program:?}: {error}");
+    ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_and_is_in_the_manual() {
+        let (manual, mut commands) = (include_str!("../../../docs/commands.md"), vec![Command::command()]);
+        while let Some(command) = commands.pop() {
+            let name = command.get_name();
+            assert!(command.get_after_help().is_some_and(|help| help.to_string().contains("Example")), "{name}");
+            assert!(manual.contains(&format!("{name} ")) || manual.contains(&format!("{name}`")), "{name}");
+            commands.extend(command.get_subcommands().cloned());
+        }
     }
 }

@@ -17,8 +17,6 @@ use crate::{
 };
 
 pub const FAILED: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 const STOPPED_BY_RULE: u8 = 137;
 
 /// Run one command as an enforced job
@@ -50,6 +48,9 @@ pub struct Arguments {
     /// Write the final job object here, as JSON
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Write the readings that the rules see here, a line of JSON each second
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -62,6 +63,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     // Opened first: a bad path should not cost a whole run, and the job could put a link there.
     let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
     let report = arguments.report.as_ref().map(create).transpose()?;
+    let trace = arguments.trace.as_ref().map(create).transpose()?;
     let request = Request {
         cpus: Some(arguments.cpus.get()),
         memory_bytes: arguments.memory,
@@ -75,18 +77,15 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     });
     let job = JobSpec { request, scratch: scratch.transpose()?, ..JobSpec::default() };
 
-    let (outcome, job) = single::run(config, job, user, &arguments.command).await?;
+    let (outcome, job) = single::run(config, job, user, &arguments.command, trace).await?;
     if let Some(mut report) = report {
         writeln!(report, "{}", serde_json::to_string_pretty(&job)?).context("cannot write the report")?;
     }
-    Ok(ExitCode::from(match outcome {
-        _ if job.eviction.is_some() => STOPPED_BY_RULE,
-        Outcome::Exited(code) => code,
-        Outcome::NotStarted(error) => {
-            eprintln!("slotguard: cannot run {:?}: {error}", arguments.command[0]);
-            if error.kind() == std::io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
-        }
-    }))
+    Ok(match outcome {
+        _ if job.eviction.is_some() => STOPPED_BY_RULE.into(),
+        Outcome::Exited(code) => code.into(),
+        Outcome::NotStarted(error) => super::not_started(&arguments.command[0], &error),
+    })
 }
 
 fn prepare_scratch(path: &Path, user: Option<&User>) -> Result<Scratch> {

@@ -1,10 +1,10 @@
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{
     export::{control, table},
-    model::{JobState, JobView},
+    model::{JobView, NodeView},
 };
 
 /// Show the running jobs
@@ -24,17 +24,14 @@ struct Listing {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
-    let mut jobs = control::call(&control::Request::Jobs).await?;
-    jobs.retain(|job| job.state != JobState::Ended);
-    if let Some(name) = &arguments.job {
-        jobs.retain(|job| job.identity.answers_to(name));
-        ensure!(!jobs.is_empty(), "no running job is called {name:?}");
-        let global_ids: Vec<_> = jobs.iter().filter_map(|job| job.identity.global_id.as_ref()).collect();
-        ensure!(jobs.len() == 1, "{name:?} matches {} jobs; name one of {global_ids:?}", jobs.len());
+    let jobs = match &arguments.job {
+        Some(name) => vec![control::running_job(name).await?],
+        None => control::running_jobs().await?,
+    };
+    if arguments.json {
+        return super::print_json(&Listing { jobs });
     }
-    super::print(&if arguments.json {
-        serde_json::to_string_pretty(&Listing { jobs })? + "\n"
-    } else {
-        table::text(&jobs)
-    })
+    let node: NodeView = control::call(&control::Request::Node).await?;
+    let notices: String = table::notices(&node).iter().map(|notice| format!("{notice}\n\n")).collect();
+    super::print(&(notices + &table::text(&jobs)))
 }

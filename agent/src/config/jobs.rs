@@ -63,10 +63,20 @@ pub struct Pilots {
 
 impl Pilots {
     pub fn include(&self, job: &Identity) -> bool {
-        [(&self.owners, &job.owner), (&self.groups, &job.group), (&self.slots, &job.slot)]
-            .iter()
-            .any(|(globs, name)| name.as_ref().is_some_and(|name| globs.iter().any(|glob| glob.matches(name))))
+        selects(&self.owners, &self.groups, &self.slots, job)
     }
+}
+
+/// Any match will do. A slot matches with or without its `@host`.
+pub fn selects(owners: &[Glob], groups: &[Glob], slots: &[Glob], job: &Identity) -> bool {
+    [
+        (owners, job.owner.as_deref()),
+        (groups, job.group.as_deref()),
+        (slots, job.slot.as_deref()),
+        (slots, job.short_slot()),
+    ]
+    .iter()
+    .any(|(globs, name)| name.is_some_and(|name| globs.iter().any(|glob| glob.matches(name))))
 }
 
 /// A shell-style pattern in which `*` does not cross a `/`.

@@ -1,9 +1,13 @@
 //! The config file: its types, defaults and errors.
 
 mod jobs;
+mod node;
+mod overrides;
+mod placement;
 mod rules;
 mod storage;
 mod units;
+mod walls;
 
 use std::{
     collections::BTreeSet,
@@ -17,18 +21,25 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
-use slotguard_common::MAX_SHARED_VOLUMES;
+use slotguard_common::{MAX_JOBS, MAX_SHARED_VOLUMES};
 
 pub use self::{
     jobs::{DEFAULT_ADS_PER_MINUTE, Htcondor, Pattern, Pilots},
+    node::{Breaker, Claims, Class, Eviction, Gate, Journal, Webhook, Wrapper},
+    overrides::Override,
+    placement::{FixedSlot, Gang, OnEviction, Placement},
     rules::Rules,
     storage::{CommandLine, Disk, Io, Licence, Volume},
     units::parse_size,
+    walls::{Cpu, Memory, Tasks},
 };
 use crate::model::{Mode, Probe};
 
 pub const DEFAULT_PATH: &str = "/etc/slotguard/config.toml";
 pub const RUNTIME_DIR: &str = "/run/slotguard";
+pub const STATE_DIR: &str = "/var/lib/slotguard";
+/// Under `/run`, so that the restart which it waits for ends it.
+pub const RESTART_PENDING_FLAG: &str = "/run/slotguard/restart-pending";
 pub const CONTROL_SOCKET: &str = "/run/slotguard/control.sock";
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -41,6 +52,11 @@ pub struct Config {
     pub scrape_interval: Duration,
     pub tasks: Tasks,
     pub placement: Placement,
+    pub slots: Vec<FixedSlot>,
+    pub gangs: Vec<Gang>,
+    pub cpu: Cpu,
+    pub memory: Memory,
+    pub wrapper: Wrapper,
     pub disk: Disk,
     /// For every job.
     pub io: Io,
@@ -49,6 +65,14 @@ pub struct Config {
     pub volumes: Vec<Volume>,
     pub licences: Vec<Licence>,
     pub rules: Rules,
+    pub overrides: Vec<Override>,
+    pub eviction: Eviction,
+    pub breaker: Breaker,
+    pub webhook: Webhook,
+    pub journal: Journal,
+    pub classes: Vec<Class>,
+    pub gate: Gate,
+    pub claims: Claims,
     pub pilots: Pilots,
     pub htcondor: Htcondor,
     pub patterns: Vec<Pattern>,
@@ -63,12 +87,25 @@ impl Default for Config {
             scrape_interval: Duration::from_secs(60),
             tasks: Tasks::default(),
             placement: Placement::default(),
+            slots: Vec::new(),
+            gangs: Vec::new(),
+            cpu: Cpu::default(),
+            memory: Memory::default(),
+            wrapper: Wrapper::default(),
             disk: Disk::default(),
             io: Io::default(),
             io_throttle: Io { write_bandwidth: Some(1 << 20), ..Io::default() },
             volumes: Vec::new(),
             licences: Vec::new(),
             rules: Rules::default(),
+            overrides: Vec::new(),
+            eviction: Eviction::default(),
+            breaker: Breaker::default(),
+            webhook: Webhook::default(),
+            journal: Journal::default(),
+            classes: Vec::new(),
+            gate: Gate::default(),
+            claims: Claims::default(),
             pilots: Pilots::default(),
             htcondor: Htcondor::default(),
             patterns: Vec::new(),
@@ -79,33 +116,15 @@ impl Default for Config {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Tasks {
-    pub max: NonZeroU32,
-    pub per_extra_cpu: u32,
-}
-
-impl Default for Tasks {
-    fn default() -> Self {
-        Self { max: const { NonZeroU32::new(4096).unwrap() }, per_extra_cpu: 512 }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Placement {
-    pub enabled: bool,
-}
-
-impl Default for Placement {
-    fn default() -> Self {
-        Self { enabled: true }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Probes {
     pub disable: Vec<Probe>,
+    pub max_jobs: NonZeroU32,
+}
+
+impl Default for Probes {
+    fn default() -> Self {
+        Self { disable: Vec::new(), max_jobs: const { NonZeroU32::new(MAX_JOBS).unwrap() } }
+    }
 }
 
 impl Config {
@@ -135,9 +154,10 @@ impl Config {
             let source = text.lines().nth(line).unwrap_or_default().trim();
             anyhow!("{}: {}, in {source:.80?}", line + 1, error.message())
         })?;
-        let config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
+        let mut config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
             anyhow!("{}: {}: {}", line_of(error.inner()) + 1, error.path(), error.inner().message())
         })?;
+        config.resolve_overrides(text.parse()?)?;
         match config.conflict() {
             Some((key, problem)) => Err(anyhow!("{}: {key}: {problem}", line_of_key(text, key))),
             None => Ok(config),
@@ -151,15 +171,35 @@ impl Config {
             Probe::Files => follows_scratch || follows_volumes,
             Probe::Mmap => follows_scratch,
             Probe::Growth => follows_volumes,
+            Probe::Affinity => self.placement.enabled,
             _ => true,
         };
         Probe::ALL.into_iter().filter(is_wanted).collect()
+    }
+
+    /// The keys that differ in `new`, and that a running agent cannot take up.
+    pub fn needs_restart_for(&self, new: &Self) -> impl Iterator<Item = &'static str> {
+        let keys = [
+            ("listen", self.listen != new.listen),
+            ("probes", self.probes != new.probes),
+            ("htcondor", self.htcondor != new.htcondor),
+            ("journal", self.journal != new.journal),
+            ("volumes", self.volumes.is_empty() && !new.volumes.is_empty()),
+            ("placement.enabled", !self.placement.enabled && new.placement.enabled),
+        ];
+        keys.into_iter().filter_map(|(key, differs)| differs.then_some(key))
     }
 
     /// What no single value shows: the top-level key, and what is wrong under it.
     fn conflict(&self) -> Option<(&'static str, String)> {
         if self.volumes.len() > MAX_SHARED_VOLUMES {
             return Some(("volumes", format!("there can be {MAX_SHARED_VOLUMES} at most")));
+        }
+        if self.overrides.iter().any(Override::names_no_job) {
+            return Some(("overrides", "each needs owners, groups or slots".into()));
+        }
+        if let Some(conflict) = placement::conflict(&self.slots, &self.gangs) {
+            return Some(conflict);
         }
         let volumes = self.volumes.iter().map(|volume| ("volumes", &volume.name));
         let mut names = volumes.chain(self.licences.iter().map(|licence| ("licences", &licence.name)));

@@ -40,26 +40,42 @@ pub fn positive_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, 
 }
 
 /// A size in each second, with or without `/s`.
-pub fn some_bandwidth<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+pub fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let value = match Value::deserialize(deserializer)? {
         Value::String(text) => Value::String(text.trim().trim_end_matches("/s").into()),
         other => other,
     };
-    match size(value).map_err(|error| Error::custom(error.message()))? {
-        ..4096 => Err(Error::custom("less than 4KiB/s would stop a job; leave the key out for no limit")),
-        bytes => Ok(Some(bytes)),
+    size(value).map_err(|error| Error::custom(error.message()))
+}
+
+pub fn bandwidth<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match rate(deserializer)? {
+        ..4096 => Err(Error::custom("less than 4KiB/s is too slow to work with")),
+        bytes => Ok(bytes),
     }
 }
 
-/// A time from a second to a day.
+pub fn some_bandwidth<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    bandwidth(deserializer).map(Some)
+}
+
 pub fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    time_up_to(1, deserializer)
+}
+
+/// How long a rule's condition must hold.
+pub fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    time_up_to(365, deserializer)
+}
+
+fn time_up_to<'de, D: Deserializer<'de>>(days: u64, deserializer: D) -> Result<Duration, D::Error> {
     let text = match Value::deserialize(deserializer)? {
         Value::String(text) => text,
         other => return Err(Error::custom(format!("{other} needs a unit and quotes, like \"90s\""))),
     };
     match humantime::parse_duration(&text) {
-        Ok(time) if (1..=86_400).contains(&time.as_secs()) => Ok(time),
-        Ok(_) => Err(Error::custom(format!("{text:?} is not between 1s and 24h"))),
+        Ok(time) if (1..=days * 86_400).contains(&time.as_secs()) => Ok(time),
+        Ok(_) => Err(Error::custom(format!("{text:?} is not between 1s and {days}d"))),
         Err(error) => Err(Error::custom(format!("{text:?} is not a time like \"90s\": {error}"))),
     }
 }

@@ -8,7 +8,7 @@ use procfs::process::{Process, Stat};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::{
-    model::{Cpuset, IoLimits},
+    model::{CpuLimits, Cpuset, IoLimits},
     sensors::Cgroup,
 };
 
@@ -57,6 +57,35 @@ pub fn bind(job: &Cgroup, cpuset: Option<&Cpuset>) -> Result<()> {
     let controller = CpuSetController::new(job.held_path(), job.held_path(), true);
     controller.set_cpus(&cpus)?;
     Ok(controller.set_mems(&mems)?)
+}
+
+/// `first_weight` is there if the job's weight or class has ever been changed.
+pub fn limit_cpu(job: &Cgroup, limits: CpuLimits, first_weight: Option<u64>) -> Result<()> {
+    const PERIOD: f64 = 100_000.0;
+    enable(job, "cpu")?;
+    let directory = job.held_path();
+    let quota = limits.cap.map_or("max".into(), |cpus| (cpus * PERIOD).round().to_string());
+    write(&directory, "cpu.max", &format!("{quota} {PERIOD}"))?;
+    let Some(first_weight) = first_weight else { return Ok(()) };
+    // Before Linux 5.15 there is no idle class, and the least weight comes closest.
+    let has_idle_class = write(&directory, "cpu.idle", if limits.idle { "1" } else { "0" }).is_ok();
+    match limits.idle {
+        true if has_idle_class => Ok(()),
+        true => write(&directory, "cpu.weight", "1"),
+        false => write(&directory, "cpu.weight", &limits.weight.unwrap_or(first_weight).to_string()),
+    }
+}
+
+/// Can block, while the kernel reclaims memory.
+pub fn slow_memory_at(job: &Cgroup, bytes: Option<u64>) -> Result<()> {
+    enable(job, "memory")?;
+    write(&job.held_path(), "memory.high", &bytes.map_or("max".into(), |bytes| bytes.to_string()))
+}
+
+/// From 24.8 HTCondor itself needs one below a job's `.slice`.
+pub fn forbid_sub_cgroups(job: &Cgroup, forbid: bool) -> Result<()> {
+    let fewest = if job.path.ends_with(".slice") { "1" } else { "0" };
+    write(&job.held_path(), "cgroup.max.descendants", if forbid { fewest } else { "max" })
 }
 
 /// On every disk. The first limit on one makes the kernel drain its queue, which can take a while.

@@ -2,28 +2,63 @@
 //!
 //! The files are named by cgroup id and live under `/run`, because both end with the boot.
 
-use std::{fs, io::ErrorKind, path::PathBuf};
+use std::{fmt::Display, fs, io::ErrorKind, path::PathBuf};
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use crate::model::{Cpuset, Identity, Verdict};
+use super::Marks;
+use crate::{
+    model::{Action, Claim, Cpuset, Identity, Mode, Rule, Verdict},
+    policy::node::{Breaker, Hangs},
+    sensors::CgroupTotals,
+};
 
 const VERSION: u32 = 1;
 
+/// Times are seconds since boot, unless they say otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
+    pub cgroup: String,
     /// `None` while the scheduler has not said who the job is.
     pub identity: Option<Identity>,
+    /// In seconds since the epoch.
+    pub first_seen: Option<u64>,
+    /// In which the verdicts were given.
+    pub mode: Mode,
     pub verdicts: Vec<Verdict>,
+    /// The admin's verdict is a person's, and so holds in watch mode.
+    pub by_admin: bool,
+    pub at_once: bool,
+    pub evicting_since: Option<u64>,
+    pub pardoned: bool,
+    /// Its own CPUs, without those that it borrows.
     pub cpuset: Option<Cpuset>,
+    /// It has set its affinity or pinned memory, so it stays where it is.
+    pub anchored: bool,
+    pub moved_at: Option<u64>,
     /// The task limit that a throttle set.
     pub throttled_tasks: Option<u64>,
     /// In clock ticks since boot, like a process's start time.
     pub frozen_at: Option<u64>,
+    pub marks: Marks,
+    pub claims: Vec<Claim>,
+    pub inherited: Option<CgroupTotals>,
+    pub peak_disk_bytes: Option<u64>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeRecord {
+    pub breaker: Breaker,
+    pub hangs: Hangs,
+    pub moves: u64,
+    pub actions: Vec<((Rule, Action, Mode), u64)>,
+}
+
+pub const NODE: &str = "node";
 
 #[derive(Serialize, Deserialize)]
 struct Stored<R> {
@@ -36,22 +71,22 @@ struct Stored<R> {
 pub struct Records(pub Option<PathBuf>);
 
 impl Records {
-    fn file(&self, job: u64) -> Option<PathBuf> {
-        Some(self.0.as_ref()?.join(format!("{job}.json")))
+    fn file(&self, name: impl Display) -> Option<PathBuf> {
+        Some(self.0.as_ref()?.join(format!("{name}.json")))
     }
 
-    pub fn load(&self, job: u64) -> Record {
-        let Some(file) = self.file(job) else { return Record::default() };
+    pub fn load<R: DeserializeOwned + Default>(&self, name: impl Display) -> R {
+        let Some(file) = self.file(name) else { return R::default() };
         match fs::read(&file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Record::default()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(R::default()),
             other => other.map_err(Into::into).and_then(|bytes| decode(&bytes)),
         }
         .inspect_err(|error| warn!("ignoring {}: {error:#}", file.display()))
         .unwrap_or_default()
     }
 
-    pub fn save(&self, job: u64, record: &Record) {
-        let Some(file) = self.file(job) else { return };
+    pub fn save(&self, name: impl Display, record: &impl Serialize) {
+        let Some(file) = self.file(name) else { return };
         let partial = file.with_extension("partial");
         let bytes = serde_json::to_vec(&Stored { version: VERSION, record }).expect("a record is plain data");
         if let Err(error) = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, &file)) {
@@ -59,10 +94,10 @@ impl Records {
         }
     }
 
-    pub fn remove(&self, job: u64) {
-        if let Some(file) = self.file(job) {
-            // A job for which nothing was decided has no file.
-            let _ = fs::remove_file(file);
+    pub fn remove(&self, name: impl Display) {
+        if let Some(file) = self.file(name) {
+            // Neither need exist.
+            let _ = [file.with_extension("partial"), file].map(fs::remove_file);
         }
     }
 
@@ -72,8 +107,8 @@ impl Records {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<Record> {
-    let stored: Stored<Record> = serde_json::from_slice(bytes)?;
+fn decode<R: DeserializeOwned>(bytes: &[u8]) -> Result<R> {
+    let stored: Stored<R> = serde_json::from_slice(bytes)?;
     ensure!(
         stored.version <= VERSION,
         "its format is version {}, and this agent reads up to {VERSION}",
@@ -85,7 +120,6 @@ fn decode(bytes: &[u8]) -> Result<Record> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Action;
 
     /// Every later release must read this text unchanged.
     const VERSION_1: &str = r#"{"version":1,"identity":{"id":"8.0","global_id":"ap#8.0#5","slot":"slot1@node",
@@ -95,7 +129,7 @@ mod tests {
 
     #[test]
     fn reads_version_1_and_what_it_writes() {
-        let record = decode(VERSION_1.as_bytes()).unwrap();
+        let record: Record = decode(VERSION_1.as_bytes()).unwrap();
         assert_eq!((record.verdicts[0].action, record.frozen_at), (Action::Hold, Some(77)));
         assert_eq!(record.cpuset.as_ref().unwrap().cpus.to_string(), "2-3");
 
@@ -104,11 +138,11 @@ mod tests {
         records.save(5, &record);
         assert_eq!((records.jobs(), records.load(5)), (vec![5], record));
         records.remove(5);
-        assert_eq!(records.load(5), Record::default());
+        assert_eq!(records.load::<Record>(5), Record::default());
     }
 
     #[test]
     fn refuses_a_later_version() {
-        assert!(decode(br#"{"version":2}"#).unwrap_err().to_string().contains("version 2"));
+        assert!(decode::<Record>(br#"{"version":2}"#).unwrap_err().to_string().contains("version 2"));
     }
 }

@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 
 type Work = Box<dyn FnOnce() + Send>;
 
+#[derive(Clone)]
 pub struct SlowLane(mpsc::Sender<Work>);
 
 impl SlowLane {

@@ -1,99 +1,170 @@
-//! Judges a job, and turns the outcome into its walls.
+//! Judges a job, and accounts for each verdict.
 
-use slotguard_common::Gate;
+use std::{io::Write, time::Instant};
+
 use tracing::warn;
 
 use super::{Engine, job::Job};
 use crate::{
-    enforce::Walls,
-    model::{Action, Limits, Mode, Rule},
+    config::OnEviction,
+    model::{Action, ClaimState, Entry, Event, Pulse, Rule, Verdict},
     policy,
-    scheduler::Eviction,
+    scheduler::Standing,
+    sensors::{census, clock},
 };
 
+pub const OURSELVES: &str = "slotguard";
+
 impl Engine {
+    /// Adds a full reading to the job's history.
+    pub(super) fn observe(&mut self, job: &mut Job, now: Instant) {
+        let (Some(limits), Some(cgroup), Some(_)) = (&job.limits, &job.cgroup, job.started) else { return };
+        let (sample, rules, census) = (&job.meter.sample, &job.config.rules, &mut job.census);
+        let interval = job.history.census_interval(sample.forks.live.unwrap_or(0), rules, limits);
+        census.latest = census.call.collect().or(census.latest).filter(|_| interval.is_some());
+        if interval.is_some_and(|interval| census.taken_at.is_none_or(|then| now - then >= interval)) {
+            let cgroup = cgroup.clone();
+            census.call.start(move || census::take(&cgroup));
+            census.taken_at = Some(now);
+        }
+        let waits_for_claim = job.record.claims.iter().any(|claim| claim.state != ClaimState::Held);
+        let is_paused = job.standing == Standing::Suspended || waits_for_claim;
+        let memory_high = job.walls.as_ref().and_then(|walls| walls.memory_high);
+        let pulse = Pulse::of(sample, clock::uptime().as_secs_f64(), is_paused, memory_high, census.latest);
+        job.history.observe(&pulse, rules, limits);
+        if let Some(trace) = &mut self.trace
+            && let Err(error) = writeln!(trace, "{}", serde_json::to_string(&pulse).expect("a pulse is plain data"))
+        {
+            warn!("the trace stops here: {error}");
+            self.trace = None;
+        }
+    }
+
     pub(super) fn decide(&mut self, job: &mut Job) {
-        let usable_cpus =
-            job.meter.sample.numa.cpus.as_ref().map_or_else(|| self.topology.cpus().len(), |cpus| cpus.len());
-        let limits = job.limits.insert(policy::limits(&self.config, &job.spec, usable_cpus as u32));
+        let usable = job.meter.sample.numa.cpus.as_ref().map_or(self.floor.cpus.len(), |cpus| cpus.len());
+        let limits = job.limits.insert(policy::limits(&job.config, &job.spec, usable as u32, job.record.pardoned));
         // No verdict rests on a guess about who the job is.
         if job.known_since.is_none() {
             return;
         }
         job.meter.sample.disk.limit_bytes = limits.disk.map(|limit| limit.bytes);
-        let current = policy::judge(&job.meter.sample, limits, self.crowded_out.contains(&job.id));
-        job.record.verdicts = policy::carry_over(&job.record.verdicts, current);
-        for verdict in &job.record.verdicts {
+        // What watch mode would have done yesterday is no reason to do it now.
+        if std::mem::replace(&mut job.record.mode, self.config.mode) != self.config.mode {
+            let by_admin = job.record.by_admin;
+            job.record.verdicts.retain(|verdict| verdict.rule == Rule::Admin && by_admin);
+            job.announced.retain(|(rule, _)| *rule == Rule::Admin && by_admin);
+        }
+        let mut current = job.case(self.crowded_out.contains(&job.id)).as_ref().map(policy::judge).unwrap_or_default();
+        for verdict in current.iter_mut().filter(|verdict| verdict.rule.is_about_progress() && !job.is_condemned()) {
+            self.pass_the_breaker(verdict);
+        }
+        let verdicts = policy::carry_over(&job.record.verdicts, current);
+        if verdicts != job.record.verdicts {
+            job.record.verdicts = verdicts;
+            self.outbox.note_change();
+            self.announce(job, OURSELVES);
+        }
+    }
+
+    pub(super) fn pass_the_breaker(&mut self, verdict: &mut Verdict) {
+        let now = clock::uptime().as_secs();
+        let was_open = self.node.breaker.is_open(now);
+        if !verdict.action.evicts() || self.node.breaker.admits(&self.config.breaker, now) {
+            return;
+        }
+        if !was_open {
+            warn!("the breaker is open: too many jobs made no progress within an hour, so such jobs are only reported");
+        }
+        verdict.action = Action::Report;
+        verdict.reason += " The node's breaker is open, so the job is left to run.";
+    }
+
+    /// For a verdict that no rule gives. It never softens an earlier one.
+    pub(super) fn impose(&mut self, job: &mut Job, verdict: Verdict, actor: &str) {
+        let verdicts = &mut job.record.verdicts;
+        verdicts.retain(|old| old.rule != verdict.rule || old.action > verdict.action);
+        if verdicts.iter().all(|old| old.rule != verdict.rule) {
+            verdicts.push(verdict);
+            verdicts.sort_by_key(|verdict| verdict.rule);
+        }
+        self.outbox.note_change();
+        self.announce(job, actor);
+        self.act(job);
+    }
+
+    fn announce(&mut self, job: &mut Job, actor: &str) {
+        for verdict in job.record.verdicts.clone() {
+            let is_first_of_its_rule = job.announced.iter().all(|(rule, _)| *rule != verdict.rule);
             if !job.announced.insert((verdict.rule, verdict.action)) {
                 continue;
             }
-            *self.actions.entry((verdict.rule, verdict.action)).or_default() += 1;
+            let kind = (verdict.rule, verdict.action, self.config.mode);
+            match self.node.actions.iter_mut().find(|(counted, _)| *counted == kind) {
+                Some((_, count)) => *count += 1,
+                None => self.node.actions.push((kind, 1)),
+            }
+            let identity = &job.spec.identity;
+            let (rule, action, mode) = (verdict.rule.name(), verdict.action.name(), self.config.mode.name());
             warn!(
                 job = job.name(),
-                slot = job.spec.identity.slot,
-                owner = job.spec.identity.owner,
-                rule = verdict.rule.name(),
-                action = verdict.action.name(),
-                mode = self.config.mode.name(),
+                slot = identity.slot,
+                owner = identity.owner,
+                rule,
+                action,
+                mode,
                 "{}",
                 verdict.reason
             );
             if (verdict.rule, verdict.action) == (Rule::ForkBomb, Action::Throttle) {
                 job.record.throttled_tasks = job.meter.sample.forks.live;
             }
+            if verdict.rule == Rule::Hung && is_first_of_its_rule && job.history.is_stuck(&job.config.rules) {
+                self.node.hangs.note_hang(clock::uptime().as_secs());
+            }
+            let entry =
+                Entry { verdict: Some(verdict.clone()), ..self.entry(job, Event::Verdict, actor, String::new()) };
+            self.journal.write(|| entry);
+            if verdict.action.evicts() && verdict.rule != Rule::Gang {
+                self.evict_its_gang(job);
+            }
         }
     }
 
-    pub(super) fn act(&mut self, job: &mut Job) {
-        let (Some(cgroup), Some(limits)) = (job.cgroup.clone(), &job.limits) else { return };
-        let gate = self.gate(job, limits);
-        let gate_stopped_it =
-            gate.armed == 1 && job.meter.sample.shape.is_some_and(|shape| shape.swarm >= limits.swarm);
-        let evicting = job.eviction().is_some();
-        let wanted = Walls {
-            gate,
-            tasks: Some(job.record.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
-            cpuset: job.record.cpuset.clone(),
-            io: match job.is_throttled_for(Rule::DiskLimit) {
-                true => self.config.io.limits().tightest(self.config.io_throttle.limits()),
-                false => self.config.io.limits(),
-            },
-            frozen: self.config.mode == Mode::Enforce && (evicting || gate_stopped_it),
-            killed: evicting
-                && job.known_since.is_some()
-                && self.schedulers[job.scheduler].eviction() == Eviction::Kill,
+    fn evict_its_gang(&mut self, job: &Job) {
+        let config = self.config.clone();
+        let Some(gang) = config.gang(&job.spec.identity).filter(|gang| gang.on_eviction == OnEviction::Evict) else {
+            return;
         };
-
-        // Saved first, so that an agent that dies in between still knows what it froze.
-        let was_frozen = job.record.frozen_at;
-        job.record.frozen_at = wanted.frozen.then(|| was_frozen.unwrap_or_else(ticks_since_boot));
-        if job.record != job.saved {
-            self.records.save(job.id, &job.record);
-            job.saved = job.record.clone();
-        }
-        // The kernel's first gate may have stopped a job that turns out to be larger, or a pilot.
-        let stopped_on_a_guess = self.config.mode == Mode::Enforce
-            && gate != job.walls.gate
-            && job.meter.sample.shape.is_some_and(|shape| shape.swarm >= self.config.rules.fork_bomb.swarm.get());
-        let thaw = !wanted.frozen && !job.walls.frozen && (was_frozen.is_some() || stopped_on_a_guess);
-        self.enforcer.apply(&mut self.probes, &cgroup, &mut job.walls, wanted);
-        if thaw {
-            self.enforcer.release(&cgroup);
+        let may_go = |other: &Job| other.limits.as_ref().is_some_and(|limits| limits.hardest.evicts());
+        let mates = self.jobs.values().filter(|other| config.gang(&other.spec.identity) == Some(gang) && may_go(other));
+        let reason =
+            format!("gang: job {} of the gang {} was evicted, and its jobs go together.", job.name(), gang.name);
+        for id in mates.map(|other| other.id).collect::<Vec<_>>() {
+            self.with_job(id, |engine, other| {
+                engine.impose(
+                    other,
+                    Verdict { rule: Rule::Gang, action: Action::Requeue, reason: reason.clone() },
+                    OURSELVES,
+                );
+            });
         }
     }
 
-    fn gate(&self, job: &Job, limits: &Limits) -> Gate {
-        // A job that ran before the agent may be a pilot, with payloads well under way.
-        let may_stop = job.known_since.is_some() || job.meter.from_birth;
-        match limits.on_fork_bomb {
-            Action::Off => Gate::default(),
-            action => self.enforcer.gate(limits.swarm, action.evicts() && may_stop),
+    pub(super) fn entry(&self, job: &Job, event: Event, actor: &str, detail: String) -> Entry {
+        Entry {
+            time: clock::seconds_since_epoch(),
+            event,
+            mode: self.config.mode,
+            actor: actor.into(),
+            detail,
+            verdict: job.verdict().cloned(),
+            job: job.view(),
+            checks: job.checks(),
         }
     }
-}
 
-fn ticks_since_boot() -> u64 {
-    let since_boot = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
-    let per_second = rustix::param::clock_ticks_per_second();
-    since_boot.tv_sec as u64 * per_second + since_boot.tv_nsec as u64 * per_second / 1_000_000_000
+    pub(super) fn note(&self, job: &Job, event: Event, actor: &str, detail: String) {
+        let entry = self.entry(job, event, actor, detail);
+        self.journal.write(|| entry);
+    }
 }

@@ -1,6 +1,7 @@
 //! Finds jobs' cgroups: from the kernel's events, and by a scan for whatever those missed.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,12 +11,15 @@ use tracing::warn;
 
 use super::{Engine, job::Job};
 use crate::{
-    model::{Action, JobSpec, Probe},
+    enforce::records::Record,
+    model::{JobSpec, Probe},
     policy,
-    sensors::{Cgroup, KernelEvent},
+    sensors::{Cgroup, KernelEvent, Meter, Watch},
 };
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
+/// The probes see the last task go a moment before its cgroup is empty.
+const EMPTY_WITHIN: Duration = Duration::from_millis(20);
 
 impl Engine {
     pub(super) fn discover(&mut self, now: Instant, is_tick: bool) {
@@ -24,6 +28,9 @@ impl Engine {
                 KernelEvent::Registered { job, path } => self.sight(job, &path, true),
                 KernelEvent::Removed { job } | KernelEvent::GateClosed { job } => {
                     self.jobs.entry(job).and_modify(|job| job.due = true);
+                }
+                KernelEvent::Emptied { job } => {
+                    self.jobs.entry(job).and_modify(|job| job.look_again = Some(now + EMPTY_WITHIN));
                 }
             }
         }
@@ -40,21 +47,36 @@ impl Engine {
         }
     }
 
+    /// Takes up the jobs that ended while no agent ran. A scan finds the others.
+    pub(super) fn resume(&mut self) {
+        for id in self.records.jobs() {
+            let path = self.records.load::<Record>(id).cgroup;
+            let cgroup = self.tree.open(&path).ok().filter(|cgroup| cgroup.id == id);
+            if cgroup.is_none_or(|cgroup| cgroup.is_populated() != Some(true)) {
+                self.sight(id, &path, true);
+            }
+        }
+    }
+
     pub(super) fn update_watches(&mut self, now: Instant) {
-        // Until its scheduler says more, a job is taken for the smallest there is.
-        let limits = policy::limits(&self.config, &JobSpec::default(), 1);
-        for watch in self.schedulers.iter().flat_map(|scheduler| scheduler.watches()) {
-            if self.watches.contains(&watch) {
-                continue;
-            }
-            let guarded = watch.only_jobs && limits.on_fork_bomb != Action::Off;
-            let gate =
-                if guarded { self.enforcer.gate(limits.swarm, limits.on_fork_bomb.evicts()) } else { Gate::default() };
-            if let Err(error) = self.probes.watch(&watch, gate) {
-                warn!(prefix = watch.prefix, "the probes cannot follow these jobs: {error:#}");
-            }
-            self.watches.insert(watch);
-            self.next_scan = now;
+        let watches: BTreeSet<Watch> = self.schedulers.iter().flat_map(|scheduler| scheduler.watches()).collect();
+        if watches != self.watches || self.ticks == 0 {
+            (self.watches, self.next_scan) = (watches, now);
+            // Until its scheduler says more, a job is taken for the smallest there is.
+            let first_gate = self.gate(&policy::limits(&self.config, &JobSpec::default(), 1, false), true);
+            self.set_watches(first_gate);
+        }
+    }
+
+    /// With no agent, nobody would widen the gate of a large job.
+    pub(super) fn disarm_watches(&mut self) {
+        self.set_watches(Gate::default());
+    }
+
+    fn set_watches(&mut self, first_gate: Gate) {
+        let with_gate = |watch: &Watch| (watch.clone(), if watch.only_jobs { first_gate } else { Gate::default() });
+        if let Err(error) = self.probes.watch(&self.watches.iter().map(with_gate).collect::<Vec<_>>()) {
+            warn!("some jobs will be found by polling: {error:#}");
         }
     }
 
@@ -69,10 +91,27 @@ impl Engine {
             self.probes.forget(id);
         }
         for id in self.records.jobs().into_iter().filter(|id| !self.jobs.contains_key(id)) {
-            self.records.remove(id);
+            self.drop_record(id);
         }
         self.leftovers.retain(|_, (cgroup, _)| cgroup.is_populated().is_some());
         self.disowned.retain(|_, cgroup| cgroup.is_populated() == Some(true));
+    }
+
+    /// Of a cgroup that the config no longer names, or that is gone.
+    fn drop_record(&mut self, id: u64) {
+        self.enforcer.take_back(&self.tree, id, &self.records.load(id));
+        self.records.remove(id);
+    }
+
+    /// The job that holds this cgroup, even if no event or scan has shown it yet.
+    pub(super) fn job_around(&mut self, cgroup: &str) -> Option<u64> {
+        let levels: BTreeSet<usize> = self.watches.iter().map(|watch| watch.level).collect();
+        levels.into_iter().find_map(|level| {
+            let path = cgroup.split('/').take(level + 1).collect::<Vec<_>>().join("/");
+            let id = self.tree.open(&path).ok()?.id;
+            self.sight(id, &path, false);
+            self.jobs.contains_key(&id).then_some(id)
+        })
     }
 
     fn sight(&mut self, id: u64, path: &str, by_kernel: bool) {
@@ -95,16 +134,39 @@ impl Engine {
                 return;
             }
             if let Err(error) = self.probes.register(id, unused) {
-                warn!(cgroup = path, "the probes cannot follow this job: {error:#}");
+                let most = self.config.probes.max_jobs;
+                warn!(
+                    cgroup = path,
+                    "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}"
+                );
             }
         }
-        let meter = self.leftovers.remove(&id).map(|(_, meter)| meter).unwrap_or_default();
-        self.jobs.insert(id, Job::new(id, path.to_owned(), cgroup, scheduler, meter, self.records.load(id)));
+        let saved: Record = self.records.load(id);
+        let mut meter: Meter = self.leftovers.remove(&id).map(|(_, meter)| meter).unwrap_or_default();
+        meter.inherited = meter.inherited.or(saved.inherited);
+        self.jobs_seen += 1;
+        let job = Job {
+            id,
+            number: self.jobs_seen,
+            path: path.to_owned(),
+            cgroup,
+            scheduler,
+            config: self.config.clone(),
+            started: saved.identity.as_ref().map(|_| Instant::now()),
+            due: true,
+            announced: saved.verdicts.iter().map(|verdict| (verdict.rule, verdict.action)).collect(),
+            record: Record { cgroup: path.to_owned(), inherited: meter.inherited, ..saved.clone() },
+            saved,
+            meter,
+            ..Job::default()
+        };
+        self.jobs.insert(id, Box::new(job));
     }
 
     /// A process belongs to one job only.
     fn overlaps_a_job(&self, id: u64, path: &str) -> bool {
-        let holds = |outer: &str, inner: &str| inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('/'));
+        let holds =
+            |outer: &str, inner: &str| inner.as_bytes().get(outer.len()) == Some(&b'/') && inner.starts_with(outer);
         self.jobs.values().any(|job| job.id != id && (holds(&job.path, path) || holds(path, &job.path)))
     }
 }

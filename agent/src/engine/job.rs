@@ -2,15 +2,23 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
+use slotguard_common::Gate;
+
+use super::place::Seating;
 use crate::{
+    config::Config,
     enforce::{Walls, records::Record},
-    model::{Action, JobSpec, JobState, JobView, Limits, Mode, Rule, Verdict},
-    scheduler::Sighting,
-    sensors::{Cgroup, DiskMeter, Meter},
+    model::{Action, JobSpec, JobState, JobView, Limits, Mode, Rule, Verdict, Waits},
+    policy::{self, Case, History},
+    scheduler::{Sighting, Standing},
+    sensors::{Background, Cgroup, DiskMeter, Meter},
 };
 
+#[derive(Default)]
 pub struct Job {
     pub id: u64,
+    /// In the order found.
+    pub number: usize,
     pub path: String,
     /// `None` if it was removed before the agent could open it.
     pub cgroup: Option<Arc<Cgroup>>,
@@ -18,55 +26,41 @@ pub struct Job {
     pub scheduler: usize,
     /// A guess until `known_since` is set.
     pub spec: JobSpec,
+    /// With its override. Only the tables that an override can hold are read from it.
+    pub config: Arc<Config>,
+    pub standing: Standing,
     pub known_since: Option<Instant>,
     pub started: Option<Instant>,
     pub last_alive: Option<Instant>,
+    pub empty_since: Option<Instant>,
     pub ended: Option<Instant>,
-    /// An event asked for a reading before the next tick.
+    /// It gets a full reading in this pass.
     pub due: bool,
+    pub look_again: Option<Instant>,
     pub meter: Meter,
     pub disk: Option<DiskMeter>,
+    pub history: Box<History>,
+    pub census: Census,
     pub limits: Option<Limits>,
     pub record: Record,
     pub saved: Record,
-    pub walls: Walls,
-    /// Placement has had its one look at this job.
-    pub considered_for_placement: bool,
+    /// `None` until this agent has set them, as is `gate`.
+    pub walls: Option<Walls>,
+    pub gate: Option<Gate>,
+    pub seating: Seating,
+    pub is_overdue: bool,
     /// So that a verdict that comes and goes is logged and counted once.
     pub announced: BTreeSet<(Rule, Action)>,
 }
 
-impl Job {
-    pub fn new(
-        id: u64,
-        path: String,
-        cgroup: Option<Arc<Cgroup>>,
-        scheduler: usize,
-        meter: Meter,
-        record: Record,
-    ) -> Self {
-        Self {
-            id,
-            path,
-            cgroup,
-            scheduler,
-            spec: JobSpec::default(),
-            known_since: None,
-            started: None,
-            last_alive: None,
-            ended: None,
-            due: true,
-            meter,
-            disk: None,
-            limits: None,
-            announced: record.verdicts.iter().map(|verdict| (verdict.rule, verdict.action)).collect(),
-            saved: record.clone(),
-            record,
-            walls: Walls::default(),
-            considered_for_placement: false,
-        }
-    }
+#[derive(Default)]
+pub struct Census {
+    pub call: Background<Waits>,
+    pub latest: Option<Waits>,
+    pub taken_at: Option<Instant>,
+}
 
+impl Job {
     pub fn sighting(&self) -> Sighting<'_> {
         Sighting {
             path: &self.path,
@@ -77,13 +71,48 @@ impl Job {
         }
     }
 
-    /// The hardest of its verdicts.
-    pub fn verdict(&self) -> Option<&Verdict> {
-        self.record.verdicts.iter().rev().max_by_key(|verdict| verdict.action)
+    /// It cannot wait for its turn.
+    pub fn needs_watching(&self) -> bool {
+        self.started.is_none() || self.empty_since.is_some() || self.eviction().is_some()
     }
 
-    pub fn eviction(&self) -> Option<Action> {
-        self.verdict().map(|verdict| verdict.action).filter(|action| action.evicts())
+    /// An earlier agent knew it, and what that one decided stands until the scheduler confirms who it is.
+    pub fn awaits_confirmation(&self) -> bool {
+        self.known_since.is_none() && self.record.identity.is_some()
+    }
+
+    pub fn case(&self, crowded_out: bool) -> Option<Case<'_>> {
+        let (sample, rules) = (&self.meter.sample, &self.config.rules);
+        Some(Case { sample, history: &self.history, limits: self.limits.as_ref()?, rules, crowded_out })
+    }
+
+    pub fn checks(&self) -> Vec<crate::model::Check> {
+        self.case(false).as_ref().map(policy::checks).unwrap_or_default()
+    }
+
+    /// The one that is being carried out, or else the hardest.
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.eviction().or_else(|| self.record.verdicts.iter().rev().max_by_key(|verdict| verdict.action))
+    }
+
+    /// It is being evicted, or would be in enforce mode.
+    pub fn is_condemned(&self) -> bool {
+        self.record.verdicts.iter().any(|verdict| verdict.action.evicts())
+    }
+
+    fn evictions(&self) -> impl DoubleEndedIterator<Item = &Verdict> {
+        let record = &self.record;
+        let is_in_force =
+            |verdict: &&Verdict| record.mode == Mode::Enforce || (verdict.rule == Rule::Admin && record.by_admin);
+        record.verdicts.iter().filter(|verdict| verdict.action.evicts()).filter(is_in_force)
+    }
+
+    pub fn eviction(&self) -> Option<&Verdict> {
+        self.evictions().rev().max_by_key(|verdict| verdict.action)
+    }
+
+    pub fn is_evicted_at_once(&self) -> bool {
+        self.evictions().any(|verdict| verdict.rule.is_urgent() || self.record.at_once)
     }
 
     pub fn is_throttled_for(&self, rule: Rule) -> bool {
@@ -95,22 +124,32 @@ impl Job {
         self.spec.identity.id.as_deref().unwrap_or(&self.path)
     }
 
-    pub fn view(&self, mode: Mode) -> JobView {
+    pub fn view(&self) -> JobView {
+        let record = &self.record;
         JobView {
             identity: self.spec.identity.clone(),
-            state: match (self.ended, self.walls.frozen) {
+            state: match (self.ended, record.frozen_at) {
                 (Some(_), _) => JobState::Ended,
-                (None, true) => JobState::Frozen,
-                (None, false) => JobState::Running,
+                (None, Some(_)) => JobState::Frozen,
+                (None, None) => JobState::Running,
             },
             cgroup: Some(self.path.clone()),
             pilot: self.spec.pilot,
             adopted: !self.meter.from_birth,
-            placed: self.walls.cpuset.is_some(),
+            placed: record.cpuset.is_some(),
+            own_cpus: record.cpuset.as_ref().map(|cpuset| cpuset.cpus.clone()),
+            borrowed_cpus: self.seating.borrowed.clone(),
+            gang: self.seating.gang.clone(),
             request: self.known_since.map(|_| self.spec.request.clone()).unwrap_or_default(),
             sample: self.meter.sample.clone(),
             verdict: self.verdict().cloned(),
-            eviction: self.eviction().filter(|_| mode == Mode::Enforce),
+            verdicts: record.verdicts.clone(),
+            eviction: self.eviction().map(|verdict| verdict.action),
+            eviction_at_once: self.is_evicted_at_once(),
+            eviction_overdue: self.is_overdue,
+            retiring: self.standing == Standing::Retiring,
+            pardoned: record.pardoned,
+            claims: record.claims.clone(),
         }
     }
 }

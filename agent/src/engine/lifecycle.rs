@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use tracing::info;
 
-use super::{Engine, job::Job};
+use super::{Engine, decide::OURSELVES, job::Job};
 use crate::{
-    enforce::{Walls, records::Record},
-    scheduler::{Identification, Standing},
-    sensors::DiskMeter,
+    enforce::records::Record,
+    model::{Entry, Event, JobSpec},
+    scheduler::{Eviction, Identification, Standing},
+    sensors::{DiskMeter, clock},
 };
 
 /// A systemd unit is empty for a moment between its commands.
@@ -17,44 +18,60 @@ const EMPTY_FOR: Duration = Duration::from_millis(1500);
 const IDENTIFY_WITHIN: Duration = Duration::from_secs(60);
 
 impl Engine {
+    pub(super) fn follow(&mut self, id: u64, now: Instant) {
+        let Some(mut job) = self.jobs.remove(&id) else { return };
+        let is_measured = job.due || job.started.is_none();
+        if is_measured {
+            self.measure(&mut job, now);
+            self.check_standing(&mut job);
+        }
+        if job.ended.is_some() || job.standing == Standing::Replaced {
+            return self.end(*job, now);
+        }
+        let was_known = job.known_since.is_some();
+        if !self.identify(&mut job, now) {
+            info!(cgroup = job.path, "not a job: its scheduler does not list it");
+            self.let_go(&job);
+            return self.disowned.extend(job.cgroup.map(|cgroup| (id, cgroup)));
+        }
+        if is_measured {
+            self.observe(&mut job, now);
+        }
+        if is_measured || was_known != job.known_since.is_some() {
+            self.review(&mut job);
+        }
+        self.jobs.insert(id, job);
+    }
+
     pub(super) fn measure(&mut self, job: &mut Job, now: Instant) {
-        job.due = false;
+        (job.due, job.look_again) = (false, job.look_again.filter(|&at| at > now));
         let populated = job.cgroup.as_ref().and_then(|cgroup| cgroup.is_populated());
-        job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), now);
+        job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), true, now);
+        if job.started.is_none() && (populated == Some(true) || job.meter.first_pid.is_some()) {
+            job.started = Some(now);
+            self.outbox.note_change();
+        }
         if populated == Some(true) {
-            job.last_alive = Some(now);
+            (job.last_alive, job.empty_since) = (Some(now), None);
+        } else if job.started.is_some() {
+            job.empty_since.get_or_insert(now);
         }
-        if populated == Some(true) || job.meter.first_pid.is_some() {
-            job.started.get_or_insert(now);
-        }
-        let emptied = job
-            .last_alive
-            .or(job.started)
-            .is_some_and(|alive| now > alive && (job.eviction().is_some() || now - alive >= EMPTY_FOR));
-        if populated.is_none() || emptied {
+        // A scheduler's slot may get its next job at once.
+        let is_final = job.last_alive.is_some()
+            && (job.eviction().is_some() || self.schedulers[job.scheduler].eviction() == Eviction::ByScheduler);
+        if populated.is_none() || job.empty_since.is_some_and(|since| is_final || now - since >= EMPTY_FOR) {
             job.ended = Some(now);
         }
     }
 
-    /// Gives the job back if it goes on running.
-    pub(super) fn follow(&mut self, mut job: Job, now: Instant) -> Option<Job> {
-        let standing = job.known_since.map(|since| self.schedulers[job.scheduler].standing(&job.spec.identity, since));
-        if let (Some(Standing::Gone | Standing::Replaced), Some(cgroup), Some(frozen_at)) =
-            (standing, &job.cgroup, job.record.frozen_at)
+    fn check_standing(&mut self, job: &mut Job) {
+        let Some(since) = job.known_since else { return };
+        job.standing = self.schedulers[job.scheduler].standing(&job.spec.identity, since);
+        if let (Standing::Gone | Standing::Replaced, Some(cgroup), Some(frozen_at)) =
+            (job.standing, &job.cgroup, job.record.frozen_at)
         {
             self.enforcer.sweep(cgroup, frozen_at);
         }
-        if job.ended.is_some() || standing == Some(Standing::Replaced) {
-            self.end(job, now);
-            return None;
-        }
-        if !self.identify(&mut job, now) {
-            info!(cgroup = job.path, "not a job: its scheduler does not list it");
-            self.let_go(&mut job);
-            self.disowned.extend(job.cgroup.map(|cgroup| (job.id, cgroup)));
-            return None;
-        }
-        Some(job)
     }
 
     /// False if the cgroup is no job after all.
@@ -62,52 +79,76 @@ impl Engine {
         if job.known_since.is_some() {
             return true;
         }
-        match self.schedulers[job.scheduler].identify(&job.sighting()) {
-            Identification::NotAJob => return false,
-            Identification::Pending(guess) => job.spec = guess,
-            Identification::Known(mut spec) => {
-                spec.pilot |= self.config.pilots.include(&spec.identity);
-                if job.record.identity.as_ref().is_some_and(|recorded| !recorded.is_same_run(&spec.identity)) {
-                    job.record = Record { frozen_at: job.record.frozen_at, ..Record::default() };
-                    job.announced.clear();
-                }
-                job.record.identity = Some(spec.identity.clone());
-                (job.spec, job.known_since) = (spec, Some(now));
-                let place = job.spec.scratch.clone().zip(job.cgroup.clone());
-                job.disk = place.map(|(scratch, cgroup)| DiskMeter::open(scratch, cgroup));
-                let identity = &job.spec.identity;
-                info!(job = job.name(), slot = identity.slot, owner = identity.owner, cgroup = job.path, "job found");
+        let answer = match (self.schedulers[job.scheduler].identify(&job.sighting()), &job.record.identity) {
+            (Identification::Pending(_), Some(identity)) if job.ended.is_some() => {
+                Identification::Known(JobSpec { identity: identity.clone(), ..JobSpec::default() })
             }
+            (answer, _) => answer,
+        };
+        match answer {
+            Identification::NotAJob => return false,
+            Identification::Pending(guess) if job.spec.identity.id.is_none() => job.spec = guess,
+            Identification::Pending(_) => {}
+            Identification::Known(spec) => self.recognise(job, spec, now),
         }
         true
+    }
+
+    fn recognise(&mut self, job: &mut Job, mut spec: JobSpec, now: Instant) {
+        spec.pilot |= self.config.pilots.include(&spec.identity);
+        let record = &mut job.record;
+        if record.identity.as_ref().is_some_and(|recorded| !recorded.is_same_run(&spec.identity)) {
+            let Record { cgroup, frozen_at, marks, .. } = std::mem::take(record);
+            *record = Record { cgroup, frozen_at, marks, ..Record::default() };
+            job.announced.clear();
+        }
+        // It was placed on a guess, which knew nothing of these.
+        if record.identity.is_none() && (spec.wish.is_some() || !spec.gpus.is_empty()) {
+            record.cpuset = None;
+        }
+        record.identity = Some(spec.identity.clone());
+        record.first_seen.get_or_insert_with(clock::seconds_since_epoch);
+        if spec.scratch != job.spec.scratch {
+            job.disk =
+                spec.scratch.clone().zip(job.cgroup.clone()).map(|(scratch, cgroup)| DiskMeter::open(scratch, cgroup));
+        }
+        (job.config, job.spec, job.known_since) = (self.config.for_job(&spec.identity), spec, Some(now));
+        self.floor.has_changed = true;
+        self.outbox.note_change();
+        let identity = &job.spec.identity;
+        info!(job = job.name(), slot = identity.slot, owner = identity.owner, cgroup = job.path, "job found");
     }
 
     fn end(&mut self, mut job: Job, now: Instant) {
         job.ended = Some(now);
         job.meter.close();
-        job.disk = None;
-        self.let_go(&mut job);
-        if let Some(cgroup) = job.cgroup.take() {
+        (job.disk, job.seating, job.is_overdue) = (None, Default::default(), false);
+        job.record.claims.clear();
+        self.let_go(&job);
+        if let Some(cgroup) = job.cgroup.take().filter(|cgroup| cgroup.is_populated().is_some()) {
+            // The slot's next job may be in it already.
+            self.next_scan =
+                self.next_scan.min(now + Duration::from_secs((cgroup.is_populated() != Some(true)).into()));
             self.leftovers.insert(job.id, (cgroup, job.meter.successor()));
         }
         if job.started.is_some() {
             if job.known_since.is_some() {
-                self.sum_up(&mut job);
+                self.sum_up(&job);
             }
             self.ended.push(job);
         }
     }
 
     /// Leaves nothing of ours behind, for the cgroup may pass to another job.
-    fn let_go(&mut self, job: &mut Job) {
-        if let Some(cgroup) = job.cgroup.as_ref().filter(|cgroup| cgroup.is_populated().is_some()) {
-            self.enforcer.apply(&mut self.probes, cgroup, &mut job.walls.clone(), Walls::default());
-        }
+    fn let_go(&mut self, job: &Job) {
+        self.enforcer.take_back(&self.tree, job.id, &job.record);
         self.probes.forget(job.id);
         self.records.remove(job.id);
+        self.floor.has_changed = true;
+        self.outbox.note_change();
     }
 
-    fn sum_up(&mut self, job: &mut Job) {
+    pub(super) fn sum_up(&mut self, job: &Job) {
         let sample = &job.meter.sample;
         info!(
             job = job.name(),
@@ -120,24 +161,41 @@ impl Engine {
             verdict = job.verdict().map(|verdict| verdict.rule.name()),
             "job ended"
         );
+        if job.verdict().is_none() {
+            self.node.hangs.note_completion();
+        }
+        if let Some(verdict) = job.eviction() {
+            let detail =
+                format!("it ended under slotguard's eviction ({}, {})", verdict.rule.name(), verdict.action.name());
+            return self.note(job, Event::Ended, OURSELVES, detail);
+        }
+        let entry = self.entry(job, Event::Ended, "job", "slotguard did not end it".into());
+        let inquiry = self.schedulers[job.scheduler].cause_of_end(&job.spec.identity);
+        self.journal.write(move || match inquiry() {
+            Some((actor, cause)) => {
+                Entry { actor: actor.into(), detail: format!("{}: {cause}", entry.detail), ..entry }
+            }
+            None => entry,
+        });
     }
 
     /// Names the jobs that ended unknown, and drops those that have had their last scrape.
     pub(super) fn retire(&mut self, now: Instant) {
-        for mut job in std::mem::take(&mut self.ended) {
+        let mut ended = std::mem::take(&mut self.ended);
+        ended.retain_mut(|job| {
             let ended = job.ended.unwrap_or(now);
             if job.known_since.is_none() {
-                let is_job = self.identify(&mut job, now);
+                let is_job = self.identify(job, now);
                 if job.known_since.is_some() || !is_job || now - ended > IDENTIFY_WITHIN {
-                    self.sum_up(&mut job);
-                    if job.known_since.is_none() {
-                        continue;
-                    }
+                    self.sum_up(job);
+                    return job.known_since.is_some();
                 }
             }
-            if job.known_since.is_none_or(|known| now - known.max(ended) <= self.config.scrape_interval) {
-                self.ended.push(job);
-            }
+            job.known_since.is_none_or(|known| now - known.max(ended) <= self.config.scrape_interval)
+        });
+        if ended.capacity() > 4 * ended.len() {
+            ended.shrink_to_fit();
         }
+        self.ended = ended;
     }
 }

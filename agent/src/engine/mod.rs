@@ -1,73 +1,102 @@
 //! The loop that owns all state, and takes each job from discovery to publication.
 
+mod act;
+mod bind;
+mod claims;
 mod decide;
 mod discover;
 mod job;
+mod lend;
 mod lifecycle;
+mod orders;
 mod place;
 mod publish;
 mod scratch;
 pub mod single;
+mod visitors;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::File,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use tokio::sync::{Notify, watch};
-use tracing::warn;
+use tokio::sync::{Notify, mpsc, watch};
+use tracing::{info, warn};
 
-use self::job::Job;
-pub use self::publish::Visitors;
+pub use self::orders::Desk;
+use self::{
+    claims::Counting,
+    job::Job,
+    orders::{Letter, Wrapping},
+    place::Floor,
+    publish::Outbox,
+    visitors::Visitors,
+};
 use crate::{
-    config::Config,
-    enforce::{Enforcer, records::Records},
-    model::{Action, IdSet, Probe, Rule, Snapshot, Space, Topology},
+    config::{Config, STATE_DIR},
+    enforce::{
+        Enforcer,
+        journal::Journal,
+        records::{self, NodeRecord, Records},
+    },
+    model::{Probe, Snapshot, Space},
     scheduler::Scheduler,
-    sensors::{self, Cgroup, CgroupTree, Meter, Probes, Watch},
+    sensors::{Cgroup, CgroupTree, Meter, Probes, Watch},
 };
 
 const TICK: Duration = Duration::from_secs(1);
+/// A cgroup's files cost far more to read than the probes' counters, so on a full node the jobs take turns.
+const FULL_READINGS_PER_TICK: usize = 16;
+const MOST_TICKS_BETWEEN_TURNS: usize = 16;
 
 pub struct Engine {
-    config: Config,
+    config: Arc<Config>,
     tree: CgroupTree,
-    topology: Topology,
+    floor: Floor,
     probes: Probes,
     enforcer: Enforcer,
     records: Records,
+    journal: Journal,
+    node: NodeRecord,
+    saved_node: NodeRecord,
     schedulers: Vec<Box<dyn Scheduler>>,
     watches: BTreeSet<Watch>,
     /// Running jobs by cgroup id.
-    jobs: BTreeMap<u64, Job>,
+    jobs: BTreeMap<u64, Box<Job>>,
     /// Kept for one last scrape.
     ended: Vec<Job>,
     /// Cgroups that outlived their job, with a meter that starts from where that job stopped.
     leftovers: BTreeMap<u64, (Arc<Cgroup>, Meter)>,
     /// Cgroups that a scheduler has said are not jobs.
     disowned: BTreeMap<u64, Arc<Cgroup>>,
-    actions: BTreeMap<(Rule, Action), u64>,
+    jobs_seen: usize,
     events_lost: BTreeMap<&'static str, u64>,
     file_events_lost: u64,
     /// The latest reading of each file system that holds a scratch directory.
     scratch_volumes: BTreeMap<u32, Space>,
     /// Jobs that must make room on theirs.
     crowded_out: BTreeSet<u64>,
-    /// When to collect the disk readings that are under way.
-    next_look: Option<Instant>,
+    ticks: usize,
     next_tick: Instant,
     next_scan: Instant,
+    /// The next pass, which is the next tick at the latest.
+    next_pass: Instant,
     wake: Arc<Notify>,
-    snapshots: watch::Sender<Arc<Snapshot>>,
-    pub visitors: Visitors,
-    /// CPUs that another engine's jobs hold.
-    pub taken_elsewhere: IdSet,
+    desk: Desk,
+    letters: mpsc::Receiver<Letter>,
+    wrapping: Vec<Wrapping>,
+    counting: Counting,
+    visitors: Visitors,
+    outbox: Outbox,
+    /// Gets each pulse, as a line of JSON.
+    trace: Option<File>,
 }
 
 impl Engine {
-    /// A scheduler notifies `wake` when it has news.
+    /// A scheduler notifies `wake` when it has news. An engine that keeps records leaves its probes for the next.
     pub fn new(
         config: Config,
         schedulers: Vec<Box<dyn Scheduler>>,
@@ -75,61 +104,76 @@ impl Engine {
         records: Records,
         wake: Arc<Notify>,
     ) -> Result<Self> {
-        let probes = Probes::load(wanted_probes, &config.probes.disable);
+        let tree = CgroupTree::find()?;
+        let probes = Probes::load(wanted_probes, &config.probes, records.0.is_some());
         for status in &probes.statuses {
             if let Some(cause) = &status.failure {
                 warn!(probe = status.probe.name(), "{}: {cause}", status.probe.loss());
             }
         }
-        let topology = sensors::topology::of_this_machine().unwrap_or_else(|error| {
-            warn!("jobs get no cpuset: {error:#}");
-            Topology::default()
-        });
-        let now = Instant::now();
+        let (now, node): (_, NodeRecord) = (Instant::now(), records.load(records::NODE));
+        let (desk, letters) = Desk::open();
         let mut engine = Self {
-            enforcer: Enforcer::new(config.mode),
-            config,
-            tree: CgroupTree::find()?,
-            topology,
+            journal: Journal::start(STATE_DIR.into(), config.journal.max_size),
+            config: Arc::new(config),
+            tree,
+            floor: Floor::read(),
             probes,
+            enforcer: Enforcer::start(),
             records,
+            saved_node: node.clone(),
+            node,
             schedulers,
             watches: BTreeSet::new(),
             jobs: BTreeMap::new(),
             ended: Vec::new(),
             leftovers: BTreeMap::new(),
             disowned: BTreeMap::new(),
-            actions: BTreeMap::new(),
+            jobs_seen: 0,
             events_lost: BTreeMap::new(),
             file_events_lost: 0,
             scratch_volumes: BTreeMap::new(),
             crowded_out: BTreeSet::new(),
-            next_look: None,
+            ticks: 0,
             next_tick: now,
             next_scan: now,
+            next_pass: now,
             wake,
-            snapshots: watch::Sender::default(),
+            desk,
+            letters,
+            wrapping: Vec::new(),
+            counting: Counting::default(),
             visitors: Visitors::default(),
-            taken_elsewhere: IdSet::default(),
+            outbox: Outbox::default(),
+            trace: None,
         };
         engine.update_watches(now);
+        engine.resume();
         Ok(engine)
     }
 
     pub fn snapshots(&self) -> watch::Receiver<Arc<Snapshot>> {
-        self.snapshots.subscribe()
+        self.outbox.snapshots.subscribe()
     }
 
-    /// Waits for a tick or an event, and makes one pass. Safe to cancel.
+    pub fn desk(&self) -> Desk {
+        self.desk.clone()
+    }
+
+    /// Waits for a tick, an event or an order, and makes one pass. Safe to cancel.
     pub async fn step(&mut self) {
-        let due = self.next_look.map_or(self.next_tick, |look| look.min(self.next_tick));
         tokio::select! {
-            () = tokio::time::sleep_until(due.into()) => {}
+            () = tokio::time::sleep_until(self.next_pass.into()) => {}
             () = self.probes.activity() => {}
             () = self.wake.notified() => {}
+            Some(letter) = self.letters.recv() => {
+                if !self.obey(letter) && Instant::now() < self.next_pass {
+                    return;
+                }
+            }
         }
         self.pass(Instant::now());
-        // A stream of events must not keep scrapes waiting.
+        // A stream of events must not keep the schedulers' tasks waiting.
         tokio::task::yield_now().await;
     }
 
@@ -139,37 +183,93 @@ impl Engine {
         (self.next_tick, self.next_scan) = (now, now);
         self.pass(now);
         self.enforcer.settled().await;
+        self.probes.detach_other_builds();
+    }
+
+    pub fn reconfigure(&mut self, config: Config) {
+        let old = std::mem::replace(&mut self.config, Arc::new(config));
+        self.schedulers.iter_mut().for_each(|scheduler| scheduler.reconfigure(&self.config));
+        self.watches.clear();
+        self.disowned.clear();
+        for job in self.jobs.values_mut() {
+            (job.config, job.due) = (self.config.for_job(&job.spec.identity), true);
+            if (&old.patterns, &old.pilots) != (&self.config.patterns, &self.config.pilots) {
+                job.known_since = None;
+            }
+        }
+        (self.floor.has_changed, self.next_tick) = (true, Instant::now());
+        self.pass(self.next_tick);
+    }
+
+    /// Walls stay, for the next agent or for `slotguard release`.
+    pub async fn stop(mut self) {
+        self.lend_nothing();
+        self.disarm_watches();
+        let _ = tokio::time::timeout(Duration::from_secs(10), self.enforcer.settled()).await;
+        self.journal.flushed().await;
+        if !self.jobs.is_empty() {
+            info!("the running jobs keep their limits and probes; `slotguard release` lifts them");
+        } else if let Err(error) = crate::sensors::detach_probes() {
+            warn!("{error:#}");
+        }
     }
 
     fn pass(&mut self, now: Instant) {
         let is_tick = now >= self.next_tick;
         if is_tick {
-            self.next_tick = now + TICK;
+            (self.next_tick, self.ticks) = (now + TICK, self.ticks + 1);
         }
+        self.next_pass = self.next_tick;
         self.discover(now, is_tick);
 
         let mut fresh = self.follow_scratch(now, is_tick);
         fresh.extend(&self.crowded_out);
-
-        let due = |job: &&Job| is_tick || job.due || job.known_since.is_none();
-        let due: Vec<u64> = self.jobs.values().filter(due).map(|job| job.id).collect();
-        for id in fresh.into_iter().filter(|id| due.binary_search(id).is_err()) {
-            let Some(mut job) = self.jobs.remove(&id) else { continue };
-            self.decide(&mut job);
-            self.act(&mut job);
-            self.jobs.insert(id, job);
+        self.outbox.is_stale |= is_tick || !fresh.is_empty();
+        for id in fresh {
+            self.with_job(id, Self::review);
         }
-        for id in due {
-            let Some(mut job) = self.jobs.remove(&id) else { continue };
-            self.measure(&mut job, now);
-            if let Some(mut job) = self.follow(job, now) {
-                self.decide(&mut job);
-                self.act(&mut job);
-                self.jobs.insert(id, job);
+
+        let turns = self.jobs.len().div_ceil(FULL_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_TURNS);
+        let mut due = Vec::new();
+        for job in self.jobs.values_mut() {
+            let has_turn = is_tick && (job.needs_watching() || (self.ticks + job.number).is_multiple_of(turns));
+            job.due |= has_turn || job.look_again.is_some_and(|at| at <= now);
+            if job.due || job.known_since.is_none() {
+                due.push(job.id);
+            } else if is_tick {
+                job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), false, now);
             }
         }
-        self.place();
+        due.into_iter().for_each(|id| self.follow(id, now));
+        if let Some(look) = self.jobs.values().filter_map(|job| job.look_again).min() {
+            self.wake_at(look);
+        }
+
+        self.place(now, is_tick);
+        self.let_wrapped_jobs_start();
+        self.follow_claims(now, is_tick);
         self.retire(now);
-        self.publish(now);
+        if self.node != self.saved_node {
+            self.records.save(records::NODE, &self.node);
+            self.saved_node = self.node.clone();
+        }
+        self.publish_if_due(now, is_tick);
+    }
+
+    fn wake_at(&mut self, time: Instant) {
+        self.next_pass = self.next_pass.min(time);
+    }
+
+    /// While `work` runs, the job is not among `self.jobs`.
+    fn with_job<T>(&mut self, id: u64, work: impl FnOnce(&mut Self, &mut Job) -> T) -> Option<T> {
+        let mut job = self.jobs.remove(&id)?;
+        let outcome = work(self, &mut job);
+        self.jobs.insert(id, job);
+        Some(outcome)
+    }
+
+    fn review(&mut self, job: &mut Job) {
+        self.decide(job);
+        self.act(job);
     }
 }

@@ -1,59 +1,130 @@
 //! Builds the snapshot that scrapes and the control socket answer from.
 
 use std::{
-    collections::{BTreeMap, HashSet},
-    sync::{Arc, Mutex},
+    collections::HashSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use tokio::sync::watch;
+
 use super::Engine;
-use crate::model::{JobState, JobView, Snapshot};
+use crate::{
+    model::{DomainView, IdSet, JobState, JobView, Mode, NodeReadings, NodeView, Probe, Snapshot},
+    sensors::{Background, clock, node},
+};
 
 /// A job is listed without a name only if its scheduler is slower than this.
 const NAMELESS_AFTER: Duration = Duration::from_secs(10);
-const VISITOR_SILENT_FOR: Duration = Duration::from_secs(5);
+/// A burst of events makes one snapshot, not one each.
+const AT_MOST_EVERY: Duration = Duration::from_millis(200);
+const TICKS_BETWEEN_NODE_READINGS: usize = 3;
 
-/// The jobs of `slotguard run`, which guard themselves and report here to be listed.
-#[derive(Clone, Default)]
-pub struct Visitors(Arc<Mutex<BTreeMap<Option<String>, (Instant, JobView)>>>);
+#[derive(Default)]
+pub struct Outbox {
+    pub snapshots: watch::Sender<Arc<Snapshot>>,
+    pub is_stale: bool,
+    changes: u64,
+    published_at: Option<Instant>,
+    readings: NodeReadings,
+    /// The size and the free bytes of the scheduler's scratch volume.
+    space: Background<Option<(u64, u64)>>,
+}
 
-impl Visitors {
-    pub fn report(&self, job: JobView) {
-        self.0.lock().expect("no holder panics").insert(job.identity.global_id.clone(), (Instant::now(), job));
-    }
-
-    fn current(&self, now: Instant, keep_ended: Duration) -> Vec<JobView> {
-        let mut visitors = self.0.lock().expect("no holder panics");
-        visitors.retain(|_, (heard, job)| {
-            now - *heard <= if job.state == JobState::Ended { keep_ended } else { VISITOR_SILENT_FOR }
-        });
-        visitors.values().map(|(_, job)| job.clone()).collect()
+impl Outbox {
+    /// For what the relay should hear of at once.
+    pub fn note_change(&mut self) {
+        (self.is_stale, self.changes) = (true, self.changes + 1);
     }
 }
 
 impl Engine {
-    pub(super) fn publish(&self, now: Instant) {
-        let mode = self.config.mode;
-        let running = self.jobs.values().filter(|job| {
+    pub(super) fn publish_if_due(&mut self, now: Instant, is_tick: bool) {
+        if is_tick {
+            self.read_node();
+        }
+        match self.outbox.published_at.map(|then| then + AT_MOST_EVERY) {
+            _ if !self.outbox.is_stale => {}
+            Some(earliest) if now < earliest && !is_tick => self.wake_at(earliest),
+            _ => self.publish(now),
+        }
+    }
+
+    fn read_node(&mut self) {
+        let outbox = &mut self.outbox;
+        let mut space = outbox.readings.scratch_size_bytes.zip(outbox.readings.scratch_free_bytes);
+        space = outbox.space.collect().unwrap_or(space);
+        if self.ticks % TICKS_BETWEEN_NODE_READINGS == 1 {
+            outbox.readings = node::read();
+            if let Some(directory) = self.schedulers.iter().find_map(|scheduler| scheduler.scratch_root()) {
+                outbox.space.start(move || node::space(&directory));
+            }
+        }
+        (outbox.readings.scratch_size_bytes, outbox.readings.scratch_free_bytes) = space.unzip();
+    }
+
+    pub(super) fn publish(&mut self, now: Instant) {
+        (self.outbox.is_stale, self.outbox.published_at) = (false, Some(now));
+        self.visitors.expire(now, self.config.scrape_interval);
+        let running = self.jobs.values().map(|job| &**job).filter(|job| {
             job.started.is_some_and(|started| job.known_since.is_some() || now - started > NAMELESS_AFTER)
         });
         let ended = self.ended.iter().rev().filter(|job| job.known_since.is_some());
-        let mut jobs: Vec<JobView> = running.chain(ended).map(|job| job.view(mode)).collect();
-        jobs.extend(self.visitors.current(now, self.config.scrape_interval));
-        jobs.extend(self.unguarded());
-
         // A job that runs again on the same slot takes over the series of its earlier run.
         let mut seen = HashSet::new();
-        jobs.retain(|job| {
-            job.identity.id.is_none() || seen.insert((job.identity.id.clone(), job.identity.slot.clone()))
-        });
-        self.snapshots.send_replace(Arc::new(Snapshot {
-            mode,
+        let mut jobs: Vec<JobView> = running
+            .chain(ended)
+            .filter(|job| {
+                job.spec.identity.id.is_none() || seen.insert((&job.spec.identity.id, &job.spec.identity.slot))
+            })
+            .map(|job| job.view())
+            .collect();
+        let others = self.visitors.all().cloned().chain(self.unguarded());
+        jobs.extend(others.filter(|job| !seen.contains(&(&job.identity.id, &job.identity.slot))));
+
+        self.outbox.snapshots.send_replace(Arc::new(Snapshot {
+            node: self.node_view(&jobs),
             jobs,
             probes: self.probes.statuses.clone(),
             events_lost: self.events_lost.clone(),
-            actions: self.actions.clone(),
+            actions: self.node.actions.iter().copied().collect(),
         }));
+    }
+
+    fn node_view(&self, jobs: &[JobView]) -> NodeView {
+        let now = clock::uptime().as_secs();
+        let running = || jobs.iter().filter(|job| job.state != JobState::Ended);
+        let taken: IdSet = running().filter_map(|job| job.own_cpus.as_ref()).chain([&self.floor.set_aside]).collect();
+        // Where some job has no CPUs of its own, nobody knows which are free.
+        let is_all_placed = self.is_placing() && running().all(|job| job.placed);
+        let domains = self.floor.topology.domains.iter().map(|domain| DomainView {
+            mems: domain.mems.clone(),
+            cpus: domain.cpus.clone(),
+            free_cpus: is_all_placed.then(|| domain.cpus.without(&taken).len()),
+        });
+        let unused =
+            |job: &JobView| job.request.disk_bytes.unwrap_or(0).saturating_sub(job.sample.disk.bytes.unwrap_or(0));
+        let is_failed = |status: &crate::model::ProbeStatus| {
+            status.failure.is_some() && !self.config.probes.disable.contains(&status.probe)
+        };
+        let unprobed = self.jobs.values().filter(|job| !job.meter.is_probed && job.started.is_some());
+        NodeView {
+            mode: self.config.mode,
+            domains: domains.collect(),
+            readings: NodeReadings { restart_pending: node::is_restart_pending(), ..self.outbox.readings.clone() },
+            unreserved_scratch_bytes: self
+                .outbox
+                .readings
+                .scratch_free_bytes
+                .map(|free| running().map(unused).fold(free, u64::saturating_sub)),
+            healthy: !self.probes.statuses.iter().any(is_failed) && !running().any(|job| job.eviction_overdue),
+            breaker_open: self.node.breaker.is_open(now),
+            closed: self.config.mode == Mode::Enforce && self.node.hangs.close_the_node(&self.config.gate, now),
+            unprobed_jobs: if self.probes.is_up(Probe::Jobs) { unprobed.count() as u64 } else { 0 },
+            moves: self.node.moves,
+            changes: self.outbox.changes,
+            journal_errors: self.journal.errors(),
+        }
     }
 
     /// Jobs that a scheduler runs with no cgroup for us to guard.
@@ -61,11 +132,11 @@ impl Engine {
         if self.jobs.values().any(|job| job.known_since.is_none() && job.started.is_some()) {
             return Vec::new();
         }
-        let guarded: HashSet<_> =
-            self.jobs.values().chain(&self.ended).map(|job| &job.spec.identity.global_id).collect();
-        let roster = self.schedulers.iter().flat_map(|scheduler| scheduler.roster());
+        let all = self.jobs.values().map(|job| &**job).chain(&self.ended);
+        let guarded = std::cell::LazyCell::new(|| all.map(|job| &job.spec.identity.global_id).collect::<HashSet<_>>());
+        let roster =
+            self.schedulers.iter().flat_map(|scheduler| scheduler.roster(&|job| !guarded.contains(&job.global_id)));
         roster
-            .filter(|job| !guarded.contains(&job.identity.global_id))
             .map(|job| JobView {
                 identity: job.identity,
                 request: job.request,

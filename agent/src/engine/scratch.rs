@@ -32,11 +32,13 @@ impl Engine {
         if is_tick {
             self.start_rounds(now, false);
         }
-        if !fresh.is_empty() {
+        if !fresh.is_empty() || (is_tick && !self.scratch_volumes.is_empty()) {
             self.make_room(now);
         }
         let is_busy = self.jobs.values().filter_map(|job| job.disk.as_ref()).any(DiskMeter::is_busy);
-        self.next_look = is_busy.then(|| now + if is_tick { FIRST_LOOK } else { LATER_LOOKS });
+        if is_busy {
+            self.wake_at(now + if is_tick { FIRST_LOOK } else { LATER_LOOKS });
+        }
         fresh
     }
 
@@ -101,8 +103,12 @@ impl Engine {
             };
             self.scratch_volumes.extend(reading.space.map(|space| (space.device, space)));
             let disk = &mut job.meter.sample.disk;
-            *disk = Disk { limit_bytes: disk.limit_bytes, ..reading };
-            fresh.push(job.id);
+            let peak_bytes = reading.peak_bytes.max(job.record.peak_disk_bytes);
+            let reading = Disk { limit_bytes: disk.limit_bytes, peak_bytes, ..reading };
+            job.record.peak_disk_bytes = peak_bytes;
+            if std::mem::replace(disk, reading) != *disk {
+                fresh.push(job.id);
+            }
         }
         fresh
     }
@@ -110,11 +116,11 @@ impl Engine {
     /// Marks, on each nearly full volume, the job that must go.
     fn make_room(&mut self, now: Instant) {
         let was_just_evicted =
-            |job: &&Job| job.eviction().is_some() && job.ended.is_some_and(|ended| now - ended < CLEANED_UP_WITHIN);
+            |job: &&Job| job.is_condemned() && job.ended.is_some_and(|ended| now - ended < CLEANED_UP_WITHIN);
         let mut tenants = BTreeMap::<u32, Vec<Tenant>>::new();
-        for job in self.jobs.values().chain(self.ended.iter().filter(was_just_evicted)) {
+        for job in self.jobs.values().map(|job| &**job).chain(self.ended.iter().filter(was_just_evicted)) {
             let (disk, limit) = (&job.meter.sample.disk, job.limits.as_ref().and_then(|limits| limits.disk));
-            let tenant = Tenant { job: job.id, disk, limit, is_leaving: job.eviction().is_some() };
+            let tenant = Tenant { job: job.id, disk, limit, is_leaving: job.is_condemned() };
             if let Some(space) = disk.space {
                 tenants.entry(space.device).or_default().push(tenant);
             }

@@ -17,12 +17,12 @@ use tokio::{
     sync::watch,
 };
 
-use super::Engine;
+use super::{Desk, Engine};
 use crate::{
     config::{Config, RUNTIME_DIR},
     enforce::{self, launch::OwnCgroup, records::Records},
     export::control,
-    model::{Identity, JobSpec, JobState, JobView, Snapshot, Source},
+    model::{Answer, Identity, JobSpec, JobState, JobView, Order, Snapshot, Source},
     scheduler::{Local, RUN_PARENT},
 };
 
@@ -40,6 +40,7 @@ pub async fn run(
     mut job: JobSpec,
     user: Option<User>,
     command: &[OsString],
+    trace: Option<File>,
 ) -> Result<(Outcome, JobView)> {
     let id = format!("run-{}", std::process::id());
     let path = format!("{RUN_PARENT}/{id}");
@@ -61,15 +62,15 @@ pub async fn run(
     process::set_child_subreaper(Some(process::getpid()))?;
     let own = OwnCgroup::create(&engine.tree, &path, memory_limit)?;
 
-    let others = control::call(&control::Request::Jobs).await.unwrap_or_default();
-    let holders =
-        others.iter().filter(|job| job.placed && job.state != JobState::Ended && job.identity.source != Source::Run);
-    engine.taken_elsewhere = holders.filter_map(|job| job.sample.numa.cpus.as_ref()).collect();
+    engine.trace = trace;
+    let others = control::jobs().await.unwrap_or_default();
+    let holders = others.iter().filter(|job| job.state != JobState::Ended && job.identity.source != Source::Run);
+    engine.floor.taken_elsewhere = holders.filter_map(|job| job.own_cpus.as_ref()).collect();
     let placing = one_run_at_a_time()?;
     engine.settle().await;
     drop(placing);
 
-    let reporter = tokio::spawn(report_to_agent(engine.snapshots()));
+    let reporter = tokio::spawn(report_to_agent(engine.snapshots(), engine.desk()));
     let outcome = match own.spawn(command, user.as_ref())? {
         Ok(child) => Outcome::Exited(signals.wait_for(child, &mut engine).await),
         Err(error) => Outcome::NotStarted(error),
@@ -85,19 +86,20 @@ pub async fn run(
     reap(None);
     engine.read_scratch_a_last_time().await;
     let job = engine.finish(own.cgroup.id).context("the job's cgroup was removed under it")?;
-    let _ = control::call(&control::Request::Report { job: Box::new(job.clone()) }).await;
+    engine.journal.flushed().await;
+    let _ = control::call::<Answer>(&control::Request::Report { job: Box::new(job.clone()), checks: Vec::new() }).await;
     Ok((outcome, job))
 }
 
 impl Engine {
     fn finish(&mut self, id: u64) -> Option<JobView> {
-        let mut job = self.jobs.remove(&id).or_else(|| self.ended.pop())?;
-        if job.ended.is_none() {
-            self.measure(&mut job, Instant::now());
-            self.decide(&mut job);
-        }
+        let Some(mut job) = self.jobs.remove(&id) else { return self.ended.pop().map(|job| job.view()) };
+        self.measure(&mut job, Instant::now());
+        self.decide(&mut job);
         job.meter.close();
-        Some(JobView { state: JobState::Ended, ..job.view(self.config.mode) })
+        job.ended = Some(Instant::now());
+        self.sum_up(&job);
+        Some(job.view())
     }
 }
 
@@ -109,12 +111,17 @@ fn one_run_at_a_time() -> Result<File> {
     Ok(lock)
 }
 
-async fn report_to_agent(mut snapshots: watch::Receiver<Arc<Snapshot>>) {
+async fn report_to_agent(mut snapshots: watch::Receiver<Arc<Snapshot>>, desk: Desk) {
     while snapshots.changed().await.is_ok() {
-        let job = snapshots.borrow_and_update().jobs.first().cloned();
-        if let Some(job) = job {
-            // There need be no agent.
-            let _ = control::call(&control::Request::Report { job: Box::new(job) }).await;
+        let Some(job) = snapshots.borrow_and_update().jobs.first().cloned() else { continue };
+        let Ok(Answer::Checks(checks)) = desk.ask(Order::Checks { job: job.identity.clone() }).await else { continue };
+        // There need be no agent.
+        if let Ok(Answer::Orders(orders)) =
+            control::call(&control::Request::Report { job: Box::new(job), checks }).await
+        {
+            for order in orders {
+                let _ = desk.ask(order).await;
+            }
         }
     }
 }

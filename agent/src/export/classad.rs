@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::printable;
-use crate::model::{JobState, JobView, Source};
+use crate::model::{ClaimState, JobState, JobView, NodeView, Source};
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
 /// Between two batches of readings. Each record makes the startd rebuild its ads.
@@ -40,6 +40,9 @@ pub struct Publisher {
     audience: Audience,
     sent: BTreeMap<String, (Instant, Attributes)>,
     next_batch: Option<Instant>,
+    node: Option<(Instant, Attributes)>,
+    /// Something was sent that matchmaking depends on.
+    pub is_urgent: bool,
 }
 
 impl Publisher {
@@ -70,6 +73,7 @@ impl Publisher {
                 // The startd does not count the metrics in the first record of a tag.
                 let copies = if old.is_none() && self.audience == Audience::JobAd { 2 } else { 1 };
                 records += &self.record(&slot, &new).repeat(copies);
+                self.is_urgent |= old.and_then(|(_, old)| old.get(CLAIMS)) != new.get(CLAIMS);
                 self.sent.insert(slot, (now, new));
             }
         }
@@ -79,34 +83,52 @@ impl Publisher {
         records
     }
 
-    fn record(&self, slot: &str, new: &Attributes) -> String {
-        let mut lines = BTreeMap::<&str, String>::new();
-        match self.audience {
-            Audience::Slot => {
-                let earlier = self.sent.get(slot).into_iter().flat_map(|(_, old)| old.keys().map(String::as_str));
-                lines.extend(SLOT_ATTRIBUTES.into_iter().chain(earlier).map(|name| (name, "undefined".into())));
-            }
-            Audience::JobAd => lines.extend([(RECENT_SCRATCH, "undefined".into())]),
+    /// One record for every slot. With no `node`, the agent is down.
+    pub fn update_node(&mut self, node: Option<&NodeView>, restart_pending: bool, now: Instant) -> String {
+        let new = of_node(node, restart_pending);
+        let has_new_facts = self.node.as_ref().is_none_or(|(_, old)| facts_differ(old, &new));
+        let has_new_readings =
+            |(sent_at, old): &(Instant, _)| now - *sent_at >= BATCH_EVERY && readings_differ(old, &new);
+        if self.audience == Audience::JobAd || !(has_new_facts || self.node.as_ref().is_some_and(has_new_readings)) {
+            return String::new();
         }
-        lines.extend(new.iter().map(|(name, value)| match value {
-            Value::Fact(literal) => (&**name, literal.clone()),
-            Value::Reading { number, .. } => (&**name, number.to_string()),
-        }));
-        let body: String = lines.iter().map(|(name, literal)| format!("{name} = {literal}\n")).collect();
+        self.is_urgent |= has_new_facts;
+        let record = format!("{}- node\n", body(NODE_ATTRIBUTES, &new));
+        self.node = Some((now, new));
+        record
+    }
+
+    fn record(&self, slot: &str, new: &Attributes) -> String {
+        let earlier = self.sent.get(slot).into_iter().flat_map(|(_, old)| old.keys().map(String::as_str));
+        let body = match self.audience {
+            Audience::Slot => body(SLOT_ATTRIBUTES.into_iter().chain(earlier), new),
+            Audience::JobAd => body([RECENT_SCRATCH], new),
+        };
         let tag = slot.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
         format!("SlotMergeConstraint = TARGET.Name =?= {}\n{body}- {tag}\n", quoted(slot))
     }
 }
 
+/// Those of `names` that have no value are undefined.
+fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) -> String {
+    let mut lines: BTreeMap<&str, String> = names.into_iter().map(|name| (name, "undefined".into())).collect();
+    lines.extend(values.iter().map(|(name, value)| match value {
+        Value::Fact(literal) => (&**name, literal.clone()),
+        Value::Reading { number, .. } => (&**name, number.to_string()),
+    }));
+    lines.iter().map(|(name, literal)| format!("{name} = {literal}\n")).collect()
+}
+
 /// A record that changes no slot, and makes the startd update the collector.
 pub const PUSH: &str = "SlotMergeConstraint = false\n- push update:true\n";
 
-const SLOT_ATTRIBUTES: [&str; 11] = [
+const SLOT_ATTRIBUTES: [&str; 12] = [
     "SlotguardJob",
     "SlotguardJobStart",
     "SlotguardVerdict",
     "SlotguardReason",
     "SlotguardEviction",
+    "SlotguardAtOnce",
     "SlotguardDiskUsage",
     "SlotguardForks",
     "SlotguardTasks",
@@ -115,6 +137,40 @@ const SLOT_ATTRIBUTES: [&str; 11] = [
     "SlotguardNumaLocality",
 ];
 const RECENT_SCRATCH: &str = "RecentSlotguardScratchUsage";
+
+const NODE_ATTRIBUTES: [&str; 8] = [
+    "SlotguardHealthy",
+    "SlotguardRestartPending",
+    "SlotguardClosed",
+    "SlotguardNumaFreeCpus",
+    "SlotguardScratchFree",
+    "SlotguardCpuPressure",
+    "SlotguardMemoryPressure",
+    "SlotguardIoPressure",
+];
+/// The negotiator counts this too, and the job's own `ConcurrencyLimits` stay as they are.
+const CLAIMS: &str = "PreemptingConcurrencyLimits";
+
+fn of_node(node: Option<&NodeView>, restart_pending: bool) -> Attributes {
+    let pressure = node.map(|node| node.readings.pressure).unwrap_or_default();
+    let [cpu, memory, io] = pressure.map(|share| share.map(|share| reading(share, 0.0, 0.1)));
+    let free_cpus = node.and_then(|node| node.domains.iter().filter_map(|domain| domain.free_cpus).max());
+    let values = [
+        Some(flag(node.is_some_and(|node| node.healthy))),
+        Some(flag(restart_pending)),
+        node.map(|node| flag(node.closed)),
+        free_cpus.map(|cpus| reading(cpus as f64, 0.0, 1.0)),
+        node.and_then(|node| node.unreserved_scratch_bytes).map(|bytes| reading((bytes >> 10) as f64, 0.02, 102_400.0)),
+        cpu,
+        memory,
+        io,
+    ];
+    named(NODE_ATTRIBUTES, values).collect()
+}
+
+fn flag(value: bool) -> Value {
+    Value::Fact(value.to_string())
+}
 
 fn of_slot(job: &JobView) -> Attributes {
     let (sample, verdict) = (&job.sample, job.verdict.as_ref());
@@ -126,6 +182,7 @@ fn of_slot(job: &JobView) -> Attributes {
         verdict.map(|verdict| text(verdict.rule.name())),
         verdict.map(|verdict| text(&verdict.reason)),
         job.eviction.map(|action| text(action.name())),
+        job.eviction.map(|_| flag(job.eviction_at_once)),
         sample.disk.bytes.map(kibibytes),
         count(sample.forks.processes, 1.0),
         count(sample.forks.live, 1.0),
@@ -137,7 +194,10 @@ fn of_slot(job: &JobView) -> Attributes {
         .growth
         .iter()
         .map(|(volume, &bytes)| (format!("{GROWTH_PREFIX}{volume}"), reading(bytes as f64, 0.01, MEBIBYTE)));
-    named(SLOT_ATTRIBUTES, values).chain(growth).collect()
+    let claims: Vec<&str> =
+        job.claims.iter().filter(|claim| claim.state != ClaimState::Waiting).map(|claim| &*claim.name).collect();
+    let claims = named([CLAIMS], [(!claims.is_empty()).then(|| text(&claims.join(",")))]);
+    named(SLOT_ATTRIBUTES, values).chain(growth).chain(claims).collect()
 }
 
 fn of_job_ad(job: &JobView) -> Attributes {
@@ -230,7 +290,7 @@ mod tests {
     #[test]
     fn the_manual_lists_every_attribute() {
         let manual = include_str!("../../../docs/htcondor.md");
-        for name in SLOT_ATTRIBUTES.into_iter().chain([RECENT_SCRATCH]) {
+        for name in SLOT_ATTRIBUTES.into_iter().chain(NODE_ATTRIBUTES).chain([RECENT_SCRATCH, CLAIMS]) {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
         }
     }

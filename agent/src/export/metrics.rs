@@ -7,17 +7,25 @@ use prometheus::{
     proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
 
-use crate::model::{Action, JobState, JobView, Rule, Snapshot};
+use crate::model::{Action, JobState, JobView, NodeView, Rule, Snapshot};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
 /// Names less their prefix. Those that end in `_total` are counters.
 const HELP: &[(&str, &str)] = &[
     ("actions_total", "Verdicts given."),
+    ("agent_cpu_seconds_total", "CPU time that the agent has used."),
+    ("agent_memory_bytes", "The agent's resident memory."),
     ("agent_info", "The agent's version and mode."),
+    ("breaker_open", "1 while evictions for lack of progress are only reported."),
     ("events_lost_total", "Events and map entries that a probe had to drop."),
     ("job_block_io_bytes_total", "Bytes that reached block devices."),
     ("job_cpu_seconds_total", "CPU time used."),
+    ("job_cpus", "CPUs that the job requested, and that it borrows."),
+    ("job_disk_request_bytes", "The disk space that the job was given."),
+    ("job_eviction_overdue", "1 while the job is still here long after its eviction began."),
+    ("job_memory_request_bytes", "The memory that the job was given."),
+    ("job_numa_cpus", "The job's own CPUs on each NUMA node."),
     ("job_disk_drift_bytes_total", "Bytes by which the slow check had to correct the job's disk usage."),
     ("job_disk_files", "Files in scratch, each inode once."),
     ("job_disk_limit_bytes", "The disk usage past which the job gets a verdict."),
@@ -38,6 +46,14 @@ const HELP: &[(&str, &str)] = &[
     ("job_tasks_peak", "The most tasks at once."),
     ("job_verdict", "1 while the job has this verdict."),
     ("job_volume_growth_bytes", "Net bytes that the job has added to a shared volume."),
+    ("jobs_unprobed", "Jobs beyond probes.max_jobs, which have limits but no probes."),
+    ("journal_errors_total", "Entries that could not be written to the journal."),
+    ("moves_total", "Jobs moved to other CPUs."),
+    ("node_closed", "1 while the START gate is closed."),
+    ("node_free_cpus", "CPUs that no job owns, on each NUMA node."),
+    ("node_pressure_ratio", "The share of the last minute in which some task waited for the resource."),
+    ("node_restart_pending", "1 while only short jobs may start."),
+    ("node_scratch_bytes", "The scratch volume's size, its free space, and what of that no job has requested."),
     ("probe_up", "1 if the probe is attached."),
 ];
 
@@ -66,7 +82,29 @@ impl Families {
         self.0.entry(name).or_default().push(metric);
     }
 
-    fn add_job(&mut self, job: &JobView) {
+    fn add_node(&mut self, node: &NodeView) {
+        let (readings, count) = (&node.readings, |count: Option<u64>| count.map(|count| count as f64));
+        self.add("agent_cpu_seconds_total", &[], readings.agent_cpu_seconds);
+        self.add("agent_memory_bytes", &[], count(readings.agent_memory_bytes));
+        self.add("breaker_open", &[], Some(node.breaker_open.into()));
+        self.add("jobs_unprobed", &[], Some(node.unprobed_jobs as f64));
+        self.add("journal_errors_total", &[], Some(node.journal_errors as f64));
+        self.add("moves_total", &[], Some(node.moves as f64));
+        self.add("node_closed", &[], Some(node.closed.into()));
+        self.add("node_restart_pending", &[], Some(readings.restart_pending.into()));
+        for domain in &node.domains {
+            self.add("node_free_cpus", &[("node", &domain.name())], domain.free_cpus.map(|cpus| cpus as f64));
+        }
+        for (resource, share) in ["cpu", "memory", "io"].into_iter().zip(readings.pressure) {
+            self.add("node_pressure_ratio", &[("resource", resource)], share);
+        }
+        let scratch = [readings.scratch_size_bytes, readings.scratch_free_bytes, node.unreserved_scratch_bytes];
+        for (kind, bytes) in ["size", "free", "unreserved"].into_iter().zip(scratch) {
+            self.add("node_scratch_bytes", &[("kind", kind)], count(bytes));
+        }
+    }
+
+    fn add_job(&mut self, job: &JobView, node: &NodeView) {
         let (identity, sample) = (&job.identity, &job.sample);
         let (Some(id), Some(slot)) = (identity.id.as_deref(), identity.slot.as_deref()) else { return };
         let mut add =
@@ -75,7 +113,26 @@ impl Families {
 
         let [global_id, owner, group] =
             [&identity.global_id, &identity.owner, &identity.group].map(|text| text.as_deref().unwrap_or(""));
-        add("job_info", &[("global_id", global_id), ("owner", owner), ("group", group)], Some(1.0));
+        let started = identity.started_at.map(|start| start.to_string()).unwrap_or_default();
+        add(
+            "job_info",
+            &[("global_id", global_id), ("owner", owner), ("group", group), ("started", &started)],
+            Some(1.0),
+        );
+        add("job_cpus", &[("kind", "requested")], job.request.cpus.map(f64::from));
+        add("job_cpus", &[("kind", "borrowed")], job.own_cpus.as_ref().map(|_| job.borrowed_cpus.len() as f64));
+        for (domain, own) in
+            node.domains.iter().zip(job.own_cpus.iter().cycle()).filter(|_| job.state != JobState::Ended)
+        {
+            add(
+                "job_numa_cpus",
+                &[("node", &domain.name())],
+                Some(own.intersection(&domain.cpus).count() as f64).filter(|&cpus| cpus > 0.0),
+            );
+        }
+        add("job_disk_request_bytes", &[], count(job.request.disk_bytes));
+        add("job_memory_request_bytes", &[], count(job.request.memory_bytes));
+        add("job_eviction_overdue", &[], job.eviction.map(|_| job.eviction_overdue.into()));
         add("job_guarded", &[], Some((job.state != JobState::Unguarded).into()));
         add("job_forks_total", &[("kind", "process")], count(sample.forks.processes));
         add("job_forks_total", &[("kind", "thread")], count(sample.forks.threads));
@@ -115,7 +172,7 @@ impl Families {
         {
             add("job_pressure_stalled_seconds_total", &[("resource", resource)], seconds);
         }
-        if let Some(verdict) = &job.verdict {
+        for verdict in &job.verdicts {
             add("job_verdict", &[("rule", verdict.rule.name())], Some(1.0));
         }
     }
@@ -123,7 +180,8 @@ impl Families {
 
 pub fn text(snapshot: &Snapshot) -> String {
     let mut families = Families::default();
-    let mode = snapshot.mode.name();
+    let mode = snapshot.node.mode.name();
+    families.add_node(&snapshot.node);
     families.add("agent_info", &[("version", env!("CARGO_PKG_VERSION")), ("mode", mode)], Some(1.0));
     for status in &snapshot.probes {
         families.add("probe_up", &[("probe", status.probe.name())], Some(status.failure.is_none().into()));
@@ -132,15 +190,16 @@ pub fn text(snapshot: &Snapshot) -> String {
         families.add("events_lost_total", &[("probe", probe)], Some(lost as f64));
     }
     // Zeros too, or `increase()` would miss the first verdict.
-    for (rule, action) in Rule::ALL.into_iter().flat_map(|rule| Action::TAKEN.map(|action| (rule, action))) {
-        let count = snapshot.actions.get(&(rule, action)).copied().unwrap_or(0);
+    let kinds =
+        Rule::ALL.into_iter().flat_map(|rule| Action::TAKEN.map(|action| ((rule, action, snapshot.node.mode), 0)));
+    for ((rule, action, mode), count) in kinds.chain(snapshot.actions.clone()).collect::<BTreeMap<_, _>>() {
         families.add(
             "actions_total",
-            &[("rule", rule.name()), ("action", action.name()), ("mode", mode)],
+            &[("rule", rule.name()), ("action", action.name()), ("mode", mode.name())],
             Some(count as f64),
         );
     }
-    snapshot.jobs.iter().for_each(|job| families.add_job(job));
+    snapshot.jobs.iter().for_each(|job| families.add_job(job, &snapshot.node));
 
     let family = |&(name, help): &(&str, &str)| {
         let mut family = MetricFamily::default();

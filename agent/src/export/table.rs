@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
 use super::printable;
-use crate::model::JobView;
+use crate::model::{JobView, NodeView};
 
 const HEADER: [&str; 13] = [
     "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
@@ -30,6 +30,30 @@ pub fn text(jobs: &[JobView]) -> String {
         Some(format!("\n{}\n", printable(&format!("{id} ({action}) {}", verdict.reason))))
     };
     format!("{}\n{}", table.trim_fmt(), jobs.iter().filter_map(reason).collect::<String>())
+}
+
+pub fn plain<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// What an admin should know of the node before reading about its jobs.
+pub fn notices(node: &NodeView) -> Vec<&'static str> {
+    let notices = [
+        (node.readings.restart_pending, "A restart is pending: only short jobs may start."),
+        (node.closed, "The node is closed, because job after job has hung."),
+        (node.breaker_open, "The breaker is open: jobs that make no progress are only reported."),
+        (!node.healthy, "A probe is down or an eviction is overdue: run `slotguard doctor`."),
+    ];
+    notices.into_iter().filter_map(|(holds, notice)| holds.then_some(notice)).collect()
+}
+
+pub fn totals(job: &JobView) -> String {
+    let [_, _, _, _, forks, _, peak, read, written, ..] = row(job);
+    let disk = job.sample.disk.peak_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());
+    format!("forks {forks}, peak tasks {peak}, read {read}, written {written}, peak disk {disk}")
 }
 
 fn row(job: &JobView) -> [String; 13] {

@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, IdSet};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     /// Decide and record, but change nothing
@@ -29,6 +29,19 @@ pub struct Limits {
     pub swarm: u32,
     pub on_fork_bomb: Action,
     pub disk: Option<DiskLimit>,
+    /// No rule may do more than this to the job.
+    pub hardest: Action,
+    /// It is of a kind whose work the probes cannot see.
+    pub may_look_hung: bool,
+}
+
+/// The default leaves the job as its scheduler set it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CpuLimits {
+    pub weight: Option<u64>,
+    pub idle: bool,
+    /// In CPUs.
+    pub cap: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

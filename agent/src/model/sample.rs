@@ -6,21 +6,41 @@ use super::IdSet;
 
 /// One reading of a job. `None` is unknown, never zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Sample {
     pub forks: Forks,
     pub io: Io,
     pub block: Block,
-    #[serde(default)]
     pub disk: Disk,
     /// Net bytes added to each shared volume, by the name that the config gives it.
-    #[serde(default)]
     pub growth: BTreeMap<String, i64>,
     pub numa: Numa,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
     pub pressure: Pressure,
     #[serde(skip)]
+    pub signs: Signs,
+    #[serde(skip)]
     pub shape: Option<Shape>,
+}
+
+/// Readings that only rules and placement use.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signs {
+    pub system_cpu_seconds: Option<f64>,
+    /// Processes that ended by a signal or with a code other than 0.
+    pub failed_exits: Option<u64>,
+    /// Changes whenever the job has used a socket.
+    pub socket_mark: Option<u64>,
+    pub has_set_affinity: bool,
+    /// By anyone.
+    pub is_frozen: bool,
+    /// Seconds in which no task could run for lack of memory.
+    pub thrashed_seconds: Option<f64>,
+    /// Memory that is not page cache.
+    pub unreclaimable_bytes: Option<u64>,
+    pub memory_max: Option<u64>,
+    pub anonymous_by_node: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,20 +2,21 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Identity, Mode, Request, Rule, Sample, Verdict};
+use super::{Action, Claim, IdSet, Identity, Mode, NodeView, Request, Rule, Sample, Verdict};
 
 /// Everything that the agent publishes, at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
-    pub mode: Mode,
+    pub node: NodeView,
     pub jobs: Vec<JobView>,
     pub probes: Vec<ProbeStatus>,
     pub events_lost: BTreeMap<&'static str, u64>,
-    pub actions: BTreeMap<(Rule, Action), u64>,
+    pub actions: BTreeMap<(Rule, Action, Mode), u64>,
 }
 
 /// The job object of `status --json` and `run --report`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct JobView {
     #[serde(flatten)]
     pub identity: Identity,
@@ -26,12 +27,24 @@ pub struct JobView {
     pub adopted: bool,
     /// It has CPUs of its own.
     pub placed: bool,
+    pub own_cpus: Option<IdSet>,
+    pub borrowed_cpus: IdSet,
+    pub gang: Option<String>,
     pub request: Request,
     #[serde(flatten)]
     pub sample: Sample,
+    /// The hardest of `verdicts`.
     pub verdict: Option<Verdict>,
-    /// How the job is being ended. Always null in watch mode.
+    pub verdicts: Vec<Verdict>,
+    /// How the job is being ended. In watch mode, only by an admin.
     pub eviction: Option<Action>,
+    /// With no retirement time and no soft kill.
+    pub eviction_at_once: bool,
+    pub eviction_overdue: bool,
+    /// Its scheduler has begun to end it.
+    pub retiring: bool,
+    pub pardoned: bool,
+    pub claims: Vec<Claim>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,11 +81,13 @@ pub enum Probe {
     Mmap,
     Growth,
     Numa,
+    Sockets,
+    Affinity,
 }
 
 impl Probe {
     /// Each comes after the one that it needs.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Jobs,
         Self::Forks,
         Self::ForkGate,
@@ -83,6 +98,8 @@ impl Probe {
         Self::Mmap,
         Self::Growth,
         Self::Numa,
+        Self::Sockets,
+        Self::Affinity,
     ];
 
     pub fn name(self) -> &'static str {
@@ -97,6 +114,8 @@ impl Probe {
             Self::Mmap => "mmap",
             Self::Growth => "growth",
             Self::Numa => "numa",
+            Self::Sockets => "sockets",
+            Self::Affinity => "affinity",
         }
     }
 
@@ -113,6 +132,8 @@ impl Probe {
             Self::Mmap => "space taken through mmap shows only after the slow check",
             Self::Growth => "growth on shared volumes is null",
             Self::Numa => "NUMA locality is null",
+            Self::Sockets => "no job is found hung or spinning",
+            Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
         }
     }
 }

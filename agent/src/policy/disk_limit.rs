@@ -2,7 +2,8 @@
 
 use bytesize::ByteSize;
 
-use crate::model::{Disk, DiskLimit, Limits, Rule, Sample, Space, Verdict};
+use super::{Case, UNKNOWN};
+use crate::model::{Action, Check, Disk, DiskLimit, Limits, Rule, Sample, Space, Verdict};
 
 /// `crowded_out` says that this job must make room on its volume.
 pub fn judge(sample: &Sample, limits: &Limits, crowded_out: bool) -> Option<Verdict> {
@@ -19,6 +20,15 @@ pub fn judge(sample: &Sample, limits: &Limits, crowded_out: bool) -> Option<Verd
          Request more disk, or delete files as the job goes; deleted files count while they are open."
     );
     Some(Verdict { rule: Rule::DiskLimit, action, reason })
+}
+
+pub fn check(case: &Case) -> Check {
+    Check {
+        rule: Rule::DiskLimit,
+        action: case.limits.disk.map_or(Action::Off, |limit| limit.action),
+        reading: case.sample.disk.bytes.map_or(UNKNOWN.into(), |bytes| format!("{} in scratch", ByteSize(bytes))),
+        threshold: case.limits.disk.map_or("none".into(), |limit| ByteSize(limit.bytes).to_string()),
+    }
 }
 
 /// How far a job that has passed its limit is over its request.
@@ -53,10 +63,7 @@ pub fn crowded_out(space: Space, nearly_full: f64, tenants: &[Tenant]) -> Option
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        config::Config,
-        model::{Action, JobSpec},
-    };
+    use crate::{config::Config, model::JobSpec};
 
     const UNSTATED: DiskLimit =
         DiskLimit { requested_bytes: 10, bytes: 20, action: Action::Report, action_when_crowded: Action::Hold };
@@ -68,7 +75,7 @@ mod tests {
     #[test]
     fn the_first_byte_past_the_limit_gives_the_verdict() {
         let limits =
-            Limits { disk: Some(UNSTATED), ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1) };
+            Limits { disk: Some(UNSTATED), ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1, false) };
         let action =
             |disk, crowded_out| Some(judge(&Sample { disk, ..Sample::default() }, &limits, crowded_out)?.action);
         assert_eq!(action(holding(20), true), None);

@@ -1,6 +1,7 @@
 //! `fork_bomb`: a process tree that multiplies, generation after generation.
 
-use crate::model::{Limits, Rule, Sample, Verdict};
+use super::{Case, UNKNOWN};
+use crate::model::{Check, Limits, Rule, Sample, Verdict};
 
 /// Under a tiny cap, a few nested subshells would otherwise pass for a bomb.
 const SMALLEST_BROOD: u64 = 8;
@@ -26,6 +27,15 @@ pub fn judge(sample: &Sample, limits: &Limits) -> Option<Verdict> {
     Some(Verdict { rule: Rule::ForkBomb, action: limits.on_fork_bomb, reason: format!("fork_bomb: {seen}. {ADVICE}.") })
 }
 
+pub fn check(case: &Case) -> Check {
+    Check {
+        rule: Rule::ForkBomb,
+        action: case.limits.on_fork_bomb,
+        reading: case.sample.shape.map_or(UNKNOWN.into(), |shape| format!("{} multiplying copies", shape.swarm)),
+        threshold: case.limits.swarm.to_string(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -36,7 +46,7 @@ mod tests {
 
     fn reason(peak: u64, shape: Option<Shape>) -> Option<String> {
         let sample = Sample { forks: Forks { peak: Some(peak), ..Forks::default() }, shape, ..Sample::default() };
-        let limits = Limits { swarm: 100, ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1) };
+        let limits = Limits { swarm: 100, ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1, false) };
         judge(&sample, &limits).map(|verdict| verdict.reason)
     }
 

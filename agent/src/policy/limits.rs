@@ -2,17 +2,21 @@
 
 use crate::{
     config::Config,
-    model::{Action, DiskLimit, JobSpec, Limits, Source},
+    model::{Action, CpuLimits, DiskLimit, JobSpec, Limits, Rule, Source},
 };
 
 /// The kernel refuses a larger `pids.max`.
 const MAX_TASKS: u64 = 4 << 20;
 
 /// `usable_cpus` stands in for the request of a job that made none.
-pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32) -> Limits {
+pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32, is_pardoned: bool) -> Limits {
     let cpus = job.request.cpus.unwrap_or(usable_cpus).max(1);
     let scaled = |first: u32, each: u32| (u64::from(first) + u64::from(each) * u64::from(cpus - 1)).min(MAX_TASKS);
-    let hardest = if job.pilot && !config.pilots.evict { Action::Report } else { Action::Hold };
+    let hardest = match job.pilot && !config.pilots.evict {
+        _ if is_pardoned => Action::Off,
+        true => Action::Report,
+        false => Action::Hold,
+    };
     let bomb = &config.rules.fork_bomb;
     Limits {
         cpus,
@@ -20,7 +24,28 @@ pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32) -> Limits {
         swarm: scaled(bomb.swarm.get(), bomb.swarm_per_extra_cpu) as u32,
         on_fork_bomb: bomb.action.min(hardest),
         disk: disk_limit(config, job, hardest),
+        hardest,
+        may_look_hung: config.rules.hung.exempt.iter().any(|&kind| job.is(kind)),
     }
+}
+
+pub fn cpu_limits(config: &Config, limits: &Limits, is_throttled_for: impl Fn(Rule) -> bool) -> CpuLimits {
+    let requested = f64::from(limits.cpus);
+    CpuLimits {
+        weight: config.cpu.weight.filter(|_| !config.cpu.idle).map(|each| (each * u64::from(limits.cpus)).min(10_000)),
+        idle: config.cpu.idle,
+        cap: match is_throttled_for(Rule::Hung) || is_throttled_for(Rule::Spinning) {
+            true => Some(0.5),
+            false => (config.cpu.cap || is_throttled_for(Rule::CpuOveruse)).then_some(requested),
+        },
+    }
+}
+
+/// `fixed` is what the config gives the job's slot.
+pub fn memory_high(config: &Config, job: &JobSpec, fixed: Option<u64>, memory_max: Option<u64>) -> Option<u64> {
+    let below_max = memory_max.map(|max| (max as f64 * config.memory.high) as u64);
+    let own = below_max.or(job.request.memory_bytes).filter(|_| config.memory.limit);
+    own.into_iter().chain(fixed).min()
 }
 
 fn disk_limit(config: &Config, job: &JobSpec, hardest: Action) -> Option<DiskLimit> {
@@ -50,7 +75,7 @@ mod tests {
 
     #[test]
     fn thresholds_grow_with_cpus() {
-        let of = |cpus| limits(&Config::default(), &job(cpus), 3);
+        let of = |cpus| limits(&Config::default(), &job(cpus), 3, false);
         assert_eq!([Some(1), Some(8), None].map(|cpus| of(cpus).tasks), [4096, 7680, 5120]);
         assert!(of(Some(8)).swarm > of(Some(1)).swarm);
         assert_eq!(of(Some(u32::MAX)).tasks, MAX_TASKS);
@@ -61,7 +86,7 @@ mod tests {
         let of = |bytes, disk_stated, source| {
             let mut job = job(None);
             (job.request.disk_bytes, job.request.disk_stated, job.identity.source) = (Some(bytes), disk_stated, source);
-            let limit = limits(&Config::default(), &job, 1).disk.unwrap();
+            let limit = limits(&Config::default(), &job, 1, false).disk.unwrap();
             (limit.bytes >> 20, limit.action, limit.action_when_crowded)
         };
         assert_eq!(of(50 << 20, false, Source::Htcondor), (150, Action::Report, Action::Hold));
@@ -72,9 +97,9 @@ mod tests {
     #[test]
     fn a_pilot_is_capped_and_only_reported() {
         let pilot = JobSpec { pilot: true, ..job(Some(1)) };
-        let by_default = limits(&Config::default(), &pilot, 1);
+        let by_default = limits(&Config::default(), &pilot, 1, false);
         assert_eq!((by_default.tasks, by_default.on_fork_bomb), (4096, Action::Report));
         let strict = Config::parse("pilots.evict = true").unwrap();
-        assert_eq!(limits(&strict, &pilot, 1).on_fork_bomb, Action::Hold);
+        assert_eq!(limits(&strict, &pilot, 1, false).on_fork_bomb, Action::Hold);
     }
 }

@@ -4,13 +4,16 @@ pub mod htcondor;
 mod local;
 mod pattern;
 
-use std::time::Instant;
+use std::{path::PathBuf, pin::Pin, time::Instant};
 
+use anyhow::{Result, anyhow};
 pub use local::{Local, RUN_PARENT};
 pub use pattern::Patterns;
 
 use crate::{
+    config::Config,
     model::{Identity, JobSpec},
+    policy::claims::PoolCount,
     sensors::{Cgroup, Watch},
 };
 
@@ -32,11 +35,29 @@ pub trait Scheduler {
         Standing::Running
     }
 
-    /// Every job that the scheduler has run for a while, with or without a cgroup.
-    fn roster(&self) -> Vec<JobSpec> {
+    /// The `wanted` among the jobs that the scheduler has run for a while, with or without a cgroup.
+    fn roster(&self, _wanted: &dyn Fn(&Identity) -> bool) -> Vec<JobSpec> {
         Vec::new()
     }
+
+    fn cause_of_end(&self, _job: &Identity) -> Inquiry {
+        Box::new(|| None)
+    }
+
+    /// The directory that holds the jobs' scratch directories.
+    fn scratch_root(&self) -> Option<PathBuf> {
+        None
+    }
+
+    fn count(&self, _limit: &str) -> Pin<Box<dyn Future<Output = Result<PoolCount>> + Send>> {
+        Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
+    }
+
+    fn reconfigure(&mut self, _config: &Config) {}
 }
+
+/// Finds the scheduler's name and its cause, if it ended the job. It may block.
+pub type Inquiry = Box<dyn FnOnce() -> Option<(&'static str, &'static str)> + Send>;
 
 /// A cgroup whose job is not known yet.
 pub struct Sighting<'a> {
@@ -64,9 +85,13 @@ pub enum Eviction {
     Kill,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Standing {
+    #[default]
     Running,
+    Suspended,
+    /// It is in its retirement time, or has had the soft kill.
+    Retiring,
     /// Its slot is empty.
     Gone,
     /// Its slot runs another job.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Identification, RUN_PARENT, Scheduler, Sighting};
 use crate::{
-    config::Pattern,
+    config::{Config, Pattern},
     model::{Identity, JobSpec, Request, Scratch, Source},
     sensors::{CgroupTree, Watch},
 };
@@ -42,6 +42,10 @@ impl Scheduler for Patterns {
         self.matching(path).is_some() && !self.protected.iter().any(|other| other != "/" && overlaps(other))
     }
 
+    fn reconfigure(&mut self, config: &Config) {
+        self.patterns = config.patterns.clone();
+    }
+
     fn identify(&self, sighting: &Sighting) -> Identification {
         let Some(pattern) = self.matching(sighting.path) else { return Identification::NotAJob };
         let fixed_part = pattern.path.literal_prefix().rfind('/').map_or(0, |slash| slash + 1);
@@ -73,7 +77,6 @@ impl Scheduler for Patterns {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
 
     fn patterns(path: &str) -> Patterns {
         Patterns::new(Config::parse(&format!("[[patterns]]\npath = '{path}'")).unwrap().patterns)

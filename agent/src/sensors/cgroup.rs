@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io::{self, Read},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
@@ -34,7 +34,9 @@ impl Cgroup {
     pub fn read(&self, file: &str) -> Option<String> {
         use rustix::fs::{Mode, OFlags, openat};
         let file = openat(&self.directory, file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        io::read_to_string(File::from(file)).ok()
+        // `take` hides the file's size, which a cgroup file does not have and which costs two calls to ask for.
+        let mut text = String::with_capacity(4096);
+        File::from(file).take(u64::MAX).read_to_string(&mut text).ok().map(|_| text)
     }
 
     /// A file with one number. `max` gives no value.
@@ -43,23 +45,27 @@ impl Cgroup {
     }
 
     /// A file with `key value` lines.
-    pub fn keyed(&self, file: &str, key: &str) -> Option<u64> {
-        self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+    pub fn keyed<const N: usize>(&self, file: &str, keys: [&str; N]) -> [Option<u64>; N] {
+        let text = self.read(file).unwrap_or_default();
+        keys.map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
     }
 
     /// `None` once the cgroup is removed.
     pub fn is_populated(&self) -> Option<bool> {
-        self.keyed("cgroup.events", "populated").map(|populated| populated == 1)
+        self.keyed("cgroup.events", ["populated"])[0].map(|populated| populated == 1)
     }
 
     pub fn cpu_seconds(&self) -> Option<f64> {
-        self.keyed("cpu.stat", "usage_usec").map(|microseconds| microseconds as f64 / 1e6)
+        self.keyed("cpu.stat", ["usage_usec"])[0].map(|microseconds| microseconds as f64 / 1e6)
     }
 
-    pub fn stalled_seconds(&self, file: &str) -> Option<f64> {
-        let text = self.read(file)?;
-        let some = text.lines().find(|line| line.starts_with("some "))?;
-        assignments(some).find(|(key, _)| *key == "total").map(|(_, microseconds)| microseconds as f64 / 1e6)
+    /// In which some task waited, and in which all did.
+    pub fn stalled_seconds(&self, file: &str) -> [Option<f64>; 2] {
+        let text = self.read(file).unwrap_or_default();
+        ["some ", "full "].map(|kind| {
+            let line = text.lines().find(|line| line.starts_with(kind))?;
+            Some(line.rsplit_once("total=")?.1.parse::<u64>().ok()? as f64 / 1e6)
+        })
     }
 
     pub fn block_bytes(&self) -> Block {
@@ -69,23 +75,32 @@ impl Cgroup {
         Block { read_bytes: total("rbytes"), write_bytes: total("wbytes") }
     }
 
-    /// Bytes that the job's processes have mapped, indexed by node. Page cache that they only read through is not.
-    pub fn resident_by_node(&self) -> Option<Vec<u64>> {
+    /// Anonymous and mapped bytes, each indexed by node. Page cache that is only read through is neither.
+    pub fn resident_by_node(&self) -> Option<[Vec<u64>; 2]> {
         let text = self.read("memory.numa_stat")?;
-        let mut bytes = Vec::new();
-        for line in text.lines().filter(|line| line.starts_with("anon ") || line.starts_with("file_mapped ")) {
-            for (node, amount) in assignments(line) {
-                let node: usize = node.strip_prefix('N')?.parse().ok()?;
+        Some(["anon ", "file_mapped "].map(|kind| {
+            let mut bytes = Vec::new();
+            for (node, amount) in text.lines().filter(|line| line.starts_with(kind)).take(1).flat_map(assignments) {
+                let Some(node) = node.strip_prefix('N').and_then(|node| node.parse::<usize>().ok()) else { continue };
                 bytes.resize(bytes.len().max(node + 1), 0);
-                bytes[node] += amount;
+                bytes[node] = amount;
             }
-        }
-        Some(bytes)
+            bytes
+        }))
     }
 
     /// `cpus` or `mems`, from the nearest cgroup that has the cpuset controller.
     pub fn effective(&self, resource: &str) -> Option<IdSet> {
-        (0..=self.path.matches('/').count())
+        self.effective_from(0, resource)
+    }
+
+    /// The most that a cpuset could give it.
+    pub fn allowed(&self, resource: &str) -> Option<IdSet> {
+        self.effective_from(1, resource)
+    }
+
+    fn effective_from(&self, levels_up: usize, resource: &str) -> Option<IdSet> {
+        (levels_up..=self.path.matches('/').count())
             .find_map(|up| self.read(&format!("{}cpuset.{resource}.effective", "../".repeat(up))))?
             .parse()
             .ok()
@@ -113,8 +128,9 @@ impl Cgroup {
         self.members("cgroup.threads")
     }
 
-    /// Whether some thread has pinned itself to a part of `cpus`.
-    pub fn has_affinity_narrower_than(&self, cpus: &IdSet) -> bool {
+    /// Whether some thread has pinned itself to a part of the job's CPUs.
+    pub fn has_narrowed_its_affinity(&self) -> bool {
+        let cpus = self.effective("cpus").unwrap_or_default();
         let affinity = |thread| rustix::thread::sched_getaffinity(Some(rustix::process::Pid::from_raw(thread)?)).ok();
         self.threads().into_iter().filter_map(affinity).any(|mask| (mask.count() as usize) < cpus.len())
     }
@@ -162,8 +178,8 @@ mod tests {
         ]);
         assert_eq!(cgroup.cpu_seconds(), Some(2.5));
         assert_eq!(cgroup.block_bytes(), Block { read_bytes: Some(11), write_bytes: Some(22) });
-        assert_eq!(cgroup.stalled_seconds("io.pressure"), Some(0.5));
-        assert_eq!(cgroup.resident_by_node(), Some(vec![11, 0, 22]));
+        assert_eq!(cgroup.stalled_seconds("io.pressure"), [Some(0.5), Some(7e-6)]);
+        assert_eq!(cgroup.resident_by_node(), Some([vec![1, 0, 2], vec![10, 0, 20]]));
         assert_eq!(cgroup.effective("cpus").unwrap().to_string(), "0-3");
         assert_eq!(cgroup.processes(), [7, 8, 9]);
     }

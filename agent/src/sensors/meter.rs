@@ -15,16 +15,19 @@ pub struct Meter {
     /// The first process that the probes saw enter.
     pub first_pid: Option<u32>,
     pub from_birth: bool,
+    /// The probes have an entry for it.
+    pub is_probed: bool,
     /// What an earlier job left in the same cgroup's counters.
-    inherited: Option<CgroupTotals>,
+    pub inherited: Option<CgroupTotals>,
     totals: CgroupTotals,
     recent_cpu: RecentCpu,
+    mapped_by_node: Vec<u64>,
     read_at: Option<Instant>,
     mount_names: BTreeMap<u32, String>,
 }
 
 /// Refused forks, CPU time, block reads and writes, and the three stall times.
-type CgroupTotals = [Option<f64>; 7];
+pub type CgroupTotals = [Option<f64>; 7];
 
 impl Meter {
     /// For the next job in a cgroup that was not removed after this one.
@@ -32,16 +35,23 @@ impl Meter {
         Self { inherited: Some(self.totals), ..Self::default() }
     }
 
-    pub fn read(&mut self, probes: &Probes, job: u64, cgroup: Option<&Cgroup>, now: Instant) {
-        if let Some(cgroup) = cgroup {
+    /// Unless `in_full`, only the probes' counters, which cost far less to read.
+    pub fn read(&mut self, probes: &Probes, job: u64, cgroup: Option<&Cgroup>, in_full: bool, now: Instant) {
+        if let Some(cgroup) = cgroup.filter(|_| in_full) {
             self.read_cgroup(cgroup);
         }
-        if let Some(counters) = probes.counters(job) {
+        let counters = probes.counters(job);
+        self.is_probed = counters.is_some();
+        if let Some(counters) = counters {
+            let signs = &mut self.sample.signs;
+            signs.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
+            signs.failed_exits = probes.is_up(Probe::Forks).then_some(counters.failed_exits);
+            signs.has_set_affinity = counters.has_set_affinity == 1;
             self.first_pid = Some(counters.first_pid).filter(|&pid| pid != 0);
             self.from_birth = counters.from_birth == 1;
             self.read_forks(probes, &counters);
             if probes.is_up(Probe::Numa) {
-                self.read_numa(&counters.node_samples[..probes.numa_nodes], cgroup, now);
+                self.read_numa(&counters.node_samples[..probes.numa_nodes], now);
             }
             if probes.is_up(Probe::Io) {
                 let devices = probes.volumes(job, counters.volumes);
@@ -66,14 +76,17 @@ impl Meter {
     fn read_cgroup(&mut self, cgroup: &Cgroup) {
         let block = cgroup.block_bytes();
         let count = |count: Option<u64>| count.map(|count| count as f64);
+        let seconds = |microseconds: Option<u64>| microseconds.map(|microseconds| microseconds as f64 / 1e6);
+        let [cpu, system_cpu] = cgroup.keyed("cpu.stat", ["usage_usec", "system_usec"]).map(seconds);
+        let [memory_stall, thrashed] = cgroup.stalled_seconds("memory.pressure");
         let latest = [
-            count(cgroup.keyed("pids.events", "max")),
-            cgroup.cpu_seconds(),
+            count(cgroup.keyed("pids.events", ["max"])[0]),
+            cpu,
             count(block.read_bytes),
             count(block.write_bytes),
-            cgroup.stalled_seconds("cpu.pressure"),
-            cgroup.stalled_seconds("memory.pressure"),
-            cgroup.stalled_seconds("io.pressure"),
+            cgroup.stalled_seconds("cpu.pressure")[0],
+            memory_stall,
+            cgroup.stalled_seconds("io.pressure")[0],
         ];
         self.totals = std::array::from_fn(|index| latest[index].or(self.totals[index]));
         let inherited = self.inherited.unwrap_or_default();
@@ -94,10 +107,18 @@ impl Meter {
         if self.inherited.is_none() {
             sample.forks.peak = sample.forks.peak.max(cgroup.number("pids.peak"));
         }
+        let (memory_max, resident) = (cgroup.number("memory.max"), cgroup.resident_by_node());
+        // Only a job that has been stalled for memory can be thrashing.
+        let kept = (thrashed > Some(0.0)).then(|| cgroup.keyed("memory.stat", ["anon", "shmem"]));
         // Checked last, so that a cgroup that vanished in mid-read leaves the earlier values standing.
-        if cgroup.is_populated().is_some() {
+        if let [Some(frozen)] = cgroup.keyed("cgroup.events", ["frozen"]) {
             (sample.forks.live, sample.forks.limit, sample.memory_bytes) = (Some(live), limit, memory);
             (sample.numa.cpus, sample.numa.mems) = (cpus, mems);
+            let signs = &mut sample.signs;
+            (signs.system_cpu_seconds, signs.thrashed_seconds) = (system_cpu, thrashed);
+            (signs.is_frozen, signs.memory_max) = (frozen == 1, memory_max);
+            signs.unreclaimable_bytes = kept.and_then(|parts| parts.into_iter().sum());
+            [signs.anonymous_by_node, self.mapped_by_node] = resident.unwrap_or_default();
         }
     }
 
@@ -118,15 +139,16 @@ impl Meter {
         }
     }
 
-    fn read_numa(&mut self, node_samples: &[u32], cgroup: Option<&Cgroup>, now: Instant) {
+    fn read_numa(&mut self, node_samples: &[u32], now: Instant) {
         let elapsed = self.read_at.replace(now).map(|then| now - then).unwrap_or_default();
         self.recent_cpu.update(node_samples, elapsed);
         let numa = &mut self.sample.numa;
         let seconds = |&samples: &u64| (samples * 1000 / SAMPLES_PER_SECOND) as f64 / 1000.0;
         numa.cpu_seconds = Some(self.recent_cpu.totals.iter().map(seconds).collect());
         if self.sample.forks.live > Some(0) {
-            let resident = cgroup.and_then(Cgroup::resident_by_node);
-            numa.locality = resident.and_then(|resident| self.recent_cpu.locality(&resident)).or(numa.locality);
+            let parts = self.sample.signs.anonymous_by_node.iter().zip(&self.mapped_by_node);
+            let resident: Vec<u64> = parts.map(|(anonymous, mapped)| anonymous + mapped).collect();
+            numa.locality = self.recent_cpu.locality(&resident).or(numa.locality);
         }
     }
 

@@ -1,16 +1,21 @@
 //! Reads the kernel: probes, cgroup files, mounts and the machine's topology. Changes no job.
 
+mod background;
+pub mod census;
 mod cgroup;
 mod cgroup_tree;
+pub mod clock;
 mod disk;
 mod locality;
 mod meter;
 pub mod mounts;
+pub mod node;
 mod probes;
 pub mod topology;
 
+pub use background::Background;
 pub use cgroup::Cgroup;
 pub use cgroup_tree::{CgroupTree, Watch};
 pub use disk::DiskMeter;
-pub use meter::Meter;
-pub use probes::{Change, KernelEvent, Probes};
+pub use meter::{CgroupTotals, Meter};
+pub use probes::{Change, KernelEvent, Probes, detach_all as detach_probes};

@@ -192,6 +192,12 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
         let task = current_task();
         if live_threads(task) == 0 {
             lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id));
+            if task.get::<u32>(offset!(task.exit_code)) != 0 {
+                atomic_add(&mut job.counters.failed_exits, 1);
+            }
+        }
+        if job.counters.live == 0 {
+            tell_agent(job_event::EMPTIED, job.id, 0, Address(0));
         }
     }
     0

@@ -7,6 +7,7 @@
 mod files;
 mod forks;
 mod growth;
+mod habits;
 mod io;
 mod jobs;
 mod kernel;

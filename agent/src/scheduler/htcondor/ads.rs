@@ -2,17 +2,21 @@
 //!
 //! An attribute that is missing, or is an expression and not a literal, is unknown.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 use crate::{
     export::classad::GROWTH_PREFIX,
-    model::{Identity, JobSpec, Request, Source},
-    policy::pool_limits::Holding,
+    model::{Identity, JobSpec, Request, Source, Wish},
+    policy::{claims::PoolCount, pool_limits::Holding},
+    scheduler::Standing,
 };
 
-pub const SLOT_ATTRIBUTES: &str =
-    "Name,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,RequestDisk";
+pub const SLOT_ATTRIBUTES: &str = "Name,State,Activity,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,\
+    CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement";
+const PARALLEL_UNIVERSE: u64 = 11;
 pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid";
 
 /// A job in the startd's history.
@@ -20,6 +24,12 @@ pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,Jo
 pub struct Finished {
     pub first_pid: u32,
     pub job: JobSpec,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub job: JobSpec,
+    pub standing: Standing,
 }
 
 struct Ad(Map<String, Value>);
@@ -52,16 +62,49 @@ impl Ad {
             source: Source::Htcondor,
             started_at: Some(self.number(start)?),
         };
-        // HTCondor's default request is an expression.
-        let stated_disk = self.number("RequestDisk");
         let request = Request {
-            disk_bytes: stated_disk.max(self.number("Disk")).and_then(|kibibytes| kibibytes.checked_mul(1024)),
-            disk_stated: stated_disk.is_some(),
+            disk_bytes: self
+                .number("RequestDisk")
+                .max(self.number("Disk"))
+                .and_then(|kibibytes| kibibytes.checked_mul(1024)),
+            disk_stated: self.has_stated_its_disk() == Some(true),
             cpus: self.number(cpus).and_then(|cpus| cpus.max(1).try_into().ok()),
             memory_bytes: self.number(memory).and_then(|mebibytes| mebibytes.checked_mul(1 << 20)),
             ..Request::default()
         };
-        Some(JobSpec { identity, request, ..JobSpec::default() })
+        let gpus = self.text("AssignedGPUs").unwrap_or_default();
+        Some(JobSpec {
+            identity,
+            request,
+            wish: self.text("SlotguardPlacement").as_deref().and_then(Wish::named),
+            gpus: gpus.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect(),
+            interactive: self.get("InteractiveJob") == Some(&Value::Bool(true)),
+            parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
+            ..JobSpec::default()
+        })
+    }
+
+    /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
+    fn has_stated_its_disk(&self) -> Option<bool> {
+        let request = self.number("RequestDisk")? as f64;
+        let usage = self.number("DiskUsage_RAW").or(self.number("DiskUsage"))? as f64;
+        let older_default = usage * 1.5 + 3.0;
+        let newer_default =
+            ((self.number("TransferInputSizeMB").unwrap_or(0) as f64 + 1.0) * 1.25).max(1024.0) * 1024.0;
+        Some(request > older_default && !(self.has_newer_default() && (request - newer_default).abs() <= 1.0))
+    }
+
+    fn has_newer_default(&self) -> bool {
+        let version = self.text("CondorVersion").unwrap_or_default();
+        version.split([' ', '.']).nth(1).and_then(|major| major.parse::<u32>().ok()).is_none_or(|major| major >= 24)
+    }
+
+    fn standing(&self) -> Standing {
+        match (self.text("State").as_deref(), self.text("Activity").as_deref()) {
+            (_, Some("Suspended")) => Standing::Suspended,
+            (Some("Preempting"), _) | (_, Some("Retiring")) => Standing::Retiring,
+            _ => Standing::Running,
+        }
     }
 }
 
@@ -72,9 +115,12 @@ fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
     Ok(ads.into_iter().map(Ad))
 }
 
-pub fn running_jobs(json: &str) -> Result<Vec<JobSpec>> {
-    let job = |ad: Ad| ad.job(ad.text("JobId")?, ["Name", "RemoteUser", "JobStart", "Cpus", "Memory"]);
-    Ok(ads(json)?.filter_map(job).collect())
+pub fn busy_slots(json: &str) -> Result<BTreeMap<String, Slot>> {
+    let slot = |ad: Ad| {
+        let job = ad.job(ad.text("JobId")?, ["Name", "RemoteUser", "JobStart", "Cpus", "Memory"])?;
+        Some((job.identity.slot.clone()?, Slot { job, standing: ad.standing() }))
+    };
+    Ok(ads(json)?.filter_map(slot).collect())
 }
 
 pub fn finished_jobs(json: &str) -> Result<Vec<Finished>> {
@@ -97,6 +143,17 @@ pub fn holdings(json: &str, limit: &str) -> Result<Vec<Holding>> {
     Ok(ads(json)?.filter_map(holding).collect())
 }
 
+/// The relay publishes claims as `PreemptingConcurrencyLimits`, which leaves the job's own limits alone.
+pub fn pool_count(json: &str, name: &str, limit: f64) -> Result<PoolCount> {
+    let mut count = PoolCount { limit, ..PoolCount::default() };
+    for ad in ads(json)? {
+        let units = |list| weight_in(&ad.text(list).unwrap_or_default(), name);
+        count.submitted += units("ConcurrencyLimits");
+        count.claimed_by_slot.insert(ad.text("Name").unwrap_or_default(), units("PreemptingConcurrencyLimits"));
+    }
+    Ok(count)
+}
+
 /// `list` is like `nfs_a:0.25, db`.
 fn weight_in(list: &str, limit: &str) -> f64 {
     let entries = list.split([',', ' ']).map(|entry| entry.split_once(':').unwrap_or((entry, "1")));
@@ -107,7 +164,13 @@ fn weight_in(list: &str, limit: &str) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    fn running_jobs(json: &str) -> Result<Vec<JobSpec>> {
+        Ok(busy_slots(json)?.into_values().map(|slot| slot.job).collect())
+    }
 
     #[test]
     fn reads_busy_slots_and_skips_idle_ones() {
@@ -123,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_literal_disk_request_is_stated() {
+    fn a_disk_request_that_a_default_could_give_is_not_stated() {
         let request = |disk: &str| {
             let ad =
                 format!(r#"[{{"Name": "s", "JobId": "1.0", "GlobalJobId": "g", "JobStart": 1, "Disk": 8, {disk}}}]"#);
@@ -131,8 +194,26 @@ mod tests {
             (request.disk_bytes, request.disk_stated)
         };
         assert_eq!(request(r#""RequestDisk": "\/Expr(DiskUsage)\/""#), (Some(8192), false));
-        assert_eq!(request(r#""RequestDisk": 2"#), (Some(8192), true));
-        assert_eq!(request(r#""RequestDisk": 10"#), (Some(10240), true));
+        assert_eq!(request(r#""RequestDisk": 7500, "DiskUsage_RAW": 5001"#), (Some(7500 << 10), false));
+        assert_eq!(request(r#""RequestDisk": 7, "DiskUsage_RAW": 1, "DiskUsage": 900"#), (Some(8192), true));
+        for (version, is_stated) in [("23.9.6", true), ("25.1.0", false)] {
+            let ad =
+                format!(r#""RequestDisk": 1048576, "DiskUsage": 1, "CondorVersion": "$CondorVersion: {version} $""#);
+            assert_eq!(request(&ad), (Some(1 << 30), is_stated));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_value_of_any_attribute_is_an_error(
+            name in proptest::sample::select(SLOT_ATTRIBUTES.split(',').collect::<Vec<_>>()),
+            value in r#"-?[1-9][0-9]{0,25}(e[0-9]{1,2})?|"[a-z@:, .0-9]*"|null|true|\[\]"#,
+        ) {
+            let json = format!(r#"[{{"Name": "s", "JobId": "1.0", "GlobalJobId": "g", "JobStart": 1, "{name}": {value}}}]"#);
+            prop_assert!(running_jobs(&json).unwrap().iter().all(|job| job.request.cpus != Some(0)));
+        }
     }
 
     #[test]

@@ -68,10 +68,7 @@ impl Keeper {
     /// The slots are read before the free space, so that a job which writes in between makes a limit low, not high.
     pub async fn round(&mut self) -> Result<()> {
         let growth: String = self.limits.iter().map(|limit| format!(",{GROWTH_PREFIX}{}", limit.name)).collect();
-        let attributes = format!("Name,ConcurrencyLimits,PreemptingConcurrencyLimits{growth}");
-        let holders = "isString(ConcurrencyLimits) || isString(PreemptingConcurrencyLimits)";
-        let slots =
-            tools::output("condor_status", &["-json", "-attributes", &attributes, "-constraint", holders]).await?;
+        let slots = holders(&growth).await?;
         for limit in &mut self.limits {
             limit.call.get_or_insert_with(|| tokio::spawn(limit.resource.clone().free()));
         }
@@ -108,6 +105,13 @@ impl Keeper {
         fs::set_permissions(&partial, fs::Permissions::from_mode(0o644))?;
         Ok(fs::rename(partial, &self.file)?)
     }
+}
+
+/// The collector's ads of the slots that hold any limit. `more_attributes` starts with a comma.
+pub(super) async fn holders(more_attributes: &str) -> Result<String> {
+    let attributes = format!("Name,ConcurrencyLimits,PreemptingConcurrencyLimits{more_attributes}");
+    let holders = "isString(ConcurrencyLimits) || isString(PreemptingConcurrencyLimits)";
+    tools::output("condor_status", &["-json", "-attributes", &attributes, "-constraint", holders]).await
 }
 
 impl Limit {

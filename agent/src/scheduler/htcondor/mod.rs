@@ -2,30 +2,40 @@
 
 mod ads;
 mod cgroups;
+pub mod checkup;
 pub mod drop_in;
 pub mod limits;
 pub mod relay;
+mod start_log;
 mod startd;
 mod starter;
 pub mod tools;
+pub mod wrapper;
 
 use std::{
+    path::PathBuf,
+    pin::Pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use anyhow::{Context, Result};
 use tokio::sync::{Notify, watch};
 
 use self::startd::{Poller, Requests, View};
-use super::{Eviction, Identification, Scheduler, Sighting, Standing};
+use super::{Eviction, Identification, Inquiry, Scheduler, Sighting, Standing};
 use crate::{
     config,
     model::{Identity, JobSpec, Request},
+    policy::claims::PoolCount,
     sensors::Watch,
 };
 
 /// A cgroup that the startd has not listed by then belongs to something else, such as a local universe job.
 const LISTED_WITHIN: Duration = Duration::from_secs(10);
+
+/// A startd that has been silent for longer is not taken to be retiring a job.
+const ANSWERS_LAST: Duration = Duration::from_secs(120);
 
 pub struct Htcondor {
     view: watch::Receiver<View>,
@@ -36,13 +46,7 @@ impl Htcondor {
     pub async fn start(config: &config::Htcondor, wake_engine: Arc<Notify>) -> Self {
         let (sender, view) = watch::channel(View::default());
         let requests = Arc::<Requests>::default();
-        let mut poller = Poller {
-            view: sender,
-            requests: requests.clone(),
-            wake_engine,
-            knobs: Default::default(),
-            address: String::new(),
-        };
+        let mut poller = Poller { view: sender, requests: requests.clone(), wake_engine, address: String::new() };
         // The poller tries again, and reports a failure then.
         let _ = poller.read_settings().await;
         tokio::spawn(poller.run(config.poll_interval));
@@ -61,7 +65,7 @@ impl Scheduler for Htcondor {
 
     fn identify(&self, sighting: &Sighting) -> Identification {
         let view = self.view.borrow();
-        let pinned_by_scheduler = view.sets_affinity;
+        let pinned_by_scheduler = view.knobs.set_affinity();
         let on_this_slot = |job: &&JobSpec| {
             job.identity.slot.as_ref().is_some_and(|slot| cgroups::belongs_to_slot(sighting.path, slot))
         };
@@ -75,7 +79,11 @@ impl Scheduler for Htcondor {
             .finished
             .iter()
             .filter(|entry| sighting.last_alive.is_some() && Some(entry.first_pid) == sighting.first_pid);
-        let mut candidates = answer.iter().flat_map(|answer| &answer.jobs).chain(finished.map(|entry| &entry.job));
+        let mut candidates = answer
+            .iter()
+            .flat_map(|answer| answer.slots.values())
+            .map(|slot| &slot.job)
+            .chain(finished.map(|entry| &entry.job));
         if let Some(job) = candidates.find(on_this_slot) {
             let scratch = sighting.cgroup.and_then(|cgroup| starter::scratch(cgroup, sighting.first_pid));
             return Identification::Known(JobSpec { pinned_by_scheduler, scratch, ..job.clone() });
@@ -93,6 +101,7 @@ impl Scheduler for Htcondor {
             sighting.cgroup.and_then(|cgroup| cgroup.number("cpu.weight")).map_or(1, |weight| (weight / 100).max(1));
         Identification::Pending(JobSpec {
             request: Request { cpus: Some(cpus as u32), ..Request::default() },
+            pinned_by_scheduler,
             ..JobSpec::default()
         })
     }
@@ -106,24 +115,59 @@ impl Scheduler for Htcondor {
         let Some(answer) = view.running.as_ref().filter(|answer| answer.asked > known_since) else {
             return Standing::Running;
         };
-        match answer.jobs.iter().find(|other| other.identity.slot == job.slot) {
-            Some(other) if other.identity.is_same_run(job) => Standing::Running,
-            Some(_) => Standing::Replaced,
+        match job.slot.as_ref().and_then(|slot| answer.slots.get(slot)) {
+            Some(slot) if !slot.job.identity.is_same_run(job) => Standing::Replaced,
+            Some(slot) if slot.standing == Standing::Retiring && answer.received.elapsed() > ANSWERS_LAST => {
+                Standing::Running
+            }
+            Some(slot) => slot.standing,
             None => Standing::Gone,
         }
     }
 
-    fn roster(&self) -> Vec<JobSpec> {
+    fn roster(&self, wanted: &dyn Fn(&Identity) -> bool) -> Vec<JobSpec> {
         let view = self.view.borrow();
         let (Some(latest), Some(earlier)) = (&view.running, &view.earlier) else { return Vec::new() };
-        let ran_before = |job: &&JobSpec| earlier.jobs.iter().any(|other| other.identity.is_same_run(&job.identity));
-        latest.jobs.iter().filter(ran_before).cloned().collect()
+        let ran_before =
+            |name, job: &Identity| earlier.slots.get(name).is_some_and(|slot| slot.job.identity.is_same_run(job));
+        let slots = latest
+            .slots
+            .iter()
+            .filter(|(name, slot)| wanted(&slot.job.identity) && ran_before(*name, &slot.job.identity));
+        slots.map(|(_, slot)| slot.job.clone()).collect()
+    }
+
+    fn cause_of_end(&self, job: &Identity) -> Inquiry {
+        let (log, job) = (PathBuf::from(self.view.borrow().knobs.get("STARTD_LOG")), job.clone());
+        Box::new(move || Some(("htcondor", start_log::cause_of_end(&log, job.short_slot()?, job.id.as_ref()?)?)))
+    }
+
+    fn scratch_root(&self) -> Option<PathBuf> {
+        Some(PathBuf::from(self.view.borrow().knobs.get("EXECUTE"))).filter(|directory| directory.is_absolute())
+    }
+
+    fn count(&self, limit: &str) -> Pin<Box<dyn Future<Output = Result<PoolCount>> + Send>> {
+        let name = limit.to_owned();
+        Box::pin(async move {
+            let knob = format!("{}_LIMIT", name.to_uppercase());
+            let limit = tools::output("condor_config_val", &["-negotiator", &knob]).await?;
+            let limit = limit
+                .trim()
+                .parse()
+                .ok()
+                .with_context(|| format!("the negotiator's {knob} is {:.40?}, not a number", limit.trim()))?;
+            ads::pool_count(&limits::holders("").await?, &name, limit)
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{ads::Finished, startd::Answer, *};
+    use super::{
+        ads::{Finished, Slot},
+        startd::Answer,
+        *,
+    };
 
     const PATH: &str = "/htcondor/condor_execute_slot1@node";
 
@@ -136,7 +180,8 @@ mod tests {
     fn scheduler(running: &[&str]) -> (Htcondor, impl Fn(u64) -> Instant + use<>) {
         let start = Instant::now();
         let at = move |second| start + Duration::from_secs(second);
-        let answer = Answer { asked: at(20), received: at(21), jobs: running.iter().map(|id| job(id)).collect() };
+        let slot = |id: &&str| ("slot1@node".into(), Slot { job: job(id), standing: Standing::Running });
+        let answer = Answer { asked: at(20), received: at(21), slots: running.iter().map(slot).collect() };
         let finished = vec![Finished { first_pid: 7, job: job("old") }];
         let view = watch::channel(View { running: Some(answer), finished, ..View::default() }).1;
         (Htcondor { view, requests: Arc::default() }, at)

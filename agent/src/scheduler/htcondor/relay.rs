@@ -17,11 +17,15 @@ use crate::{
         classad::{self, Audience, Publisher},
         control,
     },
-    model::{JobState, JobView, Sample},
+    model::{JobState, JobView, NodeView, Sample},
+    sensors::{census, node},
 };
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const PUSH_EVERY: Duration = Duration::from_secs(3);
+/// Readings are fetched less often than news, and on a full node less often still.
+const READ_EVERY: Duration = Duration::from_millis(2900);
+const JOBS_READ_PER_SECOND: u64 = 16;
 /// Pushes that a quiet node saves up.
 const BURST: f64 = 12.0;
 
@@ -50,16 +54,49 @@ impl Pacer {
         }
     }
 
-    fn allows(&mut self, jobs: usize, now: Instant) -> bool {
+    /// An urgent push is paid for later.
+    fn allows(&mut self, jobs: usize, is_urgent: bool, now: Instant) -> bool {
         let elapsed = now - std::mem::replace(&mut self.counted_at, now);
         // The partitionable slot has an ad too.
         self.pushes_saved =
             (self.pushes_saved + elapsed.as_secs_f64() * self.ads_per_second / (jobs + 1) as f64).min(BURST);
-        let allowed = now >= self.next_push && self.pushes_saved >= 1.0;
+        let allowed = now >= self.next_push && (self.pushes_saved >= 1.0 || is_urgent);
         if allowed {
-            (self.pushes_saved, self.next_push) = (self.pushes_saved - 1.0, now + PUSH_EVERY);
+            (self.pushes_saved, self.next_push) = ((self.pushes_saved - 1.0).max(-BURST), now + PUSH_EVERY);
         }
         allowed
+    }
+}
+
+/// What the agent last said.
+#[derive(Default)]
+struct Copy {
+    /// `None` while it does not answer.
+    node: Option<NodeView>,
+    jobs: Vec<JobView>,
+    next_reading: Option<Instant>,
+}
+
+impl Copy {
+    async fn refresh(&mut self, now: Instant) -> Result<()> {
+        let node: NodeView = control::call(&control::Request::Node).await?;
+        if self.node.as_ref().is_none_or(|old| old.changes != node.changes) || self.next_reading <= Some(now) {
+            self.jobs = control::jobs().await?;
+            self.next_reading =
+                Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64 / JOBS_READ_PER_SECOND)));
+        }
+        self.node = Some(node);
+        Ok(())
+    }
+
+    /// A frozen job still needs its eviction, and a licence in use is still in use. Nothing else is known any more.
+    fn forget(&mut self) {
+        self.node = None;
+        for job in &mut self.jobs {
+            job.sample = Sample::default();
+            job.claims.retain(|claim| census::start_time(claim.pid) == Some(claim.since));
+        }
+        self.jobs.retain(|job| job.eviction.is_some() || !job.claims.is_empty());
     }
 }
 
@@ -68,27 +105,26 @@ pub async fn run(options: Options) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::TERM))?;
     let mut publisher = Publisher::new(options.audience);
     let mut pacer = Pacer::new(options.ads_per_minute, Instant::now());
-    let mut jobs = Vec::<JobView>::new();
+    let mut copy = Copy::default();
     let mut prompt = None::<JoinHandle<()>>;
-    let (mut reachable, mut has_news) = (true, false);
+    let mut has_news = false;
     loop {
-        match control::call(&control::Request::Jobs).await {
-            Ok(latest) => (jobs, reachable) = (latest, true),
-            Err(error) => {
-                if std::mem::take(&mut reachable) {
-                    warn!("{error:#}");
-                }
-                // A frozen job still needs its eviction; nothing else is known any more.
-                jobs.retain(|job| job.eviction.is_some());
-                jobs.iter_mut().for_each(|job| job.sample = Sample::default());
+        if let Err(error) = copy.refresh(Instant::now()).await {
+            if copy.node.is_some() {
+                warn!("{error:#}");
             }
+            copy.forget();
         }
         let now = Instant::now();
-        let mut records = publisher.update(&jobs, now);
+        let mut records = publisher.update(&copy.jobs, now);
+        records += &publisher.update_node(copy.node.as_ref(), node::is_restart_pending(), now);
         has_news |= !records.is_empty() && options.audience == Audience::Slot;
-        let running = jobs.iter().filter(|job| job.state != JobState::Ended).count();
-        if has_news && prompt.as_ref().is_none_or(JoinHandle::is_finished) && pacer.allows(running, now) {
-            has_news = false;
+        let running = copy.jobs.iter().filter(|job| job.state != JobState::Ended).count();
+        if has_news
+            && prompt.as_ref().is_none_or(JoinHandle::is_finished)
+            && pacer.allows(running, publisher.is_urgent, now)
+        {
+            (has_news, publisher.is_urgent) = (false, false);
             if options.prompt_startd {
                 prompt = Some(tokio::spawn(prompt_startd()));
             } else {
@@ -118,7 +154,8 @@ mod tests {
         for jobs in [3, 127] {
             let start = Instant::now();
             let mut pacer = Pacer::new(NonZeroU32::new(60).unwrap(), start);
-            let pushes = (0..3600).filter(|&second| pacer.allows(jobs, start + Duration::from_secs(second))).count();
+            let pushes =
+                (0..3600).filter(|&second| pacer.allows(jobs, false, start + Duration::from_secs(second))).count();
             let paid_for = 3600 / (jobs + 1);
             assert!((paid_for..=paid_for + BURST as usize).contains(&pushes), "{jobs} jobs: {pushes}");
         }

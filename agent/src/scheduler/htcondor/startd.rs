@@ -1,7 +1,7 @@
 //! Keeps a copy of what the startd knows, with one call outstanding at most.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,11 +14,10 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::{
-    ads::{self, Finished},
+    ads::{self, Finished, Slot},
     cgroups,
     tools::{self, Knobs},
 };
-use crate::model::JobSpec;
 
 /// The least time between two calls, however many jobs start.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -27,7 +26,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, Default)]
 pub struct View {
     pub directories: BTreeSet<String>,
-    pub sets_affinity: bool,
+    pub knobs: Knobs,
     pub running: Option<Answer>,
     /// The answer before that one.
     pub earlier: Option<Answer>,
@@ -39,7 +38,7 @@ pub struct View {
 pub struct Answer {
     pub asked: Instant,
     pub received: Instant,
-    pub jobs: Vec<JobSpec>,
+    pub slots: BTreeMap<String, Slot>,
 }
 
 #[derive(Default)]
@@ -63,8 +62,7 @@ pub struct Poller {
     pub view: watch::Sender<View>,
     pub requests: Arc<Requests>,
     pub wake_engine: Arc<Notify>,
-    pub knobs: Knobs,
-    /// The startd whose settings `knobs` holds.
+    /// The startd whose settings the view holds.
     pub address: String,
 }
 
@@ -89,31 +87,32 @@ impl Poller {
     }
 
     pub async fn read_settings(&mut self) -> Result<()> {
-        self.knobs = Knobs::read().await?;
+        let knobs = Knobs::read().await?;
         let startds = tokio::task::spawn_blocking(cgroups::of_running_startds).await?;
         self.view.send_modify(|view| {
-            view.directories.extend(cgroups::directories(self.knobs.get("BASE_CGROUP"), &startds));
-            view.sets_affinity = self.knobs.set_affinity();
+            view.directories.extend(cgroups::directories(knobs.get("BASE_CGROUP"), &startds));
+            view.knobs = knobs;
         });
         Ok(())
     }
 
     async fn read_slots(&mut self) -> Result<()> {
         // While HTCondor's own affinity is on, the drop-in that turns it off may arrive with a mere reconfig.
-        if self.knobs == Knobs::default() || self.knobs.set_affinity() || self.knobs.startd_address()? != self.address {
+        let knobs = self.view.borrow().knobs.clone();
+        if knobs == Knobs::default() || knobs.set_affinity() || knobs.startd_address()? != self.address {
             self.read_settings().await?;
-            self.address = self.knobs.startd_address()?;
+            self.address = self.view.borrow().knobs.startd_address()?;
         }
         let asked = Instant::now();
         let arguments = ["-direct", &self.address, "-json", "-attributes", ads::SLOT_ATTRIBUTES];
-        let jobs = ads::running_jobs(&tools::output("condor_status", &arguments).await?)?;
+        let slots = ads::busy_slots(&tools::output("condor_status", &arguments).await?)?;
         self.view
-            .send_modify(|view| view.earlier = view.running.replace(Answer { asked, received: Instant::now(), jobs }));
+            .send_modify(|view| view.earlier = view.running.replace(Answer { asked, received: Instant::now(), slots }));
         Ok(())
     }
 
     async fn read_history(&mut self) -> Result<()> {
-        let file = self.knobs.get("STARTD_HISTORY");
+        let file = &self.view.borrow().knobs.get("STARTD_HISTORY").to_owned();
         if std::path::Path::new(file).exists() {
             let arguments = ["-file", file, "-limit", "256", "-json", "-attributes", ads::HISTORY_ATTRIBUTES];
             let finished = ads::finished_jobs(&tools::output("condor_history", &arguments).await?)?;

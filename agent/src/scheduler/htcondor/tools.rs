@@ -21,7 +21,8 @@ pub async fn converse(program: &str, arguments: &[&str], input: &str) -> Result<
     let (stdin, mut feed) = std::io::pipe()?;
     feed.write_all(input.as_bytes())?;
     drop(feed);
-    let call = Command::new(program).args(arguments).stdin(stdin).kill_on_drop(true).output();
+    let call =
+        Command::new(program).args(arguments).env_remove("NOTIFY_SOCKET").stdin(stdin).kill_on_drop(true).output();
     let output = tokio::time::timeout(TIMEOUT, call)
         .await
         .with_context(|| format!("{program} gave no answer in {TIMEOUT:?}"))?
@@ -36,8 +37,15 @@ pub async fn converse(program: &str, arguments: &[&str], input: &str) -> Result<
 pub struct Knobs(HashMap<&'static str, String>);
 
 impl Knobs {
-    const NAMES: [&str; 5] =
-        ["BASE_CGROUP", "STARTD_ADDRESS_FILE", "STARTD_HISTORY", "ASSIGN_CPU_AFFINITY", "ENFORCE_CPU_AFFINITY"];
+    const NAMES: [&str; 7] = [
+        "BASE_CGROUP",
+        "EXECUTE",
+        "STARTD_ADDRESS_FILE",
+        "STARTD_HISTORY",
+        "STARTD_LOG",
+        "ASSIGN_CPU_AFFINITY",
+        "ENFORCE_CPU_AFFINITY",
+    ];
 
     pub async fn read() -> Result<Self> {
         // Asked for by name, an unset knob is an error and shifts the lines that follow.

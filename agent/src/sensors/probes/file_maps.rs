@@ -38,7 +38,12 @@ pub struct FileMaps {
 impl FileMaps {
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
         let events = awaitable(take(ebpf, "FILE_EVENTS")?)?;
-        Ok(Self { scratches: take(ebpf, "SCRATCHES")?, followed: BTreeMap::new(), events })
+        let mut scratches: HashMap<_, FileKey, u64> = take(ebpf, "SCRATCHES")?;
+        // An earlier agent's ledgers ended with it.
+        for key in scratches.keys().flatten().collect::<Vec<_>>() {
+            scratches.remove(&key)?;
+        }
+        Ok(Self { scratches, followed: BTreeMap::new(), events })
     }
 
     /// A directory is followed for one job only.

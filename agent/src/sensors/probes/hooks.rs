@@ -73,6 +73,10 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
         }
         Probe::Growth => &[("opening", Entry("security_file_open", 1))],
         Probe::Numa => &[("cpu_sampled", CpuClock)],
+        Probe::Sockets => {
+            &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
+        }
+        Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
     }
 }
 
@@ -81,6 +85,6 @@ pub fn prerequisite(probe: Probe) -> Option<Probe> {
         Probe::ForkGate => Some(Probe::Forks),
         Probe::Aio | Probe::IoUring | Probe::Files => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
-        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa => None,
+        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity => None,
     }
 }

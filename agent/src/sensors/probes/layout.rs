@@ -44,7 +44,7 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 area_file: btf.offset("vm_area_struct", "vm_file")?,
             }
         }
-        Probe::ForkGate | Probe::Growth | Probe::Numa => {}
+        Probe::ForkGate | Probe::Growth | Probe::Numa | Probe::Sockets | Probe::Affinity => {}
     }
     Ok(())
 }
@@ -72,6 +72,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         group_leader: btf.offset("task_struct", "group_leader")?,
         start_time: btf.offset("task_struct", "start_time")?,
         minor_faults: btf.offset("task_struct", "min_flt")?,
+        exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,
         css_set: btf.offset("task_struct", "cgroups")?,

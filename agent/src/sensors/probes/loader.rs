@@ -1,10 +1,13 @@
 //! Loads the embedded programs and attaches each probe that this kernel accepts.
 
+use std::cell::LazyCell;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     programs::{
         BtfTracePoint, FEntry, FExit, PerfEvent, Program, ProgramError,
+        links::FdLink,
         perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
     },
 };
@@ -14,48 +17,87 @@ use super::{
     btf::Btf,
     hooks::{self, Hook, SAMPLES_PER_SECOND},
     layout,
+    pins::Pins,
 };
-use crate::model::{Probe, ProbeStatus};
+use crate::{
+    config,
+    model::{Probe, ProbeStatus},
+};
 
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
-/// An error means that no probe can work here.
-pub fn load(wanted: &[Probe], disabled: &[Probe]) -> Result<(Ebpf, Vec<ProbeStatus>)> {
+const MAPS: [&str; 13] = [
+    "SETTINGS",
+    "WATCHES",
+    "JOBS",
+    "GATES",
+    "JOB_EVENTS",
+    "PROCESSES",
+    "VOLUMES",
+    "LOST",
+    "SCRATCHES",
+    "REPORTED",
+    "FILE_EVENTS",
+    "FILLED",
+    "AYA_LOGS",
+];
+
+pub fn pins(config: &config::Probes) -> Result<Pins> {
+    Pins::open((OBJECT, config.max_jobs))
+}
+
+/// An error means that no probe can work here. A probe that `pins` already holds is left attached as it is.
+pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<(Ebpf, Vec<ProbeStatus>)> {
     let data = std::fs::read(KERNEL_BTF)
         .with_context(|| format!("the kernel needs CONFIG_DEBUG_INFO_BTF: cannot read {KERNEL_BTF}"))?;
     let btf = Btf::parse(&data)?;
     let mut layout = Layout::default();
     let resolved = Probe::ALL.map(|probe| layout::resolve(&mut layout, probe, &btf));
 
-    let mut ebpf = EbpfLoader::new()
-        .override_global("LAYOUT", &layout, true)
-        .load(OBJECT)
-        .context("the kernel refused the probes' maps")?;
-    let attach_points = aya::Btf::parse(&data, aya::Endianness::default())?;
+    let mut loader = EbpfLoader::new();
+    // The kernel's BTF serves only relocations, and Rust probes have none.
+    loader.btf(None).override_global("LAYOUT", &layout, true);
+    loader.map_max_entries("JOBS", config.max_jobs.get()).map_max_entries("GATES", config.max_jobs.get());
+    for (name, pins) in MAPS.into_iter().filter_map(|name| Some((name, pins?))) {
+        loader.map_pin_path(name, pins.map(name));
+    }
+    let mut ebpf = loader.load(OBJECT).context("the kernel refused the probes' maps")?;
+    let attach_points = LazyCell::new(|| aya::Btf::parse(&data, aya::Endianness::default()));
 
     let mut statuses = Vec::<ProbeStatus>::new();
-    for (probe, resolved) in Probe::ALL.into_iter().zip(resolved).filter(|(probe, _)| wanted.contains(probe)) {
+    for (probe, resolved) in Probe::ALL.into_iter().zip(resolved) {
         let is_down =
             |needed: &Probe| statuses.iter().any(|status| status.probe == *needed && status.failure.is_some());
-        let outcome = if disabled.contains(&probe) {
+        let outcome = if config.disable.contains(&probe) || !wanted.contains(&probe) {
             Err(anyhow!("the config disables it"))
         } else if let Some(needed) = hooks::prerequisite(probe).filter(is_down) {
             Err(anyhow!("it needs the {} probe", needed.name()))
+        } else if pins.is_some_and(|pins| pins.has(probe)) {
+            Ok(())
         } else {
-            resolved.and_then(|()| attach_all(&mut ebpf, probe, &btf, &attach_points))
+            let attach_points = attach_points.as_ref().map_err(|error| anyhow!("{error}"))?;
+            resolved.and_then(|()| attach_all(&mut ebpf, probe, &btf, attach_points, pins))
         };
-        statuses.push(ProbeStatus { probe, failure: outcome.err().map(|error| format!("{error:#}")) });
+        if let (Err(_), Some(pins)) = (&outcome, pins) {
+            pins.detach(probe);
+        }
+        if wanted.contains(&probe) {
+            statuses.push(ProbeStatus { probe, failure: outcome.err().map(|error| format!("{error:#}")) });
+        }
     }
     Ok((ebpf, statuses))
 }
 
-fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf) -> Result<()> {
-    let programs = hooks::programs(probe);
+fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf, pins: Option<&Pins>) -> Result<()> {
+    // Before Linux 5.15 a perf event has no link to pin.
+    let pins = pins.filter(|_| probe != Probe::Numa || aya::features().bpf_perf_link());
+    pins.inspect(|pins| pins.detach(probe));
+    let (programs, mut links) = (hooks::programs(probe), pins.map(|_| Vec::new()));
     let outcome = programs.iter().try_for_each(|&(name, hook)| {
         check_signature(hook, btf)?;
         let program = ebpf.program_mut(name).with_context(|| format!("the program {name} was not built in"))?;
-        attach(program, hook, attach_points).map_err(|error| refusal(hook, error))
+        attach(program, hook, attach_points, links.as_mut()).map_err(|error| refusal(hook, error))
     });
     if outcome.is_err() {
         for (name, _) in programs {
@@ -69,7 +111,8 @@ fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf
             };
         }
     }
-    outcome
+    outcome?;
+    pins.zip(links).map_or(Ok(()), |(pins, links)| pins.keep(probe, links))
 }
 
 /// With another signature, a program would take the wrong argument for the return value.
@@ -81,30 +124,37 @@ fn check_signature(hook: Hook, btf: &Btf) -> Result<()> {
     Ok(())
 }
 
-fn attach(program: &mut Program, hook: Hook, btf: &aya::Btf) -> Result<(), ProgramError> {
+/// With `links`, the attachments go there. Otherwise they end with the program.
+fn attach(
+    program: &mut Program,
+    hook: Hook,
+    btf: &aya::Btf,
+    mut links: Option<&mut Vec<FdLink>>,
+) -> Result<(), ProgramError> {
+    macro_rules! attach_to {
+        ($kind:ty, $target:expr) => {{
+            let program: &mut $kind = program.try_into()?;
+            program.load($target, btf)?;
+            let link = program.attach()?;
+            if let Some(links) = links {
+                links.push(program.take_link(link)?.into());
+            }
+        }};
+    }
     match hook {
-        Hook::Tracepoint(name) => {
-            let program: &mut BtfTracePoint = program.try_into()?;
-            program.load(name, btf)?;
-            program.attach()?;
-        }
-        Hook::Entry(function, _) => {
-            let program: &mut FEntry = program.try_into()?;
-            program.load(function, btf)?;
-            program.attach()?;
-        }
-        Hook::Exit(function, _) => {
-            let program: &mut FExit = program.try_into()?;
-            program.load(function, btf)?;
-            program.attach()?;
-        }
+        Hook::Tracepoint(name) => attach_to!(BtfTracePoint, name),
+        Hook::Entry(function, _) => attach_to!(FEntry, function),
+        Hook::Exit(function, _) => attach_to!(FExit, function),
         Hook::CpuClock => {
             let program: &mut PerfEvent = program.try_into()?;
             program.load()?;
             for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
                 let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
                 let period = SamplePolicy::Period(1_000_000_000 / SAMPLES_PER_SECOND);
-                program.attach(clock, PerfEventScope::AllProcessesOneCpu { cpu }, period, false)?;
+                let link = program.attach(clock, PerfEventScope::AllProcessesOneCpu { cpu }, period, false)?;
+                if let Some(links) = &mut links {
+                    links.extend(FdLink::try_from(program.take_link(link)?).ok());
+                }
             }
         }
     }

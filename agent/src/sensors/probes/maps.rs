@@ -1,6 +1,10 @@
 //! The agent's side of the probes' maps.
 
-use std::{cell::RefCell, collections::HashMap as StdHashMap, ffi::CStr};
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, HashMap as StdHashMap},
+    ffi::CStr,
+};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -13,7 +17,7 @@ use slotguard_common::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::sensors::Watch;
+use crate::sensors::{Watch, clock};
 
 pub const BPF_NOEXIST: u64 = 1;
 
@@ -22,6 +26,7 @@ pub enum KernelEvent {
     Registered { job: u64, path: String },
     Removed { job: u64 },
     GateClosed { job: u64 },
+    Emptied { job: u64 },
 }
 
 pub struct Maps {
@@ -51,7 +56,8 @@ impl Maps {
     pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
             settings: take(ebpf, "SETTINGS")?,
-            epochs: 0,
+            // Past those of any earlier agent, whose maps these may be.
+            epochs: (clock::uptime().as_secs() * 4) as u32,
             watches: take(ebpf, "WATCHES")?,
             jobs: take(ebpf, "JOBS")?,
             gates: take(ebpf, "GATES")?,
@@ -63,24 +69,27 @@ impl Maps {
         })
     }
 
-    /// Adds to the watches. A job that one of them registers starts with `gate`.
-    pub fn watch(&mut self, watch: &Watch, gate: Gate) -> Result<()> {
-        let level = u8::try_from(watch.level)?;
-        let mut settings = self.settings.get(&0, 0)?;
-        if !settings.levels.contains(&level) {
-            ensure!(
-                settings.levels[MAX_LEVELS - 1] == 0,
-                "jobs can sit at {MAX_LEVELS} different cgroup depths at most"
-            );
-            settings.levels[MAX_LEVELS - 1] = level;
-            settings.levels.sort_by(|a, b| b.cmp(a));
+    /// Replaces the watches. A job that one of them registers starts with its gate.
+    pub fn watch(&mut self, watches: &[(Watch, Gate)]) -> Result<()> {
+        let (mut levels, mut keys) = (BTreeSet::new(), Vec::new());
+        for (watch, gate) in watches {
+            // The kernel's copy of a path ends with a zero, which a prefix must stop short of.
+            let (level, len) = (u8::try_from(watch.level)?, watch.prefix.len().min(WATCH_PREFIX_LEN - 1));
+            let mut prefix = [0; WATCH_PREFIX_LEN];
+            prefix[..len].copy_from_slice(&watch.prefix.as_bytes()[..len]);
+            self.watches.insert(&Key::new(8 * (1 + len as u32), WatchKey { level, prefix }), gate, 0)?;
+            keys.push((level, prefix));
+            levels.insert(level);
         }
-        // The kernel's copy of a path ends with a zero, which a prefix must stop short of.
-        let len = watch.prefix.len().min(WATCH_PREFIX_LEN - 1);
-        let mut prefix = [0; WATCH_PREFIX_LEN];
-        prefix[..len].copy_from_slice(&watch.prefix.as_bytes()[..len]);
-        self.watches.insert(&Key::new(8 * (1 + len as u32), WatchKey { level, prefix }), gate, 0)?;
-        Ok(self.settings.set(0, settings, 0)?)
+        let is_stale = |key: &Key<WatchKey>| !keys.contains(&(key.data().level, key.data().prefix));
+        for key in self.watches.keys().flatten().filter(is_stale).collect::<Vec<_>>() {
+            self.watches.remove(&key)?;
+        }
+        let mut deepest_first = levels.iter().rev().copied();
+        let levels = std::array::from_fn(|_| deepest_first.next().unwrap_or(0));
+        self.settings.set(0, Settings { levels, ..self.settings.get(&0, 0)? }, 0)?;
+        ensure!(deepest_first.next().is_none(), "jobs can sit at {MAX_LEVELS} different cgroup depths at most");
+        Ok(())
     }
 
     pub fn start_epoch(&mut self, follows_scratch: bool, shared_devices: &[u32]) -> Result<()> {
@@ -169,6 +178,7 @@ impl Maps {
                 KernelEvent::Registered { job: event.job, path: components.join("/") }
             }
             job_event::REMOVED => KernelEvent::Removed { job: event.job },
+            job_event::EMPTIED => KernelEvent::Emptied { job: event.job },
             _ => KernelEvent::GateClosed { job: event.job },
         })
     }

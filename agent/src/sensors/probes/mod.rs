@@ -6,6 +6,7 @@ mod hooks;
 mod layout;
 mod loader;
 mod maps;
+mod pins;
 
 use std::collections::BTreeMap;
 
@@ -14,13 +15,17 @@ use aya::Ebpf;
 use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
 
-pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::KernelEvent};
-use self::{file_maps::FileMaps, maps::Maps};
+pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::KernelEvent, pins::detach_all};
+use self::{file_maps::FileMaps, maps::Maps, pins::Pins};
 use super::Watch;
-use crate::model::{IdSet, Probe, ProbeStatus};
+use crate::{
+    config,
+    model::{IdSet, Probe, ProbeStatus},
+};
 
 pub struct Probes {
     loaded: Option<Loaded>,
+    pins: Option<Pins>,
     pub statuses: Vec<ProbeStatus>,
     /// One more than the highest node number.
     pub numa_nodes: usize,
@@ -32,14 +37,16 @@ struct Loaded {
     maps: Maps,
     files: FileMaps,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
-    /// Dropping this detaches the programs.
+    /// Dropping this detaches the programs that are not pinned.
     _programs: Ebpf,
 }
 
 impl Probes {
-    /// A probe that is not `wanted` has no status.
-    pub fn load(wanted: &[Probe], disabled: &[Probe]) -> Self {
-        let attempt = loader::load(wanted, disabled).and_then(|(mut ebpf, statuses)| {
+    /// A probe that is not `wanted` has no status. Those that are `lasting` outlive this process.
+    pub fn load(wanted: &[Probe], config: &config::Probes, lasting: bool) -> Self {
+        let warn = |error: &anyhow::Error| tracing::warn!("the probes will end with the agent: {error:#}");
+        let pins = lasting.then(|| loader::pins(config).inspect_err(warn).ok()).flatten();
+        let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
             Ok((Some(Loaded { maps, files: FileMaps::take(&mut ebpf)?, log, _programs: ebpf }), statuses))
         });
@@ -50,6 +57,7 @@ impl Probes {
         let last_node = online.parse::<IdSet>().ok().and_then(|nodes| nodes.last().copied()).unwrap_or(0);
         Self {
             loaded,
+            pins,
             statuses,
             numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES),
             shared_volumes: BTreeMap::new(),
@@ -68,8 +76,13 @@ impl Probes {
         self.loaded.as_mut().map_or(Ok(()), |loaded| change(&mut loaded.maps))
     }
 
-    pub fn watch(&mut self, watch: &Watch, gate: Gate) -> Result<()> {
-        self.change(|maps| maps.watch(watch, gate))
+    pub fn watch(&mut self, watches: &[(Watch, Gate)]) -> Result<()> {
+        self.change(|maps| maps.watch(watches))
+    }
+
+    /// For when this build's probes have every job.
+    pub fn detach_other_builds(&self) {
+        self.pins.iter().for_each(Pins::detach_other_builds);
     }
 
     pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {

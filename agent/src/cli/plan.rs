@@ -1,0 +1,110 @@
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::json;
+
+use crate::{
+    config::parse_size,
+    export::picture,
+    model::{IdSet, Topology, Wish},
+    placement::{
+        Seat,
+        churn::Node,
+        memory::{self, Tenant},
+    },
+    sensors::topology,
+};
+
+/// Show where jobs would be placed, on this machine or any other
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  slotguard plan --topology node.xml --jobs 8,4:mem=16G,end:0,2:gpu=CUDA0,4:spread")]
+pub struct Arguments {
+    /// As `lstopo --of xml` writes it [default: this machine]
+    #[arg(long, value_name = "FILE")]
+    topology: Option<PathBuf>,
+    /// An hwloc description in place of a file, such as "pack:2 numa:1 core:8 pu:2"
+    #[arg(long, value_name = "TEXT", conflicts_with = "topology")]
+    synthetic: Option<String>,
+    /// Arrivals in CPUs, each with any of :mem=SIZE :gpu=NAME :numa :socket :chiplet :spread; end:K ends arrival K,
+    /// counted from 0
+    #[arg(long, value_name = "EVENTS", value_delimiter = ',', required = true)]
+    jobs: Vec<String>,
+    /// CPUs to keep for the system, such as 0-1
+    #[arg(long, value_name = "CPUS")]
+    reserved: Option<IdSet>,
+    /// Print {"jobs": [...]}
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn execute(arguments: Arguments) -> Result<ExitCode> {
+    let topology = match (&arguments.topology, &arguments.synthetic) {
+        (Some(file), _) => topology::of_file(file)?,
+        (_, Some(description)) => topology::synthetic(description)?,
+        _ => topology::of_this_machine()?,
+    };
+    let mut node = Node::new(&topology);
+    node.reserved = arguments.reserved.unwrap_or_default();
+    for event in arguments.jobs.iter().map(|event| event.trim()) {
+        play(&mut node, event).with_context(|| format!("{event:?} in --jobs"))?;
+    }
+
+    let tenant = |seat: &Seat| Tenant {
+        local: (!seat.held.is_empty()).then(|| topology.mems_near(&seat.held)),
+        limit_bytes: Some(seat.memory_bytes),
+        is_bound: true,
+    };
+    let tenants: Vec<_> = node.seats.iter().map(tenant).collect();
+    let bound = memory::bindable(&topology.memory, &tenants);
+    let rows = node.seats.iter().zip(&node.histories).zip(tenants.into_iter().zip(bound));
+    let jobs = rows.map(|((seat, &(job, _)), (tenant, is_bound))| picture::Placed {
+        job,
+        is_bound: !seat.held.is_empty(),
+        cpus: match seat.held.is_empty() {
+            true if seat.cpus >= topology.cpus().len() => topology.cpus(),
+            true => topology.cpus().without(&node.reserved),
+            false => seat.held.clone(),
+        },
+        mems: tenant.local.filter(|_| is_bound).unwrap_or_else(|| topology.mems()),
+    });
+    let jobs: Vec<_> = jobs.collect();
+    if !arguments.json {
+        return super::print(&picture::text(&topology, &node.reserved, &jobs, node.moves));
+    }
+    let object =
+        |job: &picture::Placed| json!({"job": job.job, "cpus": *job.cpus, "mems": *job.mems, "bound": job.is_bound});
+    super::print(&format!("{}\n", json!({"jobs": jobs.iter().map(object).collect::<Vec<_>>(), "moves": node.moves})))
+}
+
+fn play(node: &mut Node, event: &str) -> Result<()> {
+    match event.strip_prefix("end:") {
+        Some(arrival) => ensure!(arrival.parse().is_ok_and(|arrival| node.end(arrival)), "no such arrival is running"),
+        None => node.start(arrival(node.topology, event)?),
+    }
+    Ok(())
+}
+
+fn arrival(topology: &Topology, event: &str) -> Result<Seat> {
+    let mut words = event.split(':');
+    let cpus = words.next().and_then(|cpus| cpus.parse().ok()).filter(|&cpus| cpus > 0);
+    let mut seat = Seat {
+        cpus: cpus.context("expected a number of CPUs from 1, or end:K")?,
+        move_cost: Some(0),
+        ..Seat::default()
+    };
+    for word in words {
+        match (word.split_once('='), Wish::named(word)) {
+            (Some(("mem", size)), _) => seat.memory_bytes = parse_size(size).map_err(|error| anyhow!(error))?,
+            (Some(("gpu", name)), _) => {
+                let near = topology.cpus_near(&[name.into()]);
+                let known: Vec<_> = topology.gpus.iter().flat_map(|gpu| &gpu.names[1..]).collect();
+                ensure!(!near.is_empty(), "this topology has no such GPU; it has {known:?}");
+                seat.near.add(&near);
+                seat.move_cost = None;
+            }
+            (_, Some(wish)) if wish != Wish::SelfManaged => seat.wish = Some(wish),
+            _ => bail!("{word:?} is none of mem=SIZE, gpu=NAME, numa, socket, chiplet and spread"),
+        }
+    }
+    Ok(seat)
+}

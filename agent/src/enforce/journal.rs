@@ -1,0 +1,177 @@
+//! Every decision and each finished job, one line of JSON each, in two files that take turns.
+
+use std::{
+    collections::VecDeque,
+    fs::{self, DirBuilder, File},
+    io::{BufRead, BufReader, ErrorKind, Write},
+    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+        mpsc::{self, SyncSender},
+    },
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use crate::model::{Entry, Event, Identity};
+
+const VERSION: u32 = 1;
+const OLDER: &str = "journal.1.jsonl";
+const NEWER: &str = "journal.jsonl";
+/// A disk that hangs costs entries, not memory.
+const QUEUED_AT_MOST: usize = 4096;
+
+#[derive(Serialize, Deserialize)]
+struct Line<E> {
+    version: u32,
+    #[serde(flatten)]
+    entry: E,
+}
+
+type Draft = Box<dyn FnOnce() -> Option<Entry> + Send>;
+
+/// Writes on a thread of its own.
+pub struct Journal {
+    queue: SyncSender<Draft>,
+    errors: Arc<AtomicU64>,
+}
+
+impl Journal {
+    pub fn start(directory: PathBuf, max_bytes: u64) -> Self {
+        let (queue, drafts) = mpsc::sync_channel::<Draft>(QUEUED_AT_MOST);
+        let journal = Self { queue, errors: Arc::default() };
+        let errors = journal.errors.clone();
+        std::thread::spawn(move || {
+            let mut is_failing = false;
+            for entry in drafts.into_iter().filter_map(|draft| draft()) {
+                let failure = append(&directory, max_bytes, &entry).err();
+                errors.fetch_add(failure.is_some().into(), Ordering::Relaxed);
+                if let (false, Some(error)) = (std::mem::replace(&mut is_failing, failure.is_some()), failure) {
+                    warn!("cannot write the journal in {}: {error:#}", directory.display());
+                }
+            }
+        });
+        journal
+    }
+
+    /// `entry` may block.
+    pub fn write(&self, entry: impl FnOnce() -> Entry + Send + 'static) {
+        let is_dropped = self.queue.try_send(Box::new(|| Some(entry()))).is_err();
+        self.errors.fetch_add(is_dropped.into(), Ordering::Relaxed);
+    }
+
+    pub fn errors(&self) -> u64 {
+        self.errors.load(Ordering::Relaxed)
+    }
+
+    pub async fn flushed(&self) {
+        let (done, finished) = oneshot::channel();
+        let _ = self.queue.try_send(Box::new(move || done.send(()).ok().and(None)));
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(5), finished).await;
+    }
+}
+
+fn append(directory: &Path, max_bytes: u64, entry: &Entry) -> Result<()> {
+    let open = |name| File::options().read(true).append(true).create(true).mode(0o600).open(directory.join(name));
+    DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
+    // `slotguard run` writes here too.
+    let lock = open("journal.lock")?;
+    lock.lock()?;
+    let mut line = serde_json::to_vec(&Line { version: VERSION, entry })?;
+    line.push(b'\n');
+    let mut file = open(NEWER)?;
+    let (size, mut last) = (file.metadata()?.len(), [b'\n']);
+    if size + line.len() as u64 >= max_bytes / 2 {
+        fs::rename(directory.join(NEWER), directory.join(OLDER))?;
+        file = open(NEWER)?;
+    } else if size > 0 {
+        file.read_exact_at(&mut last, size - 1)?;
+    }
+    // A crash or a full disk has left half a line.
+    if last != [b'\n'] {
+        line.insert(0, b'\n');
+    }
+    file.write_all(&line)?;
+    // Decisions are rare, and must outlast a crash of the machine.
+    if entry.event != Event::Ended {
+        file.sync_data()?;
+    }
+    Ok(())
+}
+
+/// The last `limit` entries, oldest first. Torn lines and those of a later version are passed over.
+pub fn read(
+    directory: &Path,
+    limit: usize,
+    job: Option<&str>,
+    is_visible: impl Fn(&Identity) -> bool,
+) -> Result<Vec<Entry>> {
+    let wanted =
+        |entry: &Entry| is_visible(&entry.job.identity) && job.is_none_or(|name| entry.job.identity.answers_to(name));
+    // Looking for the name is far quicker than parsing.
+    let name = serde_json::to_string(job.unwrap_or_default())?;
+    let mut entries = VecDeque::new();
+    for path in [OLDER, NEWER].map(|name| directory.join(name)) {
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            other => other.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        for line in BufReader::new(file).split(b'\n') {
+            let text = String::from_utf8(line?).ok().filter(|text| text.contains(&name[..name.len() - 1]));
+            let line = text
+                .and_then(|text| serde_json::from_str::<Line<Entry>>(&text).ok())
+                .filter(|line| line.version <= VERSION);
+            entries.extend(line.map(|line| line.entry).filter(wanted));
+            if entries.len() > limit {
+                entries.pop_front();
+            }
+        }
+    }
+    Ok(entries.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Every later release must read this line unchanged.
+    const VERSION_1: &str = r#"{"version":1,"time":7,"event":"ended","mode":"enforce","actor":"job","detail":"","verdict":{"rule":"hung","action":"hold","reason":"why"},"job":{"id":"8.0","source":"htcondor","forks":{"processes":3}},"checks":[{"rule":"hung","action":"hold","reading":"a","threshold":"b"}]}"#;
+
+    fn entry(time: u64) -> Entry {
+        Entry { time, ..serde_json::from_str::<Line<Entry>>(VERSION_1).unwrap().entry }
+    }
+
+    fn times(directory: &Path) -> Vec<u64> {
+        read(directory, usize::MAX, None, |_| true).unwrap().iter().map(|entry| entry.time).collect()
+    }
+
+    #[test]
+    fn keeps_the_latest_entries_within_its_size() {
+        let directory = tempfile::tempdir().unwrap();
+        (0..200).for_each(|time| append(directory.path(), 64 << 10, &entry(time)).unwrap());
+        let size: u64 = [OLDER, NEWER].iter().map(|name| directory.path().join(name).metadata().unwrap().len()).sum();
+        let kept = times(directory.path());
+        assert!(size <= 64 << 10 && kept.len() > 20 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
+        assert_eq!(read(directory.path(), 1, Some("8.0"), |_| true).unwrap(), [entry(199)]);
+        assert_eq!(entry(0).job.sample.forks.processes, Some(3));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_write_cut_anywhere_costs_that_entry_only(cut in 0..VERSION_1.len()) {
+            let directory = tempfile::tempdir().unwrap();
+            fs::write(directory.path().join(NEWER), format!("{VERSION_1}\n{}", &VERSION_1[..cut])).unwrap();
+            append(directory.path(), 1 << 20, &entry(9)).unwrap();
+            prop_assert_eq!(times(directory.path()), [7, 9]);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What `explain` and `history` tell a person.
+
+use std::time::{Duration, SystemTime};
+
+use super::{printable, table};
+use crate::model::{Check, ClaimState, Entry, Event, JobState, JobView, Mode, Rule, Source};
+
+pub fn history(entries: &[Entry]) -> String {
+    if entries.is_empty() {
+        return "Nothing has been recorded.\n".into();
+    }
+    let row = |entry: &Entry| {
+        let identity = &entry.job.identity;
+        let [id, slot, owner] = [identity.id.as_deref(), identity.short_slot(), identity.owner.as_deref()]
+            .map(|text| text.unwrap_or("-").into());
+        [time(entry.time), id, slot, owner, entry.event.name().into(), entry.actor.clone(), summary(entry)]
+    };
+    table::plain(["TIME", "JOB", "SLOT", "OWNER", "EVENT", "BY", "WHAT"], entries.iter().map(row))
+}
+
+/// `entries` are the job's own.
+pub fn explanation(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
+    let identity = &job.identity;
+    let [id, slot, owner] =
+        [&identity.id, &identity.slot, &identity.owner].map(|text| text.as_deref().unwrap_or("unknown"));
+    let mut lines = vec![format!("Job {id} of {owner} on {slot}: {}", job.state.name())];
+    lines.extend(job.verdicts.iter().map(|verdict| format!("Verdict ({}) {}", verdict.action.name(), verdict.reason)));
+    lines.extend(outlook(job));
+    let mut text: String = lines.iter().map(|line| printable(line) + "\n").collect();
+    if !checks.is_empty() {
+        let row = |check: &Check| {
+            [check.rule.name().into(), check.action.name().into(), check.reading.clone(), check.threshold.clone()]
+        };
+        text += &format!("\n{}", table::plain(["RULE", "ACTION", "READING", "THRESHOLD"], checks.iter().map(row)));
+    }
+    if !entries.is_empty() {
+        let row = |entry: &Entry| [time(entry.time), entry.actor.clone(), summary(entry)];
+        text += &format!("\n{}", table::plain(["TIME", "BY", "WHAT"], entries.iter().map(row)));
+    }
+    text
+}
+
+/// Why nothing more has happened, or what comes next.
+fn outlook(job: &JobView) -> Vec<String> {
+    let by_htcondor = job.identity.source == Source::Htcondor;
+    let standing = match job.eviction {
+        _ if job.state == JobState::Ended => None,
+        _ if job.state == JobState::Unguarded => Some("It has no cgroup that slotguard can guard, so no rule applies."),
+        Some(_) if job.eviction_overdue => Some("Its eviction is overdue: run `slotguard doctor`."),
+        Some(_) if !by_htcondor => Some("Waiting for its processes to exit."),
+        Some(_) if job.eviction_at_once => Some("It is frozen. Waiting for the startd to end it."),
+        Some(_) if job.retiring => {
+            Some("Waiting for its retirement time (MaxJobRetirementTime) and soft kill to pass.")
+        }
+        Some(_) => Some("Waiting for the startd to begin its retirement."),
+        None if job.retiring => Some("HTCondor is retiring it, and not at slotguard's request."),
+        None if job.verdicts.iter().any(|verdict| verdict.action.evicts()) => {
+            Some("The agent is in watch mode, so it is left to run.")
+        }
+        None if job.pardoned => Some("An admin has pardoned it, so no rule applies."),
+        None if job.pilot => Some("It is a pilot: unless pilots.evict is set, rules only report it."),
+        None if job.verdicts.is_empty() => Some("It breaks no rule."),
+        None => None,
+    };
+    let claims = job.claims.iter().map(|claim| match claim.state {
+        ClaimState::Held => format!("It holds a claim on {}.", claim.name),
+        _ => format!("Waiting for a free {}.", claim.name),
+    });
+    standing.map(String::from).into_iter().chain(claims).collect()
+}
+
+fn summary(entry: &Entry) -> String {
+    match (&entry.verdict, entry.event) {
+        (Some(verdict), Event::Verdict) => {
+            let is_in_force =
+                entry.mode == Mode::Enforce || (verdict.rule == Rule::Admin && entry.job.eviction.is_some());
+            format!(
+                "({}{}) {}",
+                if is_in_force { "" } else { "watch mode, would " },
+                verdict.action.name(),
+                verdict.reason
+            )
+        }
+        (_, Event::Ended) => format!("{}; {}", entry.detail, table::totals(&entry.job)),
+        _ => entry.detail.clone(),
+    }
+}
+
+fn time(seconds: u64) -> String {
+    // Later times have no RFC 3339 form.
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(253_402_300_799)))
+        .to_string()
+}

@@ -1,0 +1,40 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Check, JobView, Mode, Verdict};
+
+/// One line of the journal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Seconds since the epoch.
+    pub time: u64,
+    pub event: Event,
+    pub mode: Mode,
+    /// `slotguard`, `htcondor`, `alertmanager`, `job` or an admin's name.
+    pub actor: String,
+    pub detail: String,
+    pub verdict: Option<Verdict>,
+    pub job: JobView,
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Verdict,
+    Pardon,
+    Moved,
+    Overdue,
+    Ended,
+}
+
+impl Event {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Verdict => "verdict",
+            Self::Pardon => "pardon",
+            Self::Moved => "moved",
+            Self::Overdue => "overdue",
+            Self::Ended => "ended",
+        }
+    }
+}

@@ -1,0 +1,52 @@
+use serde::{Deserialize, Serialize};
+
+use super::{IdSet, Mode};
+
+/// The machine as a whole. `None` is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeView {
+    pub mode: Mode,
+    pub domains: Vec<DomainView>,
+    #[serde(flatten)]
+    pub readings: NodeReadings,
+    /// Free scratch space, less what running jobs have requested and not yet used.
+    pub unreserved_scratch_bytes: Option<u64>,
+    /// Every probe is attached, and no eviction is overdue.
+    pub healthy: bool,
+    pub breaker_open: bool,
+    /// Job after job has hung, so no more should start.
+    pub closed: bool,
+    /// Jobs beyond what the probes' maps hold.
+    pub unprobed_jobs: u64,
+    pub moves: u64,
+    /// Grows when a job, a verdict or a claim comes or goes.
+    pub changes: u64,
+    pub journal_errors: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DomainView {
+    pub mems: IdSet,
+    pub cpus: IdSet,
+    /// `None` while jobs are not placed.
+    pub free_cpus: Option<usize>,
+}
+
+impl DomainView {
+    pub fn name(&self) -> String {
+        if self.mems.is_empty() { format!("cpus {}", self.cpus) } else { self.mems.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReadings {
+    /// The share of the last minute in which some task waited for CPU, memory and I/O.
+    pub pressure: [Option<f64>; 3],
+    pub scratch_size_bytes: Option<u64>,
+    pub scratch_free_bytes: Option<u64>,
+    pub restart_pending: bool,
+    pub agent_cpu_seconds: Option<f64>,
+    pub agent_memory_bytes: Option<u64>,
+}

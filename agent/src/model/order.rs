@@ -1,0 +1,67 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Check, ClaimState, Identity, JobView};
+
+/// What someone asks of the engine. Whoever passes it on has checked that they may.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    Evict {
+        job: Identity,
+        by: String,
+        reason: String,
+        action: Action,
+        at_once: bool,
+    },
+    Pardon {
+        job: Identity,
+        by: String,
+    },
+    Checks {
+        job: Identity,
+    },
+    Alert(Alert),
+    /// From a process in `cgroup`, as `Claim` is.
+    Wrap {
+        cgroup: String,
+        hints: Hints,
+    },
+    Claim {
+        cgroup: String,
+        pid: i32,
+        name: String,
+    },
+    /// From `slotguard run`, so that its job is listed and scraped.
+    Report {
+        job: Box<JobView>,
+        checks: Vec<Check>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done(String),
+    Checks(Vec<Check>),
+    Claim(ClaimState),
+    /// For the `slotguard run` that reported.
+    Orders(Vec<Order>),
+}
+
+/// A firing alert, and the labels by which it names a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alert {
+    pub name: String,
+    pub job_id: String,
+    pub slot: String,
+    pub global_id: Option<String>,
+    pub job_started_at: Option<u64>,
+    pub fired_at: u64,
+}
+
+/// What the wrapper has read in the job's own files. It can only make the job wait for its scheduler's word.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Hints {
+    pub cpus: Option<u32>,
+    pub has_wishes: bool,
+}

@@ -1,0 +1,107 @@
+//! Lends free and idle CPUs to busy jobs. An owner keeps its CPUs in its cpuset, so a loan only shares them.
+
+use std::time::Duration;
+
+use crate::model::{Core, IdSet, Topology};
+
+/// A demand rises at once, and falls only after this long, so that loans do not flap.
+const HELD_FOR: Duration = Duration::from_secs(10);
+/// Use of less than this much of a CPU does not need one.
+const SLACK: f64 = 0.25;
+/// A job whose tasks wait for a CPU this share of the time is short of CPUs.
+const STALLED: f64 = 0.2;
+
+/// How many CPUs a job has wanted lately.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    /// `None` before the first reading.
+    pub cpus: Option<usize>,
+    highest_since: usize,
+    age: Duration,
+}
+
+impl Demand {
+    /// `used` is in CPUs and `stalled` a share, both over `elapsed`.
+    pub fn observe(&mut self, own: usize, borrowed: usize, used: f64, stalled: f64, elapsed: Duration) {
+        let wanted = match stalled > STALLED {
+            true if used >= 0.75 * own as f64 => 2 * (own + borrowed).min(used.ceil() as usize),
+            true => own,
+            false => (used - SLACK).ceil() as usize,
+        };
+        let level = *self.cpus.get_or_insert(own);
+        (self.highest_since, self.age) = (self.highest_since.max(wanted), self.age + elapsed);
+        if wanted >= level || self.age >= HELD_FOR {
+            *self = Self { cpus: Some(self.highest_since), ..Self::default() };
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Party {
+    pub own: IdSet,
+    pub demand: usize,
+    pub barred: IdSet,
+    pub borrowed: IdSet,
+}
+
+/// Shares out the `free` CPUs and those that their owners do not need, evenly and nearest first.
+pub fn lend(topology: &Topology, free: &IdSet, parties: &mut [Party]) {
+    let idle = parties.iter().flat_map(|party| party.own.iter().skip(party.demand));
+    let mut offered: IdSet = idle.chain(free.iter()).copied().collect();
+    let wants: Vec<_> = parties.iter().map(|party| party.demand.saturating_sub(party.own.len())).collect();
+    let turns = (0..wants.iter().copied().max().unwrap_or(0))
+        .flat_map(|turn| wants.iter().enumerate().filter(move |(_, want)| **want > turn));
+    let mut shares = vec![0; parties.len()];
+    turns.take(offered.len()).for_each(|(party, _)| shares[party] += 1);
+
+    for (party, &share) in parties.iter_mut().zip(&shares) {
+        party.borrowed = party.borrowed.within(&offered).iter().copied().take(share).collect();
+        offered = offered.without(&party.borrowed);
+    }
+    for (party, share) in parties.iter_mut().zip(shares).filter(|(party, share)| party.borrowed.len() < *share) {
+        let homes: Vec<&Core> = topology.cores.iter().filter(|core| !core.cpus.is_disjoint(&party.own)).collect();
+        let distance = |core: &&Core| {
+            let from =
+                |home: &&Core| [home.socket != core.socket, home.domain != core.domain, home.chiplet != core.chiplet];
+            homes.iter().map(from).min()
+        };
+        let mut cores: Vec<&Core> = topology.cores.iter().filter(|core| !core.cpus.is_disjoint(&offered)).collect();
+        cores.sort_by_cached_key(distance);
+        let nearest = cores.iter().flat_map(|core| core.cpus.intersection(&offered));
+        let allowed = nearest.filter(|cpu| !party.barred.contains(cpu));
+        party.borrowed.add(&allowed.take(share - party.borrowed.len()).copied().collect());
+        offered = offered.without(&party.borrowed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sensors::topology::synthetic;
+
+    #[test]
+    fn loans_are_near_even_and_steady_and_end_with_the_owners_need() {
+        let machine = synthetic("numa:2 core:4 pu:1").unwrap();
+        let party = |own: &str, demand| Party { own: own.parse().unwrap(), demand, ..Party::default() };
+        let mut parties = [party("7", 9), party("0", 9), party("1-3", 1)];
+        let round = |parties: &mut [Party; 3]| {
+            lend(&machine, &"4-5".parse().unwrap(), parties);
+            parties.each_ref().map(|party| party.borrowed.to_string())
+        };
+        assert_eq!(round(&mut parties), ["4-5", "2-3", ""]);
+        assert_eq!(round(&mut parties), ["4-5", "2-3", ""]);
+        parties[2].demand = 3;
+        assert_eq!(round(&mut parties), ["4", "5", ""]);
+    }
+
+    #[test]
+    fn a_demand_rises_at_once_and_falls_after_ten_seconds() {
+        let mut demand = Demand::default();
+        let mut after = |seconds: u64, used, stalled| {
+            (0..seconds).for_each(|_| demand.observe(2, 0, used, stalled, Duration::from_secs(1)));
+            demand.cpus.unwrap()
+        };
+        assert_eq!([after(9, 0.0, 0.0), after(1, 0.0, 0.0), after(1, 0.5, 0.5)], [2, 0, 2]);
+        assert_eq!([after(9, 1.0, 0.0), after(1, 1.0, 0.0), after(1, 2.0, 0.9)], [2, 1, 4]);
+    }
+}

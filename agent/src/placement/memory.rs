@@ -1,0 +1,66 @@
+//! Which jobs may be bound to their local memory without risking an OOM kill that their own limit would not cause.
+
+use std::collections::BTreeMap;
+
+use crate::model::IdSet;
+
+pub struct Tenant {
+    /// The nodes to bind it to, if it can be bound at all.
+    pub local: Option<IdSet>,
+    /// The most that it can ever hold. `None` has no bound.
+    pub limit_bytes: Option<u64>,
+    pub is_bound: bool,
+}
+
+/// So that a node on the edge does not bind and unbind its jobs by turns.
+const HEADROOM_TO_BIND: f64 = 0.05;
+
+/// `capacity` is what jobs can have of each node. A job that is not bound may put all its memory anywhere, so it
+/// counts against every node.
+pub fn bindable(capacity: &BTreeMap<u32, u64>, tenants: &[Tenant]) -> Vec<bool> {
+    let mut bound: Vec<bool> = tenants.iter().map(|tenant| tenant.local.is_some()).collect();
+    let mut places: Vec<&IdSet> = tenants.iter().filter_map(|tenant| tenant.local.as_ref()).collect();
+    places.sort();
+    places.dedup();
+    loop {
+        let before = bound.clone();
+        for &nodes in &places {
+            let is_elsewhere = |tenant: &Tenant| tenant.local.as_ref().is_some_and(|own| own.is_disjoint(nodes));
+            let rivals = tenants.iter().zip(&bound).filter(|(tenant, bound)| !(**bound && is_elsewhere(tenant)));
+            let demand: f64 =
+                rivals.map(|(tenant, _)| tenant.limit_bytes.map_or(f64::INFINITY, |bytes| bytes as f64)).sum();
+            let room = nodes.iter().filter_map(|node| capacity.get(node)).sum::<u64>() as f64;
+            for (tenant, bound) in
+                tenants.iter().zip(&mut bound).filter(|(tenant, _)| tenant.local.as_ref() == Some(nodes))
+            {
+                *bound &= demand <= if tenant.is_bound { room } else { room * (1.0 - HEADROOM_TO_BIND) };
+            }
+        }
+        if bound == before {
+            return bound;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bound(jobs: &[(Option<u32>, Option<u64>)]) -> Vec<bool> {
+        let tenant = |&(node, limit_bytes): &(Option<u32>, _)| Tenant {
+            local: node.map(|node| [node].into_iter().collect()),
+            limit_bytes,
+            is_bound: true,
+        };
+        bindable(&[(0, 100), (1, 100)].into(), &jobs.iter().map(tenant).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn binds_only_where_the_node_covers_all_that_could_land_on_it() {
+        assert_eq!(bound(&[(Some(0), Some(60)), (Some(0), Some(40)), (Some(1), Some(100))]), [true; 3]);
+        assert_eq!(bound(&[(Some(0), Some(60)), (Some(0), Some(41)), (Some(1), Some(1))]), [false; 3]);
+        assert_eq!(bound(&[(Some(0), Some(80)), (None, Some(30)), (Some(1), Some(10))]), [false; 3]);
+        assert_eq!(bound(&[(Some(0), Some(70)), (None, Some(30)), (Some(1), Some(10))]), [true, false, true]);
+        assert_eq!(bound(&[(Some(0), Some(1)), (Some(1), None)]), [false; 2]);
+    }
+}

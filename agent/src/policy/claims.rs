@@ -1,0 +1,63 @@
+//! Which claims on a concurrency limit go ahead.
+
+use std::collections::BTreeMap;
+
+use crate::model::{Claim, ClaimState};
+
+/// One limit as the central manager sees it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PoolCount {
+    pub limit: f64,
+    /// By jobs that asked for it when they were submitted.
+    pub submitted: f64,
+    pub claimed_by_slot: BTreeMap<String, f64>,
+}
+
+/// `claims` are this node's on the limit, with their slots. A claim is held only once the collector has counted it and
+/// the pool is still within the limit, so that of two nodes that reserve the last unit, both usually step back.
+pub fn advance(count: &PoolCount, claims: &mut [(&str, &mut Claim)]) {
+    claims.sort_by_key(|(_, claim)| claim.since);
+    let mut published = BTreeMap::<&str, f64>::new();
+    for (slot, _) in claims.iter().filter(|(_, claim)| claim.state != ClaimState::Waiting) {
+        *published.entry(slot).or_default() += 1.0;
+    }
+    let unseen = |slot: &str, units: f64| (units - count.claimed_by_slot.get(slot).unwrap_or(&0.0)).max(0.0);
+    let mut used = count.submitted
+        + count.claimed_by_slot.values().sum::<f64>()
+        + published.iter().map(|(slot, &units)| unseen(slot, units)).sum::<f64>();
+    for (slot, claim) in claims {
+        claim.state = match claim.state {
+            ClaimState::Waiting if used + 1.0 <= count.limit => {
+                used += 1.0;
+                ClaimState::Reserved
+            }
+            ClaimState::Reserved if used > count.limit => ClaimState::Waiting,
+            ClaimState::Reserved if unseen(slot, published[slot]) == 0.0 => ClaimState::Held,
+            unchanged => unchanged,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ClaimState::*, *};
+
+    fn after(submitted: f64, seen: &[&str], states: [ClaimState; 2]) -> [ClaimState; 2] {
+        let count =
+            PoolCount { limit: 2.0, submitted, claimed_by_slot: seen.iter().map(|&slot| (slot.into(), 1.0)).collect() };
+        let [mut first, mut second] =
+            [0, 1].map(|index| Claim { name: "x".into(), state: states[index], pid: 1, since: index as u64 });
+        advance(&count, &mut [("b", &mut second), ("a", &mut first)]);
+        [first.state, second.state]
+    }
+
+    #[test]
+    fn the_earliest_claim_gets_the_last_unit_once_the_collector_counts_it() {
+        assert_eq!(after(1.5, &[], [Waiting, Waiting]), [Waiting, Waiting]);
+        assert_eq!(after(1.0, &[], [Waiting, Waiting]), [Reserved, Waiting]);
+        assert_eq!(after(1.0, &[], [Reserved, Waiting]), [Reserved, Waiting]);
+        assert_eq!(after(1.0, &["a"], [Reserved, Waiting]), [Held, Waiting]);
+        assert_eq!(after(1.0, &["a", "elsewhere"], [Reserved, Waiting]), [Waiting, Waiting]);
+        assert_eq!(after(9.0, &["a"], [Held, Waiting]), [Held, Waiting]);
+    }
+}

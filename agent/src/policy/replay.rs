@@ -1,0 +1,62 @@
+//! Replays the traces that `make traces` recorded in the guest through the rules.
+
+use std::{fs, path::Path};
+
+use super::*;
+use crate::{
+    config::Config,
+    model::{JobSpec, Pulse},
+};
+
+const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces");
+
+/// The first verdict that would evict, or else the first at all, and the seconds that it took.
+fn replay(trace: &Path, config: &Config, change: impl Fn(Pulse) -> Pulse) -> Option<(Verdict, f64)> {
+    let limits = limits(config, &JobSpec::default(), 1, false);
+    let (mut history, sample) = (History::default(), Sample::default());
+    let text = fs::read_to_string(trace).unwrap();
+    let pulses: Vec<Pulse> = text.lines().skip(1).map(|line| change(serde_json::from_str(line).unwrap())).collect();
+    let mut verdicts = Vec::new();
+    for pulse in &pulses {
+        history.observe(pulse, &config.rules, &limits);
+        let case =
+            Case { sample: &sample, history: &history, limits: &limits, rules: &config.rules, crowded_out: false };
+        verdicts.extend(judge(&case).into_iter().map(|verdict| (verdict, pulse.at - pulses[0].at)));
+    }
+    verdicts.into_iter().min_by_key(|(verdict, _)| !verdict.action.evicts())
+}
+
+fn each_trace(directory: &str, mut check: impl FnMut(&str, &Path, &Config)) {
+    let config = Config::parse(&fs::read_to_string(format!("{TRACES}/rules.toml")).unwrap()).unwrap();
+    let mut traces: Vec<_> =
+        fs::read_dir(format!("{TRACES}/{directory}")).unwrap().map(|entry| entry.unwrap().path()).collect();
+    traces.sort();
+    assert!(traces.len() >= 10);
+    traces.iter().for_each(|trace| check(trace.file_stem().unwrap().to_str().unwrap(), trace, &config));
+}
+
+#[test]
+fn no_honest_trace_gets_an_evicting_verdict() {
+    each_trace("honest", |name, trace, config| {
+        let verdict = replay(trace, config, |pulse| pulse);
+        println!("{name}: {verdict:?}");
+        assert!(verdict.is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
+    });
+}
+
+#[test]
+fn each_runaway_is_evicted_by_the_rule_in_its_name() {
+    each_trace("runaway", |name, trace, config| {
+        let (verdict, seconds) = replay(trace, config, |pulse| pulse).unwrap_or_else(|| panic!("{name} was missed"));
+        println!("{name}: after {seconds:.0} s, {}", verdict.reason);
+        assert!(verdict.action.evicts() && name.starts_with(verdict.rule.name()), "{name}");
+    });
+}
+
+#[test]
+fn no_rule_fires_on_a_paused_job_or_on_unknown_readings() {
+    each_trace("runaway", |name, trace, config| {
+        assert_eq!(replay(trace, config, |pulse| Pulse { paused: true, ..pulse }), None, "{name}");
+        assert_eq!(replay(trace, config, |pulse| Pulse { at: pulse.at, ..Pulse::default() }), None, "{name}");
+    });
+}

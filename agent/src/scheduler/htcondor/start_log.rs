@@ -1,0 +1,68 @@
+//! Why HTCondor ended a job. No ad says so once the job is gone, but the startd's log does.
+
+use std::{fs::File, os::unix::fs::FileExt, path::Path};
+
+const JOB_STARTS: &str = "Remote job ID is ";
+/// The first that appears in the job's lines is the cause, so the particular come before the general.
+const CAUSES: [(&str, &str); 8] = [
+    ("based on machine rank", "HTCondor preempted it for a job that the machine ranks higher"),
+    ("based on user priority", "HTCondor preempted it for a user with better priority"),
+    ("PREEMPT is TRUE", "HTCondor evicted it under the site's PREEMPT policy"),
+    ("received VACATE_CLAIM", "HTCondor evicted it on condor_vacate"),
+    ("draining", "HTCondor evicted it to drain the machine"),
+    ("claim lease expired", "HTCondor ended it, having lost touch with the access point"),
+    ("-> Preempting/", "HTCondor evicted it; its StartLog gives no cause that slotguard knows"),
+    ("Called deactivate_claim()", "HTCondor ended it at the access point's request, as on condor_rm or condor_hold"),
+];
+
+pub fn cause_of_end(log: &Path, slot: &str, job: &str) -> Option<&'static str> {
+    let file = File::open(log).ok()?;
+    let tail = |most: u64| {
+        let size = file.metadata().ok()?.len();
+        let mut bytes = vec![0; size.min(most) as usize];
+        file.read_exact_at(&mut bytes, size.saturating_sub(most)).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    // Short jobs are many, and their whole life is in the last lines.
+    let text = tail(64 << 10)
+        .filter(|text| text.contains(&format!("{slot}: {JOB_STARTS}{job}\n")))
+        .or_else(|| tail(4 << 20))?;
+    cause_in(&text, slot, job)
+}
+
+fn cause_in(log: &str, slot: &str, job: &str) -> Option<&'static str> {
+    let prefix = format!(" {slot}: ");
+    let lines: Vec<&str> = log.lines().filter_map(|line| Some(line.split_once(&prefix)?.1)).collect();
+    let first = lines.iter().rposition(|line| line.strip_prefix(JOB_STARTS) == Some(job)).map_or(0, |index| index + 1);
+    let is_after_it =
+        |line: &&&str| line.starts_with(JOB_STARTS) || line.contains("starter exited") || line.contains("-> Idle");
+    let own = || lines[first..].iter().take_while(|line| !is_after_it(line));
+    CAUSES.iter().find(|(phrase, _)| own().any(|line| line.contains(phrase))).map(|(_, cause)| *cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const LOG: &str = "1 slot1_1: Remote job ID is 4.0\n2 slot1_1: State change: PREEMPT is TRUE\n\
+                       3 slot1_1: Remote job ID is 5.0\n4 slot1_10: State change: received VACATE_CLAIM command\n\
+                       5 slot1_1: State change: starter exited\n6 slot1_1: Changing state and activity: Claimed/Idle -> Preempting/Vacating\n";
+
+    #[test]
+    fn a_job_gets_no_cause_from_its_neighbours_or_from_the_end_of_its_claim() {
+        assert!(cause_in(LOG, "slot1_1", "4.0").unwrap().contains("PREEMPT"));
+        assert_eq!(cause_in(LOG, "slot1_1", "5.0"), None);
+        assert!(cause_in(LOG, "slot1_10", "3.0").unwrap().contains("condor_vacate"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_log_cut_anywhere_gives_no_wrong_cause(cut in 0..LOG.find("3 slot").unwrap()) {
+            prop_assert_eq!(cause_in(&LOG[cut..], "slot1_1", "5.0"), None);
+        }
+    }
+}

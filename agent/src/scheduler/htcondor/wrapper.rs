@@ -1,0 +1,80 @@
+//! The job wrapper: waits until the job's walls stand, then becomes the job.
+
+use std::{env, ffi::OsString, fs, time::Duration};
+
+use anyhow::Result;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    export::control::{self, Refusal, Request},
+    model::{Answer, Hints},
+};
+
+/// The starter sets it only when it runs a wrapper, and takes what is written there as a failure to start.
+pub const ERROR_FILE: &str = "_CONDOR_WRAPPER_ERROR_FILE";
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// An ad file of the starter's. The job could forge it, and would gain nothing: the agent sets the walls regardless.
+struct AdFile(String);
+
+impl AdFile {
+    fn named_by(variable: &str) -> Self {
+        Self(
+            env::var_os(variable)
+                .and_then(|path| fs::read(path).ok())
+                .map(|bytes| String::from_utf8_lossy(&bytes).into())
+                .unwrap_or_default(),
+        )
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        let mut pairs = self.0.lines().filter_map(|line| line.split_once(" = "));
+        let value = pairs.find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.trim().trim_matches('"');
+        Some(value).filter(|value| !value.is_empty() && *value != "undefined")
+    }
+}
+
+/// Gives the command to run, behind the site's own wrapper if there is one. An error means that the job must not start.
+pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
+    let (slot, job) = (AdFile::named_by("_CONDOR_MACHINE_AD"), AdFile::named_by("_CONDOR_JOB_AD"));
+    let hints = Hints {
+        cpus: slot.get("Cpus").and_then(|cpus| cpus.parse().ok()),
+        has_wishes: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some(),
+    };
+    let wait =
+        Duration::from_secs(slot.get("SlotguardWrapperWait").and_then(|seconds| seconds.parse().ok()).unwrap_or(5));
+    let outcome = timeout(wait, walls(hints))
+        .await
+        .unwrap_or_else(|_| Err(anyhow::anyhow!("the agent gave no answer in {wait:?}")));
+    if slot.get("SlotguardFailClosed") == Some("true") {
+        outcome?;
+    }
+    Ok(slot.get("SlotguardSiteWrapper").map(OsString::from).into_iter().chain(command).collect())
+}
+
+/// An agent that is restarting or busy is asked again.
+async fn walls(hints: Hints) -> Result<()> {
+    loop {
+        match control::call::<Answer>(&Request::Wrap { hints }).await {
+            Err(error) if !error.is::<Refusal>() => sleep(RETRY_AFTER).await,
+            outcome => return outcome.map(drop),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn other_attributes_never_hide_or_imitate_one(other in "[A-Za-z_]{5,9}", text in "[A-Za-z =\"0-9]*") {
+            let ad = AdFile(format!("{other} = \"{text} Cpus = 9\"\nCPUs = 2\nNone = \"\"\n"));
+            prop_assert_eq!((ad.get("Cpus"), ad.get("None")), (Some("2"), None));
+        }
+    }
+}

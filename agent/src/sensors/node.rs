@@ -1,0 +1,52 @@
+//! Readings of the machine as a whole.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{
+    config::RESTART_PENDING_FLAG,
+    model::{IdSet, NodeReadings},
+};
+
+/// What the kernel keeps free for itself, as a share of a node.
+const WATERMARKS: u64 = 25;
+
+/// Leaves out the scratch volume, which can hang.
+pub fn read() -> NodeReadings {
+    let pressure = |resource| {
+        let text = fs::read_to_string(format!("/proc/pressure/{resource}")).ok()?;
+        Some(text.split_whitespace().find_map(|word| word.strip_prefix("avg60="))?.parse::<f64>().ok()? / 100.0)
+    };
+    let cpu_time = clock_gettime(ClockId::ProcessCPUTime);
+    let pages = procfs::process::Process::myself().and_then(|agent| agent.statm()).map(|pages| pages.resident);
+    NodeReadings {
+        pressure: ["cpu", "memory", "io"].map(pressure),
+        restart_pending: is_restart_pending(),
+        agent_cpu_seconds: Some(cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9),
+        agent_memory_bytes: pages.ok().map(|pages| pages * procfs::page_size()),
+        ..NodeReadings::default()
+    }
+}
+
+pub fn is_restart_pending() -> bool {
+    Path::new(RESTART_PENDING_FLAG).exists()
+}
+
+/// Size and free bytes.
+pub fn space(directory: &Path) -> Option<(u64, u64)> {
+    let volume = rustix::fs::statvfs(directory).ok()?;
+    let usable = volume.f_blocks.saturating_sub(volume.f_bfree) + volume.f_bavail;
+    Some((usable * volume.f_frsize, volume.f_bavail * volume.f_frsize))
+}
+
+/// The bytes on each node that are free, or are cache and can be had.
+pub fn available_memory(nodes: &IdSet) -> BTreeMap<u32, u64> {
+    let available = |&node: &u32| {
+        let text = fs::read_to_string(format!("/sys/devices/system/node/node{node}/meminfo")).ok()?;
+        let kibibytes = |key: &str| text.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok();
+        let parts = ["MemFree:", "Active(file):", "Inactive(file):"].map(kibibytes).into_iter().sum::<Option<u64>>()?;
+        Some((node, parts.saturating_sub(kibibytes("MemTotal:")? / WATERMARKS) << 10))
+    };
+    nodes.iter().filter_map(available).collect()
+}

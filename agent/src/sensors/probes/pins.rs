@@ -1,0 +1,73 @@
+//! Keeps the probes' maps and links in the BPF file system, so that they go on working while no agent runs.
+//!
+//! Each build of the probes has a directory of its own, so an agent never reads maps of another layout.
+
+use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::links::FdLink;
+
+use crate::model::Probe;
+
+const ROOT: &str = "/sys/fs/bpf/slotguard";
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+pub struct Pins(PathBuf);
+
+impl Pins {
+    pub fn open(build: impl Hash) -> Result<Self> {
+        let file_system = rustix::fs::statfs("/sys/fs/bpf").map(|status| status.f_type as u32);
+        ensure!(file_system == Ok(BPF_FS_MAGIC), "no BPF file system is mounted on /sys/fs/bpf");
+        let mut hasher = DefaultHasher::new();
+        build.hash(&mut hasher);
+        let directory = Path::new(ROOT).join(format!("{:016x}", hasher.finish()));
+        fs::create_dir_all(&directory).with_context(|| format!("cannot create {}", directory.display()))?;
+        Ok(Self(directory))
+    }
+
+    pub fn map(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    fn links(&self, probe: Probe, suffix: &str) -> PathBuf {
+        self.0.join(format!("probe-{}{suffix}", probe.name()))
+    }
+
+    pub fn has(&self, probe: Probe) -> bool {
+        self.links(probe, "").exists()
+    }
+
+    /// All or none, even if the agent is killed in between.
+    pub fn keep(&self, probe: Probe, links: Vec<FdLink>) -> Result<()> {
+        let partial = self.links(probe, "-partial");
+        fs::create_dir(&partial)?;
+        for (index, link) in links.into_iter().enumerate() {
+            link.pin(partial.join(index.to_string()))?;
+        }
+        Ok(fs::rename(partial, self.links(probe, ""))?)
+    }
+
+    pub fn detach(&self, probe: Probe) {
+        for suffix in ["", "-partial"] {
+            // It may never have been attached.
+            let _ = fs::remove_dir_all(self.links(probe, suffix));
+        }
+    }
+
+    pub fn detach_other_builds(&self) {
+        for build in fs::read_dir(ROOT).into_iter().flatten().flatten().filter(|build| build.path() != self.0) {
+            let _ = fs::remove_dir_all(build.path());
+        }
+    }
+}
+
+pub fn detach_all() -> Result<()> {
+    if Path::new(ROOT).exists() {
+        fs::remove_dir_all(ROOT).with_context(|| format!("cannot remove {ROOT}"))?;
+    }
+    Ok(())
+}
