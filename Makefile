@@ -1,16 +1,22 @@
 # Each target installs what a fresh Debian machine lacks. README.md describes them.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-SCRIPTS := .ci/run scripts/setup scripts/lib.sh tests/guest/build-image tests/guest/run
+PYTHON := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard/python/bin
+SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh) $(addprefix tests/guest/,build-image fetch-kernel kernels run)
+IN_GUEST := cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"'
 say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
-.PHONY: build test lint unit-test guest-test guest-shell demo guest
+.PHONY: build package test lint unit-test guest guest-test soak-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
 	$(call say,building $(TARGET)/release/slotguard with the probes inside)
 	cargo build --locked --release --workspace
+
+package: build
+	@scripts/setup package
+	@scripts/package
 
 test: lint unit-test guest-test
 
@@ -19,25 +25,57 @@ lint:
 	$(call say,checking format and lints)
 	cargo fmt --all --check
 	shellcheck --external-sources $(SCRIPTS)
-	cargo clippy --locked --workspace --all-targets --test guest -- -D warnings
+	$(PYTHON)/ruff check --no-cache dashboards
+	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
+	cargo clippy --locked --release --workspace --all-targets --test guest --test soak -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 
 unit-test: build
+	@scripts/setup lint
 	$(call say,running the tests that need no guest)
 	cargo test --locked --release --workspace
+	$(PYTHON)/python dashboards/test_model.py
 
 guest: build
 	@scripts/setup guest
 
 # TEST=name runs only the tests whose names contain it.
-guest-test: guest
+guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
-	cargo test --locked --release --workspace --test guest \
-		--config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' -- --test-threads=1 $(TEST)
+	$(IN_GUEST) --test guest -- --test-threads=1 $(TEST)
+
+soak-test: guest
+	$(call say,running the fault and scale tests in the guest)
+	$(IN_GUEST) --test soak -- --test-threads=1 $(TEST)
+
+# KERNELS="6.1 no-lsm" runs only those.
+kernel-test: guest
+	@tests/guest/kernels $(KERNELS)
+
+install-test:
+	@scripts/setup build
+	@scripts/test-cargo-install
 
 guest-shell: guest
 	@tests/guest/run
 
+# KEEP=1 leaves the pool up.
 demo: guest
-	@tests/guest/run $(TARGET)/release/demo
+	@$(if $(KEEP),GUEST_INTERACTIVE=1 GUEST_PORT=9765) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
+
+# CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
+CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk lending pool)
+COUNTED := $(filter calls jobs agent disk,$(CASES))
+TIMED := $(filter lending pool,$(CASES))
+bench: $(if $(HERE),build,guest)
+ifdef HERE
+	PATH=$(abspath $(TARGET))/release:$$PATH bench $(COUNTED)
+else
+	$(if $(filter placement,$(CASES)),cargo bench --locked --workspace --bench placement)
+	$(if $(COUNTED),GUEST_CLOCK=instructions GUEST_TIMEOUT=7200 tests/guest/run $(TARGET)/release/bench $(COUNTED))
+	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
+endif
+
+traces: guest
+	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces

@@ -1,3 +1,14 @@
+global:
+  evaluation_interval: 15s
+
+rule_files:
+  - /usr/share/slotguard/rules.yml
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
+
 # List every execute node under `targets`, and set `listen` there to an address that Prometheus can reach.
 scrape_configs:
   - job_name: slotguard

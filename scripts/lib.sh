@@ -11,3 +11,6 @@ die() {
 as_root() {
     if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
 }
+
+# shellcheck disable=SC2034 # The scripts that source this use it.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/slotguard

@@ -1,3 +1,49 @@
-//! Files that an admin gives to Prometheus. The guest tests run them on a real server.
+//! The files that an admin gives to Prometheus, Alertmanager and Grafana. The guest tests run them on real servers.
+
+mod grafana;
+mod pages;
+
+pub use pages::dashboards;
 
 pub const PROMETHEUS_CONFIG: &str = include_str!("../prometheus.yml");
+pub const ALERTMANAGER_CONFIG: &str = include_str!("../alertmanager.yml");
+pub const RULES: &str = include_str!("../rules.yml");
+pub const RULE_TESTS: &str = include_str!("../rules.test.yml");
+
+/// Of every panel and annotation, with Grafana's variables left in.
+pub fn queries() -> Vec<String> {
+    dashboards().iter().flat_map(|(_, dashboard)| grafana::queries(dashboard)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_json_files_are_current() {
+        for (name, dashboard) in dashboards() {
+            let text = std::fs::read_to_string(format!("{}/grafana/{name}.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
+            assert!(text == format!("{dashboard:#}\n"), "{name}: run `cargo run -p slotguard-dashboards`");
+        }
+    }
+
+    #[test]
+    fn the_pool_dashboard_reads_only_recording_rules() {
+        let [(_, pool), ..] = dashboards();
+        assert!(
+            grafana::queries(&pool)
+                .iter()
+                .all(|query| query.matches("slotguard_").count() == query.matches(":slotguard_").count())
+        );
+    }
+
+    #[test]
+    fn every_alert_has_a_runbook_and_tests() {
+        let alerts: Vec<_> = RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+        assert_eq!(alerts.len(), 10);
+        for alert in alerts {
+            assert!(include_str!("../../docs/alerts.md").contains(&format!("### {alert}\n")), "{alert}");
+            assert_eq!(RULE_TESTS.matches(&format!("alertname: {alert}")).count(), 2, "{alert}");
+        }
+    }
+}

@@ -33,10 +33,6 @@ impl Drop for Unit {
     }
 }
 
-fn map_entries() -> String {
-    sh("for map in JOBS GATES PROCESSES VOLUMES; do bpftool -j map dump name $map; done").replace('\n', "")
-}
-
 #[test]
 fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
     let agent = Agent::start(&format!("scrape_interval = '8s'\n{UNITS}"));
@@ -48,7 +44,7 @@ fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
         wait_until("its totals", || written() == Some(f64::from(kibibytes * 1024)));
         assert_eq!(agent.jobs(), [] as [Value; 0]);
     }
-    assert_eq!(map_entries(), "[][][][]");
+    assert_eq!(agent.map_entries(), "[][][][]");
     wait_until("its series to go", || !agent.metrics().contains("job_id"));
 }
 
@@ -56,13 +52,16 @@ fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
 fn a_running_job_is_adopted_and_keeps_its_cpus_over_a_restart() {
     let unit = Unit::start("old", "while :; do sleep 1; done");
     let config = format!("mode = 'enforce'\n{UNITS}tasks = 500\n");
-    let placed = |agent: Agent| {
+    let placed = |agent: &Agent| {
         let job =
             agent.wait_for_job(&unit.0, |job| job["forks"]["processes"].as_u64() > Some(1) && job["placed"] == true);
         assert_eq!((&job["adopted"], &job["forks"]["limit"]), (&true.into(), &500.into()));
-        job["numa"]["cpus"].as_str().unwrap().parse::<u32>().unwrap()
+        job["own_cpus"].as_str().unwrap().parse::<u32>().unwrap()
     };
-    assert_eq!(placed(Agent::start(&config)), placed(Agent::start(&config)));
+    let agent = Agent::start(&config);
+    let first = placed(&agent);
+    agent.end_by(Signal::TERM);
+    assert_eq!(placed(&Agent::start(&config)), first);
 }
 
 #[test]
@@ -79,7 +78,7 @@ fn the_kernel_holds_a_bomb_while_the_agent_is_stopped() {
     agent.signal(Signal::CONT);
     wait_until("the bomb to go", || !succeeds("pgrep -x workload"));
     assert_eq!(agent.metric("actions_total", &["fork_bomb", "hold", "enforce"]), Some(1.0));
-    wait_until("its map entries to go", || map_entries() == "[][][][]");
+    wait_until("its map entries to go", || agent.map_entries() == "[][][][]");
 }
 
 #[test]
@@ -102,21 +101,4 @@ fn users_see_their_own_jobs_and_only_one_agent_runs() {
     let sees = |user| sh(&format!("setpriv --reuid {user} slotguard status")).contains("job-mine");
     assert_eq!(["ada", "bob", "condor"].map(sees), [true, false, true]);
     assert_eq!(attempt("slotguard agent").stderr, b"slotguard: another agent is running\n");
-}
-
-#[test]
-fn prometheus_accepts_the_metrics() {
-    let agent = Agent::start(UNITS);
-    let unit = Unit::start("scraped", "workload spin 10 300");
-    agent.wait_for_job(&unit.0, |job| job["numa"]["locality"].is_f64());
-    assert_eq!(sh("curl -fsS localhost:9765/metrics | promtool check metrics 2>&1"), "");
-
-    std::fs::write("/tmp/prometheus.yml", slotguard_dashboards::PROMETHEUS_CONFIG).unwrap();
-    let _server = Unit::start(
-        "prometheus",
-        "cd /home/ada; prometheus --config.file /tmp/prometheus.yml --storage.tsdb.path tsdb --web.listen-address 127.0.0.1:9090",
-    );
-    wait_until("a scrape", || {
-        succeeds("curl -fsS 127.0.0.1:9090/api/v1/query?query=slotguard_job_numa_locality_ratio | grep job-scraped")
-    });
 }

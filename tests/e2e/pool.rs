@@ -5,16 +5,10 @@ use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
     pool::Pool,
-    scenario,
     shell::{sh, succeeds, wait_for, wait_until},
 };
 
 const ENFORCE: &str = "mode = 'enforce'\n";
-
-#[test]
-fn a_bomb_is_held_and_honest_jobs_complete() {
-    scenario::play();
-}
 
 #[test]
 fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
@@ -25,8 +19,7 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     sh(&format!("kill -STOP {relay}"));
     let bomb = pool.submit("bomb", "request_cpus = 4", "workload bomb loop");
     let frozen = agent.wait_for_job(&bomb, |job| job["state"] == "frozen" && job["eviction"] == "hold");
-    agent.signal(Signal::KILL);
-    drop(agent);
+    agent.end_by(Signal::KILL);
 
     let agent = Agent::start(ENFORCE);
     let next = pool.submit("next", "request_cpus = 4", "sleep 15");

@@ -42,7 +42,7 @@ fn the_ads_follow_writes_and_deletes_and_an_unstated_request_is_held_only_when_s
 
     let job = agent.wait_for_job(&unstated, |job| job["verdict"]["rule"] == "disk_limit");
     assert_eq!((&job["verdict"]["action"], &job["state"]), (&"report".into(), &"running".into()));
-    drop(agent);
+    agent.end_by(rustix::process::Signal::TERM);
     wait_until("a dead agent's values to go", || {
         slot(&stated, "SlotguardDiskUsage SlotguardTasks") == "undefined undefined"
     });

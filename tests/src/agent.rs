@@ -8,26 +8,59 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::shell::{attempt, sh, succeeds, wait_for, wait_until, write_script};
+use crate::shell::{attempt, sh, wait_for, wait_until, write_script};
 
 pub const CONFIG: &str = "/tmp/slotguard.toml";
 const LOG: &str = "/tmp/agent.log";
 
-/// Stopped when dropped.
-pub struct Agent(Child);
+/// When dropped, it is stopped and leaves nothing behind.
+pub struct Agent {
+    process: Child,
+    leaves_its_state: bool,
+}
 
 impl Agent {
     pub fn start(config: &str) -> Self {
-        crate::require_guest();
-        fs::write(CONFIG, config).unwrap();
-        let log = File::create(LOG).unwrap();
-        let agent = Self(Command::new("slotguard").args(["agent", "--config", CONFIG]).stderr(log).spawn().unwrap());
-        wait_until("the agent", || succeeds("slotguard status"));
+        let agent = Self::spawn(config);
+        wait_until("the agent", || agent.log().contains("agent ready"));
         agent
     }
 
+    /// Without waiting for it to be ready.
+    pub fn spawn(config: &str) -> Self {
+        crate::require_guest();
+        fs::write(CONFIG, config).unwrap();
+        let log = File::create(LOG).unwrap();
+        let process = Command::new("slotguard").args(["agent", "--config", CONFIG]).stderr(log).spawn().unwrap();
+        Self { process, leaves_its_state: false }
+    }
+
+    /// Its walls, records, probes and journal stay for the next.
+    pub fn end_by(mut self, signal: Signal) {
+        self.leaves_its_state = true;
+        self.signal(signal);
+    }
+
+    pub fn reload(&self, config: &str) {
+        let answers = || ["config reloaded", "old config stays"].map(|answer| self.log().matches(answer).count());
+        let before = answers();
+        fs::write(CONFIG, config).unwrap();
+        self.signal(Signal::HUP);
+        wait_until("the reload", || answers() != before);
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Of the four maps that have entries for each job.
+    pub fn map_entries(&self) -> String {
+        sh("for map in JOBS GATES PROCESSES VOLUMES; do bpftool -j map dump pinned /sys/fs/bpf/slotguard/*/$map; done")
+            .replace('\n', "")
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
     }
 
     pub fn log(&self) -> String {
@@ -49,7 +82,7 @@ impl Agent {
 
     /// The value of the first series that has the name and all the labels, given as `key="value"`.
     pub fn metric(&self, name: &str, labels: &[&str]) -> Option<f64> {
-        let start = format!("slotguard_{name}{{");
+        let start = format!("slotguard_{name}{}", if labels.is_empty() { ' ' } else { '{' });
         let metrics = self.metrics();
         let line =
             metrics.lines().find(|line| line.starts_with(&start) && labels.iter().all(|label| line.contains(label)))?;
@@ -65,7 +98,10 @@ impl Drop for Agent {
         }
         self.signal(Signal::CONT);
         self.signal(Signal::TERM);
-        self.0.wait().unwrap();
+        self.process.wait().unwrap();
+        if !self.leaves_its_state {
+            attempt("slotguard release; rm -f /var/lib/slotguard/*");
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod job;
+pub mod monitoring;
 pub mod pool;
 pub mod scenario;
 pub mod shell;

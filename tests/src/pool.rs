@@ -12,7 +12,7 @@ const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATO
      STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\n";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 
-/// Emptied when dropped. The daemons stay up for the next test, which restarts them only if its config differs.
+/// Emptied when dropped. The daemons stay up for the next test, which restarts them only if it must.
 pub struct Pool;
 
 impl Pool {
@@ -21,12 +21,23 @@ impl Pool {
         let site = format!("{SITE}{extra_config}\n");
         let drop_in = sh(&format!("slotguard condor config --config {CONFIG}")) + "\n";
         let files = [("/etc/condor/config.d/50-site.conf", site), (DROP_IN, drop_in)];
-        let unchanged = files.iter().all(|(path, text)| fs::read_to_string(path).is_ok_and(|old| old == *text));
-        if !unchanged || !succeeds("systemctl is-active condor") {
+        let old = files.each_ref().map(|(path, _)| fs::read_to_string(path).unwrap_or_default()).concat();
+        let new = files.each_ref().map(|(_, text)| text.clone()).concat();
+        let is_fixed = |line: &&str| ["SLOT_TYPE", "MACHINE_RESOURCE"].iter().any(|knob| line.contains(knob));
+        let needs_restart =
+            !old.lines().filter(is_fixed).eq(new.lines().filter(is_fixed)) || !succeeds("systemctl is-active condor");
+        if needs_restart {
             Self::stop();
-            files.iter().for_each(|(path, text)| fs::write(path, text).unwrap());
+        }
+        files.iter().for_each(|(path, text)| fs::write(path, text).unwrap());
+        if needs_restart {
             sh("systemctl start condor");
             wait_until("the pool", || succeeds("condor_status -af Name | grep slot && condor_q -allusers"));
+        } else if old != new {
+            let reconfigs = || sh("grep -c 'Got SIGHUP' /var/log/condor/StartLog || true");
+            let before = reconfigs();
+            sh("condor_reconfig");
+            wait_until("the reconfig", || reconfigs() != before);
         }
         Self
     }
@@ -63,6 +74,11 @@ impl Pool {
     pub fn wait_until_completed(&self, id: &str) {
         wait_until(&format!("job {id} to complete"), || self.job(id, "JobStatus") == "4");
         assert_eq!(self.job(id, "ExitCode NumJobStarts"), "0 1", "job {id}");
+    }
+
+    #[track_caller]
+    pub fn wait_until_running(&self, id: &str) {
+        wait_until(&format!("job {id} to run"), || self.job(id, "JobStatus") == "2");
     }
 
     pub fn output(&self, name: &str) -> String {

@@ -10,7 +10,7 @@ use crate::{
 const FINISH: &str = "/home/ada/finish";
 const WRITTEN_BYTES: u64 = 64 << 20;
 
-fn say(text: &str) {
+pub fn say(text: &str) {
     println!("\n==> {text}");
 }
 
@@ -20,11 +20,8 @@ fn show(command: &str) -> String {
     output
 }
 
-pub fn play() {
-    say("starting the agent in enforce mode, and HTCondor with slotguard's drop-in");
-    let agent = Agent::start("mode = 'enforce'");
-    let pool = Pool::start("");
-
+/// Gives the I/O job and the filler.
+pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     say("submitting a compile, an I/O job, a fork bomb and a disk filler with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
@@ -74,5 +71,7 @@ pub fn play() {
     pool.wait_until_completed(&compile);
     pool.wait_until_completed(&io);
     show("condor_history -limit 2 -af:jh Cmd ExitCode");
+    show(&format!("slotguard explain {bomb}"));
     wait_until("no process of any job to be left", || sh("pgrep -cu ada || true") == "0");
+    [io, filler]
 }

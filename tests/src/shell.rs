@@ -34,7 +34,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
             return found;
         }
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        sleep(Duration::from_millis(700));
+        sleep(Duration::from_millis(500).max(start.elapsed() / 20));
     }
 }
 

@@ -12,7 +12,7 @@ use tracing::warn;
 use super::{Engine, job::Job};
 use crate::{
     enforce::records::Record,
-    model::{JobSpec, Probe},
+    model::{JobSpec, Probe, Source},
     policy,
     sensors::{Cgroup, KernelEvent, Meter, Watch},
 };
@@ -75,7 +75,8 @@ impl Engine {
 
     fn set_watches(&mut self, first_gate: Gate) {
         let with_gate = |watch: &Watch| (watch.clone(), if watch.only_jobs { first_gate } else { Gate::default() });
-        if let Err(error) = self.probes.watch(&self.watches.iter().map(with_gate).collect::<Vec<_>>()) {
+        let watches: Vec<_> = self.watches.iter().map(with_gate).collect();
+        if let Err(error) = self.probes.watch(&watches) {
             warn!("some jobs will be found by polling: {error:#}");
         }
     }
@@ -90,7 +91,7 @@ impl Engine {
         for id in registered.into_iter().filter(|id| !self.jobs.contains_key(id)) {
             self.probes.forget(id);
         }
-        for id in self.records.jobs().into_iter().filter(|id| !self.jobs.contains_key(id)) {
+        for id in self.records.jobs().into_iter().filter(|id| !self.jobs.contains_key(id)).collect::<Vec<_>>() {
             self.drop_record(id);
         }
         self.leftovers.retain(|_, (cgroup, _)| cgroup.is_populated().is_some());
@@ -99,8 +100,14 @@ impl Engine {
 
     /// Of a cgroup that the config no longer names, or that is gone.
     fn drop_record(&mut self, id: u64) {
-        self.enforcer.take_back(&self.tree, id, &self.records.load(id));
-        self.records.remove(id);
+        let record: Record = self.records.load(id);
+        // HTCondor's cgroups are not watched while its settings cannot be read.
+        let may_turn_up =
+            self.config.htcondor.enabled && record.identity.as_ref().is_none_or(|job| job.source == Source::Htcondor);
+        if !(may_turn_up && self.tree.open(&record.cgroup).is_ok_and(|cgroup| cgroup.id == id)) {
+            self.enforcer.take_back(&self.tree, id, &record);
+            self.records.remove(id);
+        }
     }
 
     /// The job that holds this cgroup, even if no event or scan has shown it yet.

@@ -1,7 +1,10 @@
 //! Programs that the guest tests run as jobs.
 
+mod cost;
 mod files;
 mod io;
+mod jobs;
+mod runaways;
 mod tasks;
 
 use std::path::PathBuf;
@@ -35,6 +38,26 @@ enum Workload {
     Dig { depth: usize, bytes: usize },
     /// Touches memory, then computes.
     Spin { mebibytes: usize, seconds: u64 },
+    /// Runs jobs one after another, each in a cgroup of its own, and each writing one byte. Starts only in the guest.
+    ShortJobs { parent: PathBuf, first: u32, count: u32 },
+    /// Leaves idle jobs behind, each in a cgroup of its own. Starts only in the guest.
+    IdleJobs { parent: PathBuf, first: u32, count: u32 },
+    /// Computes in this many threads, without end.
+    Threads { count: usize },
+    /// Two threads that each wait for the other's lock.
+    Deadlock,
+    /// Waits for a datagram that nobody sends.
+    Listen,
+    /// Retries a failing system call without a pause.
+    Retry,
+    /// Keeps trying to start more threads than it may. Starts only in the guest.
+    Greed,
+    /// Locks its memory, then waits.
+    Pin,
+    /// Prints the CPU nanoseconds that one such call takes.
+    Cost { call: cost::Call },
+    /// Runs a shell script, and prints the CPU nanoseconds that it took.
+    Timed { script: String },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -49,5 +72,15 @@ fn main() -> anyhow::Result<()> {
         Workload::KeepChanging { directory, count } => files::keep_changing(&directory, count),
         Workload::Dig { depth, bytes } => files::dig(depth, bytes),
         Workload::Spin { mebibytes, seconds } => tasks::spin(mebibytes, seconds),
+        Workload::ShortJobs { parent, first, count } => jobs::start(&parent, first..first + count, false),
+        Workload::IdleJobs { parent, first, count } => jobs::start(&parent, first..first + count, true),
+        Workload::Threads { count } => runaways::threads(count),
+        Workload::Deadlock => runaways::deadlock(),
+        Workload::Listen => runaways::listen(),
+        Workload::Retry => runaways::retry(),
+        Workload::Greed => runaways::greed(),
+        Workload::Pin => runaways::pin(),
+        Workload::Cost { call } => cost::of_call(call),
+        Workload::Timed { script } => cost::of_script(&script),
     }
 }

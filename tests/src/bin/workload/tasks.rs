@@ -25,7 +25,7 @@ pub enum Bomb {
 }
 
 /// True in the child.
-fn fork() -> io::Result<bool> {
+pub fn fork() -> io::Result<bool> {
     // SAFETY: every caller is single-threaded.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),

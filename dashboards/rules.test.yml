@@ -1,0 +1,131 @@
+# Each alert is silent at 40 minutes and fires at 60.
+rule_files: [rules.yml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="fork_bomb"}', values: _x50 1x20}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardForkBomb, eval_time: 40m}
+      - alertname: SlotguardForkBomb
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", rule: "fork_bomb", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n is a fork bomb
+              runbook: docs/alerts.md#slotguardforkbomb
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="hung"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardJobStuck, eval_time: 40m}
+      - alertname: SlotguardJobStuck
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", rule: "hung", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n is hung
+              runbook: docs/alerts.md#slotguardjobstuck
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_disk_usage_bytes{instance="n",job_id="1.0",slot="s"}', values: 0+2x70}
+      - {series: 'slotguard_job_disk_limit_bytes{instance="n",job_id="1.0",slot="s"}', values: 100x70}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardDiskOverRequest, eval_time: 40m}
+      - alertname: SlotguardDiskOverRequest
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "info", instance: "n", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n uses more disk than it requested
+              runbook: docs/alerts.md#slotguarddiskoverrequest
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_numa_locality_ratio{instance="n",job_id="1.0",slot="s"}', values: 1x20 0.2x50}
+      - {series: 'slotguard_job_cpu_seconds_total{instance="n",job_id="1.0",slot="s"}', values: 0+60x70}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardPoorLocality, eval_time: 40m}
+      - alertname: SlotguardPoorLocality
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "info", instance: "n", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n runs far from its memory
+              runbook: docs/alerts.md#slotguardpoorlocality
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_eviction_overdue{instance="n",job_id="1.0",slot="s"}', values: 0x50 1x20}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardEvictionOverdue, eval_time: 40m}
+      - alertname: SlotguardEvictionOverdue
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "critical", instance: "n", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n is being evicted and has not gone
+              runbook: docs/alerts.md#slotguardevictionoverdue
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_node_scratch_bytes{instance="n",kind="free"}', values: 110-1x70}
+    alert_rule_test:
+      - {alertname: SlotguardScratchFilling, eval_time: 40m}
+      - alertname: SlotguardScratchFilling
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", kind: "free"}
+            exp_annotations:
+              summary: Scratch on n will be full within the hour
+              runbook: docs/alerts.md#slotguardscratchfilling
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_breaker_open{instance="n"}', values: 0x50 1x20}
+    alert_rule_test:
+      - {alertname: SlotguardBreakerOpen, eval_time: 40m}
+      - alertname: SlotguardBreakerOpen
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "critical", instance: "n"}
+            exp_annotations:
+              summary: So many jobs on n make no progress that slotguard has stopped evicting them
+              runbook: docs/alerts.md#slotguardbreakeropen
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_probe_up{instance="n",probe="io"}', values: 1x35 0x35}
+    alert_rule_test:
+      - {alertname: SlotguardProbeDown, eval_time: 40m}
+      - alertname: SlotguardProbeDown
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", probe: "io"}
+            exp_annotations:
+              summary: The io probe on n is down
+              runbook: docs/alerts.md#slotguardprobedown
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_events_lost_total{instance="n",probe="io"}', values: 3x55 9x15}
+    alert_rule_test:
+      - {alertname: SlotguardEventsLost, eval_time: 40m}
+      - alertname: SlotguardEventsLost
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "info", instance: "n", probe: "io"}
+            exp_annotations:
+              summary: The io probe on n has dropped events
+              runbook: docs/alerts.md#slotguardeventslost
+  - interval: 1m
+    input_series:
+      - {series: 'up{instance="n",job="slotguard"}', values: 1x37 0x33}
+    alert_rule_test:
+      - {alertname: SlotguardAgentDown, eval_time: 40m}
+      - alertname: SlotguardAgentDown
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "critical", instance: "n", job: "slotguard"}
+            exp_annotations:
+              summary: The agent on n does not answer
+              runbook: docs/alerts.md#slotguardagentdown

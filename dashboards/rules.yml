@@ -1,0 +1,95 @@
+groups:
+  # The pool dashboard reads only these, so its cost follows the number of nodes and not of jobs.
+  - name: slotguard-pool
+    interval: 1m
+    rules:
+      - record: instance_job:slotguard_verdict:owned
+        expr: slotguard_job_verdict * on (instance, job_id, slot) group_left (owner) slotguard_job_info
+      - record: instance_job:slotguard_forks:worst_rate5m
+        expr: topk by (instance) (3, sum by (instance, job_id, slot) (rate(slotguard_job_forks_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_job:slotguard_io_bytes:worst_rate5m
+        expr: topk by (instance) (3, sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_job:slotguard_disk_to_request:worst
+        expr: topk by (instance) (3, slotguard_job_disk_usage_bytes / (slotguard_job_disk_request_bytes > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_job:slotguard_locality:worst
+        expr: bottomk by (instance) (3, slotguard_job_numa_locality_ratio * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_jobs:count
+        expr: count by (instance, owner) (slotguard_job_info)
+      - record: instance_owner:slotguard_cpu_seconds:rate5m
+        expr: sum by (instance, owner) (rate(slotguard_job_cpu_seconds_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_io_bytes:rate5m
+        expr: sum by (instance, owner) (sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_disk_usage_bytes:sum
+        expr: sum by (instance, owner) (slotguard_job_disk_usage_bytes * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_probe:slotguard_probe:down
+        expr: 1 - slotguard_probe_up == 1
+      - record: instance_rule:slotguard_actions:since_boot
+        expr: slotguard_actions_total > 0
+
+  - name: slotguard-alerts
+    rules:
+      - alert: SlotguardForkBomb
+        expr: slotguard_job_verdict{rule="fork_bomb"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} is a fork bomb"
+          runbook: docs/alerts.md#slotguardforkbomb
+      - alert: SlotguardJobStuck
+        expr: slotguard_job_verdict{rule=~"hung|spinning"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} is {{ $labels.rule }}"
+          runbook: docs/alerts.md#slotguardjobstuck
+      - alert: SlotguardDiskOverRequest
+        expr: (slotguard_job_disk_usage_bytes > slotguard_job_disk_limit_bytes) * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        labels: {severity: info}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} uses more disk than it requested"
+          runbook: docs/alerts.md#slotguarddiskoverrequest
+      - alert: SlotguardPoorLocality
+        expr: (slotguard_job_numa_locality_ratio < 0.5 and rate(slotguard_job_cpu_seconds_total[5m]) > 0.5) * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} runs far from its memory"
+          runbook: docs/alerts.md#slotguardpoorlocality
+      - alert: SlotguardEvictionOverdue
+        expr: (slotguard_job_eviction_overdue == 1) * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} is being evicted and has not gone"
+          runbook: docs/alerts.md#slotguardevictionoverdue
+      - alert: SlotguardScratchFilling
+        expr: predict_linear(slotguard_node_scratch_bytes{kind="free"}[15m], 3600) < 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Scratch on {{ $labels.instance }} will be full within the hour"
+          runbook: docs/alerts.md#slotguardscratchfilling
+      - alert: SlotguardBreakerOpen
+        expr: slotguard_breaker_open == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "So many jobs on {{ $labels.instance }} make no progress that slotguard has stopped evicting them"
+          runbook: docs/alerts.md#slotguardbreakeropen
+      - alert: SlotguardProbeDown
+        expr: slotguard_probe_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.probe }} probe on {{ $labels.instance }} is down"
+          runbook: docs/alerts.md#slotguardprobedown
+      - alert: SlotguardEventsLost
+        expr: increase(slotguard_events_lost_total[10m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "The {{ $labels.probe }} probe on {{ $labels.instance }} has dropped events"
+          runbook: docs/alerts.md#slotguardeventslost
+      - alert: SlotguardAgentDown
+        expr: up{job="slotguard"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer"
+          runbook: docs/alerts.md#slotguardagentdown

@@ -1,0 +1,56 @@
+//! Graceful evictions through real HTCondor daemons, and what `explain` says of them.
+
+use slotguard_tests::{
+    agent::Agent,
+    monitoring::Monitoring,
+    pool::Pool,
+    shell::{sh, succeeds, wait_for, wait_until},
+};
+
+const ONCE: &str = "requirements = NumJobStarts =?= 0";
+const RETIREMENT: u64 = 45;
+const EVICT_BOB: &str = "groups: [{name: site, rules: [{alert: Unwanted, labels: {evict: 'true'}, expr: 'slotguard_job_info{group=~\"unwanted.*\"}'}]}]";
+
+fn explained(id: &str, part: &str) -> String {
+    wait_for(&format!("`{part}` for job {id}"), || {
+        Some(sh(&format!("slotguard explain {id} || true"))).filter(|text| text.contains(part))
+    })
+}
+
+#[test]
+fn a_deadlock_and_an_alert_each_requeue_a_job_and_explain_accounts_for_both() {
+    sh("echo sixteen-or-more-characters > /etc/prometheus/slotguard.token");
+    let agent = Agent::start(
+        "mode = 'enforce'\nhtcondor.poll_interval = '4s'\nrules.hung = { after = '10s', action = 'requeue' }\ngate.hung_jobs = 1\n\
+         webhook.token_file = '/etc/prometheus/slotguard.token'",
+    );
+    let pool = Pool::start("");
+    let _monitoring = Monitoring::start(EVICT_BOB).with_alertmanager();
+    let soft = "trap 'touch /home/ada/soft; exit' TERM; workload deadlock & wait";
+    let stuck =
+        pool.submit("stuck", &format!("{ONCE}\nmax_job_retirement_time = {RETIREMENT}\njob_max_vacate_time = 5"), soft);
+    let at_once = format!("{ONCE}\nmax_job_retirement_time = 0");
+    let unwanted = pool.submit("unwanted", &format!("{at_once}\naccounting_group = unwanted"), "sleep 600");
+    let [vacated, held] = ["vacated", "held"].map(|name| pool.submit(name, &at_once, "sleep 600"));
+
+    let [slot, _] = [&vacated, &held].map(|id| agent.wait_for_job(id, |_| true)["slot"].as_str().unwrap().to_owned());
+    let retiring = agent.wait_for_job(&stuck, |job| job["retiring"] == true);
+    assert_eq!((&retiring["state"], &retiring["eviction"]), (&"running".into(), &"requeue".into()));
+    explained(&stuck, "Waiting for its retirement time");
+    wait_until("the gate to close", || succeeds("condor_status -af SlotguardClosed Start | grep 'true false'"));
+    sh(&format!("condor_vacate -name {slot}; slotguard evict {held} --hold --reason 'it said \"no\"'"));
+    assert!(pool.wait_until_held(&held).ends_with("admin: it said 'no'"));
+    explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
+
+    for id in [&stuck, &unwanted] {
+        wait_until("the requeue", || pool.job(id, "JobStatus NumShadowStarts") == "1 1");
+    }
+    // HTCondor fits the soft kill into the retirement time.
+    let soft_kill: u64 = sh("stat -c %Y /home/ada/soft").parse().unwrap();
+    assert!(soft_kill + 6 >= retiring["started_at"].as_u64().unwrap() + RETIREMENT);
+    assert!(explained(&stuck, "eviction (hung, requeue)").contains("a lock (2)"));
+    assert!(
+        explained(&unwanted, "eviction (admin, requeue)")
+            .contains("alertmanager  (requeue) admin: the alert Unwanted fired")
+    );
+}

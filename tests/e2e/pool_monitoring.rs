@@ -1,0 +1,51 @@
+//! The demo's scenario, as Prometheus, the dashboards and `top` see it.
+
+use slotguard_dashboards::{RULE_TESTS, RULES};
+use slotguard_tests::{
+    agent::Agent,
+    job::{Job, pattern},
+    monitoring::Monitoring,
+    pool::Pool,
+    scenario,
+    shell::{sh, succeeds, wait_until},
+};
+
+#[test]
+fn a_bomb_is_held_honest_jobs_complete_and_every_panel_has_data() {
+    let config =
+        format!("probes.disable = ['aio']\n{}", pattern("job", "owner = 'bob'\nscratch = '/usr/sbin'\ndisk = '1KiB'"));
+    let agent = Agent::start(&config);
+    let monitoring = Monitoring::start("");
+    let watched = Job::shell("job-watched");
+    agent.wait_for_job(&watched.id, |job| job["verdict"]["action"] == "hold");
+    sh("tmux new-session -d -x 80 -y 24 slotguard top");
+    wait_until("top", || {
+        succeeds("tmux capture-pane -p | grep -A9 'job-watch.*DISK_LIMIT' | grep 'Verdict (hold) disk_limit'")
+    });
+    sh("tmux send-keys q");
+    drop(watched);
+
+    agent.reload(&format!("mode = 'enforce'\n{config}"));
+    let pool = Pool::start("");
+    monitoring.wait_for_a_scrape();
+    let jobs = scenario::play(&agent, &pool);
+    assert_eq!(sh("curl -fsS localhost:9765/metrics | promtool check metrics 2>&1"), "");
+
+    let mut queries = slotguard_dashboards::queries();
+    queries.push("ALERTS{alertname='SlotguardForkBomb', alertstate='firing', owner='ada'}".into());
+    let [first, second] = jobs.map(|job| {
+        let variables = [("$node", "127.0.0.1:9765"), ("$owner", ".*"), ("$job", &job), ("$__rate_interval", "1m")];
+        let filled =
+            |query: &String| variables.iter().fold(query.clone(), |query, (name, value)| query.replace(name, value));
+        monitoring.have_data(&queries.iter().map(filled).collect::<Vec<_>>())
+    });
+    let empty: Vec<_> = queries.iter().enumerate().filter(|(index, _)| !first[*index] && !second[*index]).collect();
+    assert!(queries.len() > 30 && empty.is_empty(), "{empty:#?}");
+}
+
+#[test]
+fn each_alert_fires_when_it_should_and_only_then() {
+    std::fs::write("/tmp/rules.yml", RULES).unwrap();
+    std::fs::write("/tmp/rules.test.yml", RULE_TESTS).unwrap();
+    assert!(sh("promtool test rules /tmp/rules.test.yml 2>&1 | cat").trim_end().ends_with("SUCCESS"));
+}

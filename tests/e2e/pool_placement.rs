@@ -1,0 +1,42 @@
+//! The job wrapper and placement under real HTCondor daemons.
+
+use rustix::process::Signal;
+use slotguard_tests::{
+    agent::Agent,
+    pool::Pool,
+    shell::{sh, succeeds, wait_until, write_script},
+};
+
+const CPUS: &str = "grep Cpus_allowed_list /proc/$$/status | cut -f2";
+
+#[test]
+fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
+    let agent = Agent::start("mode = 'enforce'\nplacement.self_managed = true");
+    write_script("/usr/local/bin/site", "export SITE=wrapped; exec \"$@\"");
+    let pool = Pool::start("USER_JOB_WRAPPER = /usr/local/bin/site\nASSIGN_CPU_AFFINITY = true");
+    let small = pool.submit("small", "", "sleep 600");
+    let script = format!(
+        "{CPUS}; taskset -pc 0-3 $$ > /dev/null; {CPUS}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max; echo $SITE $1"
+    );
+    let large = pool.submit("large", "request_cpus = 2\narguments = --help", &script);
+    let spread = pool.submit("spread", "request_cpus = 2\n+SlotguardPlacement = \"spread\"", CPUS);
+    let own = pool.submit("own", "+SlotguardPlacement = \"self\"", CPUS);
+    [&large, &spread, &own].into_iter().for_each(|id| pool.wait_until_completed(id));
+    let seen = pool.output("large");
+    assert!(["0-1", "2-3"].iter().any(|node| seen == format!("{node}\n{node}\n4608\nwrapped --help")), "{seen}");
+    assert!(["0,2", "0,3", "1-2", "1,3"].contains(&&*pool.output("spread")), "{}", pool.output("spread"));
+    assert_eq!(pool.output("own"), "0-3");
+    agent.wait_for_job(&small, |job| job["numa"]["mems"].as_str().is_some_and(|mems| mems.len() == 1));
+    wait_until("the node's attributes", || {
+        succeeds(
+            "condor_status -af SlotguardHealthy SlotguardNumaFreeCpus 'SlotguardScratchFree > 0' 'SlotguardIoPressure >= 0' | grep 'true 2 true true'",
+        )
+    });
+    assert!(!sh("slotguard doctor --config /tmp/slotguard.toml").contains("NO "));
+    assert!(!pool.job(&small, "AutoClusterAttrs").contains("GlobalJobId"));
+
+    agent.end_by(Signal::KILL);
+    pool.wait_until_completed(&pool.submit("unguarded", "", "true"));
+    let closed = "echo 'SlotguardFailClosed = true' > /tmp/ad; _CONDOR_MACHINE_AD=/tmp/ad _CONDOR_WRAPPER_ERROR_FILE=/tmp/why slotguard /bin/echo ran";
+    assert!(sh(&format!("{closed} || cat /tmp/why; slotguard release")).starts_with("slotguard cannot guard the job"));
+}

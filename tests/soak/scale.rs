@@ -1,0 +1,41 @@
+//! Very many jobs, at once and in a row.
+
+use slotguard_tests::{
+    agent::Agent,
+    job::{Job, pattern},
+    shell::{sh, wait_until},
+};
+
+#[test]
+fn ten_thousand_short_jobs_are_all_seen_and_leave_nothing() {
+    let agent = Agent::start(&format!(
+        "mode = 'enforce'\nhtcondor.enabled = false\nscrape_interval = '1s'\n{}",
+        pattern("job", "cpus = 1")
+    ));
+    drop(Job::shell("job-first"));
+    let after = |from: u32, count: u32| {
+        for first in (from..from + count).step_by(1000) {
+            sh(&format!("workload short-jobs /sys/fs/cgroup/jobs {first} 1000"));
+        }
+        wait_until("the series to go", || !agent.metrics().contains("job_id") && agent.map_entries() == "[][][][]");
+        let [kibibytes, descriptors] = ["awk '/RssAnon/ { print $2 }' status", "ls fd | wc -l"]
+            .map(|count| sh(&format!("cd /proc/{}; {count}", agent.pid())));
+        (kibibytes.parse::<u64>().unwrap(), descriptors)
+    };
+    let (warm, end) = (after(0, 1000), after(1000, 9000));
+    println!("KiB and descriptors after 1,000 jobs: {warm:?}; after 10,000: {end:?}");
+    assert!(end.1 == warm.1 && end.0 <= warm.0 + 2048, "{warm:?} {end:?}");
+    assert_eq!(sh("slotguard history --limit 20000 | grep -c 'job-[0-9].* written 1 B'"), "10000");
+}
+
+#[test]
+fn a_job_past_the_maximum_is_capped_counted_and_named_in_the_log() {
+    let agent = Agent::start(&format!(
+        "mode = 'enforce'\nhtcondor.enabled = false\nprobes.max_jobs = 2\n{}",
+        pattern("job", "cpus = 1")
+    ));
+    let jobs = ["job-a", "job-b", "job-c"].map(Job::shell);
+    wait_until("every cap", || jobs.iter().all(|job| job.read("pids.max") == "4096"));
+    wait_until("the metric", || agent.metric("jobs_unprobed", &[]) == Some(1.0));
+    assert!(agent.log().contains("they hold 2 jobs (probes.max_jobs)"), "{}", agent.log());
+}

@@ -1,0 +1,84 @@
+//! What the agent itself costs.
+
+use std::{thread::sleep, time::Duration};
+
+use slotguard_tests::{
+    agent::Agent,
+    job::{Job, pattern},
+    shell::{attempt, sh, wait_until},
+};
+
+use super::cpu_time;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const FILES: u64 = 1_000_000;
+
+fn number(script: &str) -> f64 {
+    sh(script).parse().unwrap()
+}
+
+fn status(agent: &Agent, key: &str) -> f64 {
+    number(&format!(
+        "awk '/^{key}:/ {{ sum += $2 }} END {{ print sum }}' /proc/{}/{}status",
+        agent.pid(),
+        if key.contains("ctxt") { "task/*/" } else { "" }
+    ))
+}
+
+fn seconds_for(agent: &Agent, work: impl FnOnce()) -> f64 {
+    let before = cpu_time(agent.pid());
+    work();
+    (cpu_time(agent.pid()) - before).as_secs_f64()
+}
+
+pub fn with_many_jobs() {
+    let keys = "cpus = 1\nscratch = '/var/tmp/scratch/{id}'";
+    sh("mkdir -p /var/tmp/scratch/job-{0..2559}");
+    let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", keys)));
+    drop(Job::shell("job-0"));
+    println!(
+        "\n{:>6}{:>12}{:>14}{:>10}{:>14}{:>12}{:>9}",
+        "jobs", "% of a CPU", "resident MB", "maps MB", "wake-ups/s", "scrape ms", "series"
+    );
+    for (running, jobs) in [(0, 0), (0, 256), (256, 2560)] {
+        sh(&format!("workload idle-jobs /sys/fs/cgroup/jobs {running} {} > /dev/null 2>&1", jobs - running));
+        sleep(MINUTE + Duration::from_secs(10));
+        let woken = status(&agent, "voluntary_ctxt_switches");
+        let share = 100.0 * seconds_for(&agent, || sleep(MINUTE)) / MINUTE.as_secs_f64();
+        let wake_ups = (status(&agent, "voluntary_ctxt_switches") - woken) / MINUTE.as_secs_f64();
+        let mut metrics = String::new();
+        let scrape = 1e3 * seconds_for(&agent, || metrics = agent.metrics());
+        assert_eq!(metrics.matches("job_disk_usage_bytes{").count(), jobs);
+        // A ring buffer shows in both.
+        let maps =
+            number("bpftool map show | grep -oP 'memlock \\K[0-9]+' | awk '{ sum += $1 } END { print sum }'") / 1e6;
+        let (resident, series) =
+            (status(&agent, "VmRSS") * 1024.0 / 1e6, metrics.lines().filter(|line| !line.starts_with('#')).count());
+        println!("{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}");
+    }
+    drop(agent);
+    attempt("echo 1 > /sys/fs/cgroup/jobs/cgroup.kill; sleep 20; rmdir /sys/fs/cgroup/jobs/job-*");
+}
+
+pub fn with_many_files() {
+    sh("mkdir -p /mnt/many; mount -t tmpfs -o nr_inodes=2M,size=1G none /mnt/many");
+    sh(&format!("workload files /mnt/many {FILES}"));
+    let du = number("workload timed 'du -s /mnt/many > /dev/null'") / 1e9;
+    let agent = Agent::start(&format!("htcondor.enabled = false\n{}", pattern("job", "scratch = '/mnt/many'")));
+    let empty = status(&agent, "RssAnon");
+    let mut job = Job::shell("job-files");
+    let walk = seconds_for(&agent, || {
+        wait_until("the first walk", || {
+            sleep(Duration::from_secs(5));
+            agent.jobs().iter().any(|job| job["disk"]["files"].as_u64() >= Some(FILES))
+        })
+    });
+    job.ask(&format!("workload keep-changing /mnt/many {FILES} &"));
+    sleep(Duration::from_secs(10));
+    let minute = seconds_for(&agent, || sleep(MINUTE));
+    assert_eq!(agent.jobs()[0]["disk"]["method"], "events");
+    println!("\n{FILES} files, 100 changing each second, in CPU seconds");
+    println!("one du {du:.2}; du every 2 s for a minute {:.1}; the agent's first walk {walk:.2}", du * 30.0);
+    println!("the agent for a minute {minute:.3}, which is {:.2}% of du's", 100.0 * minute / (du * 30.0));
+    println!("bytes of memory for each file: {:.0}", (status(&agent, "RssAnon") - empty) * 1024.0 / FILES as f64);
+}

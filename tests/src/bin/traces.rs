@@ -1,0 +1,65 @@
+//! `make traces`: records what the rules see of honest and runaway workloads, for the unit tests to replay.
+
+use std::{fs, process::Command, thread::sleep, time::Duration};
+
+use slotguard_tests::shell::{attempt, sh, wait_until};
+
+const SECONDS: u64 = 26;
+
+/// The file's name, flags for `slotguard run`, and a script.
+const WORKLOADS: [[&str; 3]; 26] = [
+    ["honest/computation", "", "workload spin 20 999"],
+    ["honest/long-sleep", "", "sleep 999"],
+    ["honest/a-line-now-and-then", "", "while :; do echo step >> log; sleep 7; done"],
+    ["honest/compile", "", "echo 'int main(){}' > a.c; while :; do gcc -O2 a.c; done"],
+    ["honest/polling", "", "until [ -e done ]; do sleep 3; done"],
+    ["honest/network-only", "", "while :; do echo hello > /dev/udp/127.0.0.1/9; read -t 4 < <(:) || sleep 4; done"],
+    ["honest/copy", "", "while :; do dd if=/dev/zero of=data bs=1M count=16 status=none; done"],
+    ["honest/slow-reader", "", "while :; do head -c 1M /usr/bin/bash > /dev/null; sleep 1; done"],
+    ["honest/suspended", "", "echo 1 > /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/cgroup.freeze"],
+    ["honest/short-commands", "", "while :; do /bin/true; done"],
+    ["honest/feature-probes", "", "while :; do grep -q no /dev/null; /bin/true; done"],
+    ["honest/one-burst-at-the-cap", "--tasks 20", "workload refusals 30; sleep 999"],
+    ["honest/three-threads", "", "workload threads 3"],
+    ["honest/page-cache", "--memory 64M", "while :; do head -c 200M /dev/zero > data; done"],
+    ["runaway/hung-deadlock", "", "workload deadlock; :"],
+    ["runaway/spinning-segfaults", "", "ulimit -c 0; while :; do sh -c 'kill -SEGV $$'; done 2> /dev/null"],
+    ["runaway/hung-pipe", "", "mkfifo pipe; cat pipe | wc -l"],
+    ["runaway/hung-stopped", "", "kill -STOP $$"],
+    ["runaway/spinning-respawn", "", "until ls /absent 2> /dev/null; do :; done"],
+    ["runaway/hung-file-lock", "", "flock lock flock lock true"],
+    ["runaway/hung-socket", "", "workload listen"],
+    ["runaway/spinning-system-calls", "", "workload retry"],
+    ["runaway/hung-frozen-file-system", "", "touch /mnt/frozen/file"],
+    ["runaway/cpu_overuse-threads", "", "workload threads 32"],
+    ["runaway/task_limit-retries", "--tasks 20", "workload greed"],
+    ["runaway/memory_limit-thrashing", "--memory 128M", "workload spin 124 999"],
+];
+
+fn main() {
+    sh(
+        "mkdir -p /share/out/{honest,runaway} /mnt/frozen; truncate -s 32M /tmp/disk; mkfs.ext4 -qF /tmp/disk; mount /tmp/disk /mnt/frozen",
+    );
+    fs::write("/tmp/rules.toml", include_str!("../../traces/rules.toml").replace("hold", "report")).unwrap();
+    for batch in WORKLOADS.chunks(3) {
+        sh("fsfreeze -f /mnt/frozen");
+        let runs: Vec<_> = batch.iter().map(start).collect();
+        let lines = |name: &str| fs::read_to_string(format!("/tmp/{}", name.replace('/', "-"))).unwrap_or_default();
+        wait_until("the runs", || batch.iter().all(|[name, ..]| !lines(name).is_empty()));
+        sleep(Duration::from_secs(SECONDS));
+        for [name, flags, script] in batch {
+            let header = serde_json::json!({"flags": flags, "script": script});
+            fs::write(format!("/share/out/{name}.jsonl"), format!("{header}\n{}", lines(name))).unwrap();
+        }
+        attempt("echo 1 > /sys/fs/cgroup/slotguard/cgroup.kill; fsfreeze -u /mnt/frozen");
+        runs.into_iter().for_each(|mut run| _ = run.wait());
+    }
+}
+
+fn start([name, flags, script]: &[&str; 3]) -> std::process::Child {
+    let name = name.replace('/', "-");
+    let run = format!(
+        "cd $(mktemp -d); exec slotguard run --config /tmp/rules.toml --trace /tmp/{name} {flags} -- bash -c \"$0\""
+    );
+    Command::new("bash").args(["-c", &run, script]).spawn().unwrap()
+}

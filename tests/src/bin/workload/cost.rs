@@ -1,0 +1,70 @@
+//! Workloads that measure their own CPU time.
+
+use std::{
+    io::{Read, Write},
+    os::unix::fs::FileExt,
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use rustix::{
+    process::{WaitOptions, wait},
+    time::{ClockId, clock_gettime},
+};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Call {
+    Write,
+    Read,
+    /// A write and the read that drains it.
+    Pipe,
+    /// With the child's exit.
+    Fork,
+}
+
+/// Of this process and the children that it has waited for.
+fn cpu_time() -> Duration {
+    // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
+    let children = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        usage
+    };
+    let own = clock_gettime(ClockId::ProcessCPUTime);
+    let parts = [children.ru_utime, children.ru_stime]
+        .map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000));
+    Duration::new(own.tv_sec as u64, own.tv_nsec as u32) + parts[0] + parts[1]
+}
+
+/// The median of several rounds, in the current directory.
+pub fn of_call(call: Call) -> Result<()> {
+    let (file, (mut reader, mut writer), mut block) =
+        (tempfile::NamedTempFile::new_in(".")?, std::io::pipe()?, [7; 4096]);
+    file.as_file().write_all_at(&block, 0)?;
+    let calls = if matches!(call, Call::Fork) { 40 } else { 4000 };
+    let mut round = || -> Result<u128> {
+        let start = cpu_time();
+        for _ in 0..calls {
+            match call {
+                Call::Write => file.as_file().write_all_at(&block, 0)?,
+                Call::Read => file.as_file().read_exact_at(&mut block, 0)?,
+                Call::Pipe => writer.write_all(&block).and_then(|()| reader.read_exact(&mut block))?,
+                Call::Fork if super::tasks::fork()? => std::process::exit(0),
+                Call::Fork => drop(wait(WaitOptions::empty())?),
+            }
+        }
+        Ok((cpu_time() - start).as_nanos() / calls)
+    };
+    let mut rounds = (0..9).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    rounds.sort_unstable();
+    println!("{}", rounds[4]);
+    Ok(())
+}
+
+pub fn of_script(script: &str) -> Result<()> {
+    let start = cpu_time();
+    ensure!(Command::new("bash").args(["-ec", script]).status()?.success(), "the script failed");
+    println!("{}", (cpu_time() - start).as_nanos());
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! Workloads that never end.
+
+use std::{
+    hint::black_box,
+    net::UdpSocket,
+    sync::{Barrier, Mutex},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use rustix::mm::{MlockAllFlags, mlockall};
+
+pub fn threads(count: usize) -> ! {
+    fn compute() -> ! {
+        loop {
+            black_box(());
+        }
+    }
+    (1..count).for_each(|_| _ = thread::spawn(|| compute()));
+    compute()
+}
+
+pub fn deadlock() -> Result<()> {
+    let (locks, both_hold_one) = ([Mutex::new(()), Mutex::new(())], Barrier::new(2));
+    let take = |first: usize| {
+        let _held = locks[first].lock();
+        both_hold_one.wait();
+        drop(locks[1 - first].lock());
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| take(0));
+        take(1);
+    });
+    Ok(())
+}
+
+pub fn listen() -> Result<()> {
+    UdpSocket::bind("127.0.0.1:0")?.recv(&mut [0])?;
+    Ok(())
+}
+
+pub fn retry() -> Result<()> {
+    let path = std::ffi::CString::new("/usr/bin/../lib/..".repeat(40) + "/absent")?;
+    while rustix::fs::stat(&*path).is_err() {}
+    Ok(())
+}
+
+pub fn greed() -> ! {
+    slotguard_tests::require_guest();
+    loop {
+        if thread::Builder::new().stack_size(64 << 10).spawn(|| thread::sleep(Duration::MAX)).is_err() {
+            thread::sleep(Duration::from_millis(200));
+        }
+    }
+}
+
+pub fn pin() -> Result<()> {
+    mlockall(MlockAllFlags::CURRENT)?;
+    println!("pinned");
+    thread::sleep(Duration::MAX);
+    Ok(())
+}

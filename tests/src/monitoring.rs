@@ -1,0 +1,73 @@
+//! Debian's Prometheus and Alertmanager, with the files that slotguard ships and shorter intervals.
+
+use std::{
+    fs,
+    process::{Child, Command, Stdio},
+};
+
+use serde_json::Value;
+use slotguard_dashboards::{ALERTMANAGER_CONFIG, PROMETHEUS_CONFIG, RULES};
+
+use crate::shell::{sh, succeeds, wait_until};
+
+/// Stopped when dropped.
+pub struct Monitoring(Vec<Child>);
+
+fn serve(command: &str) -> Child {
+    Command::new("bash")
+        .args(["-c", &format!("cd /tmp/monitoring; exec {command}")])
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
+}
+
+impl Monitoring {
+    pub fn start(site_rules: &str) -> Self {
+        sh("rm -rf /tmp/monitoring; mkdir /tmp/monitoring");
+        let files = [
+            (
+                "prometheus.yml",
+                PROMETHEUS_CONFIG.replace("15s", "3s").replace("/usr/share/slotguard/rules.yml", "\"*.rules\""),
+            ),
+            ("slotguard.rules", RULES.replace("interval: 1m", "interval: 5s")),
+            ("site.rules", site_rules.into()),
+            ("alertmanager.yml", ALERTMANAGER_CONFIG.into()),
+        ];
+        files.iter().for_each(|(name, text)| fs::write(format!("/tmp/monitoring/{name}"), text).unwrap());
+        Self(vec![serve(
+            "prometheus --config.file prometheus.yml --storage.tsdb.path tsdb --web.listen-address 127.0.0.1:9090",
+        )])
+    }
+
+    pub fn with_alertmanager(mut self) -> Self {
+        let alone = "--web.listen-address 127.0.0.1:9093 --cluster.listen-address ''";
+        self.0.push(serve(&format!(
+            "prometheus-alertmanager --config.file alertmanager.yml --storage.path alerts {alone}"
+        )));
+        self
+    }
+
+    pub fn wait_for_a_scrape(&self) {
+        wait_until("a scrape", || {
+            succeeds("curl -fsS 127.0.0.1:9090/api/v1/query?query=slotguard_agent_info | grep mode")
+        });
+    }
+
+    /// Whether each query has a value at some time in the last ten minutes.
+    pub fn have_data(&self, queries: &[String]) -> Vec<bool> {
+        let end = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let url = format!("127.0.0.1:9090/api/v1/query_range?start={}&end={end}&step=5", end - 600);
+        let arguments = queries
+            .iter()
+            .flat_map(|query| ["--next", "-sG", &url, "--data-urlencode", &format!("query={query}")].map(String::from));
+        let output = Command::new("curl").args(arguments.skip(1)).output().unwrap();
+        let answers = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+        answers.map(|answer| !answer.unwrap()["data"]["result"][0].is_null()).collect()
+    }
+}
+
+impl Drop for Monitoring {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|server| _ = server.kill().and_then(|()| server.wait()));
+    }
+}
