@@ -10,9 +10,6 @@ fn main() {
     let libraries = format!("/usr/lib/{}-linux-gnu:/usr/lib64", env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_default());
     println!("cargo::rustc-link-arg-bins=-Wl,--disable-new-dtags,-rpath,{libraries}");
 
-    // Takes the unwinder from the static library, so that the binary needs no libgcc_s.
-    println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
-
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let target = if variable("CARGO_CFG_TARGET_ENDIAN") == "big" { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("probes");

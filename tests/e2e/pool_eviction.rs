@@ -24,23 +24,24 @@ fn a_deadlock_and_an_alert_each_requeue_a_job_and_explain_accounts_for_both() {
         "mode = 'enforce'\nhtcondor.poll_interval = '4s'\nrules.hung = { after = '10s', action = 'requeue' }\ngate.hung_jobs = 1\n\
          webhook.token_file = '/etc/prometheus/slotguard.token'",
     );
-    let pool = Pool::start("");
+    let pool = Pool::start("PREEMPT = TARGET.Doomed =?= true && time() - JobStart > 10");
     let _monitoring = Monitoring::start(EVICT_BOB).with_alertmanager();
     let soft = "trap 'touch /home/ada/soft; exit' TERM; workload deadlock & wait";
     let stuck =
         pool.submit("stuck", &format!("{ONCE}\nmax_job_retirement_time = {RETIREMENT}\njob_max_vacate_time = 5"), soft);
     let at_once = format!("{ONCE}\nmax_job_retirement_time = 0");
     let unwanted = pool.submit("unwanted", &format!("{at_once}\naccounting_group = unwanted"), "sleep 600");
-    let [vacated, held] = ["vacated", "held"].map(|name| pool.submit(name, &at_once, "sleep 600"));
+    let doomed = pool.submit("doomed", &format!("{at_once}\n+Doomed = true"), "sleep 600");
+    let held = pool.submit("held", &at_once, "sleep 600");
 
-    let [slot, _] = [&vacated, &held].map(|id| agent.wait_for_job(id, |_| true)["slot"].as_str().unwrap().to_owned());
+    agent.wait_for_job(&held, |_| true);
     let retiring = agent.wait_for_job(&stuck, |job| job["retiring"] == true);
     assert_eq!((&retiring["state"], &retiring["eviction"]), (&"running".into(), &"requeue".into()));
     explained(&stuck, "Waiting for its retirement time");
     wait_until("the gate to close", || succeeds("condor_status -af SlotguardClosed Start | grep 'true false'"));
-    sh(&format!("condor_vacate -name {slot}; slotguard evict {held} --hold --reason 'it said \"no\"'"));
+    sh(&format!("slotguard evict {held} --hold --reason 'it said \"no\"'"));
     assert!(pool.wait_until_held(&held).ends_with("admin: it said 'no'"));
-    explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
+    explained(&doomed, "slotguard did not end it: HTCondor evicted it under the site's PREEMPT policy");
 
     for id in [&stuck, &unwanted] {
         wait_until("the requeue", || pool.job(id, "JobStatus NumShadowStarts") == "1 1");

@@ -86,9 +86,8 @@ fn only_an_admin_evicts_and_can_do_so_in_watch_mode() {
 
 #[test]
 fn thrashing_is_a_verdict_and_page_cache_is_not() {
-    sh("printf 'memory.limit = true\\nrules.memory_limit.after = \"4s\"' > /tmp/memory.toml");
-    let script =
-        "timeout 8 sh -c 'while :; do head -c 200M /dev/zero > data; done'; echo cached; workload spin 124 999";
+    sh("printf 'memory = { limit = true, high = \"50%%\" }\\nrules.memory_limit.after = \"4s\"' > /tmp/memory.toml");
+    let script = "timeout 8 sh -c 'while :; do head -c 200M /dev/zero > data; done'; echo cached; workload spin 100 1";
     let run = run("--config /tmp/memory.toml --memory 128M", script);
     assert_eq!(
         (run.code, &*run.stdout, &run.job["verdict"]["rule"]),

@@ -25,10 +25,12 @@ impl Job {
             "cd /sys/fs/cgroup; mkdir -p jobs; for d in . jobs; do echo +cpu +memory +io > $d/cgroup.subtree_control; done; \
              mkdir jobs/{id}"
         ));
-        let script = format!("echo $$ > /sys/fs/cgroup/jobs/{id}/cgroup.procs; {script}");
+        let script = format!("echo $$ > /sys/fs/cgroup/jobs/{id}/cgroup.procs; echo; {script}");
         let mut child =
             Command::new("bash").args(["-ec", &script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        Self { id: id.into(), output: BufReader::new(child.stdout.take().unwrap()), child }
+        let mut output = BufReader::new(child.stdout.take().unwrap());
+        output.read_line(&mut String::new()).unwrap();
+        Self { id: id.into(), output, child }
     }
 
     /// A job that runs each line given to [`Self::ask`].

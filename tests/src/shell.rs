@@ -7,7 +7,7 @@ use std::{
 };
 
 /// Generous, since emulated time is slow and uneven. No test asserts on speed.
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(150);
 
 pub fn attempt(script: &str) -> Output {
     crate::require_guest();

@@ -50,7 +50,7 @@ pub struct Memory {
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { limit: false, high: 0.95 }
+        Self { limit: false, high: 0.9 }
     }
 }
 

@@ -8,7 +8,7 @@ pub mod records;
 mod slow_lane;
 mod walls;
 
-use std::sync::Arc;
+use std::{error::Error, io, sync::Arc};
 
 use anyhow::Result;
 use rustix::process::Signal;
@@ -131,7 +131,10 @@ fn cap_tasks(job: &Cgroup, marks: &Marks, wanted: Option<u64>) -> Result<()> {
 
 /// A job that has just ended cannot be changed, and need not be.
 fn report(job: &Cgroup, deed: &str, outcome: Result<()>) {
+    let is_being_removed =
+        |cause: &(dyn Error + 'static)| cause.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::ENODEV);
     if let Err(error) = outcome
+        && !error.chain().any(is_being_removed)
         && job.is_populated().is_some()
     {
         warn!(cgroup = job.path, "cannot {deed}: {error:#}");

@@ -44,8 +44,8 @@ pub fn cpu_limits(config: &Config, limits: &Limits, is_throttled_for: impl Fn(Ru
 /// `fixed` is what the config gives the job's slot.
 pub fn memory_high(config: &Config, job: &JobSpec, fixed: Option<u64>, memory_max: Option<u64>) -> Option<u64> {
     let below_max = memory_max.map(|max| (max as f64 * config.memory.high) as u64);
-    let own = below_max.or(job.request.memory_bytes).filter(|_| config.memory.limit);
-    own.into_iter().chain(fixed).min()
+    let own = below_max.into_iter().chain(job.request.memory_bytes).filter(|_| config.memory.limit);
+    own.chain(fixed).min()
 }
 
 fn disk_limit(config: &Config, job: &JobSpec, hardest: Action) -> Option<DiskLimit> {

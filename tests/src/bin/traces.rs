@@ -33,7 +33,7 @@ const WORKLOADS: [[&str; 3]; 26] = [
     ["runaway/hung-frozen-file-system", "", "touch /mnt/frozen/file"],
     ["runaway/cpu_overuse-threads", "", "workload threads 32"],
     ["runaway/task_limit-retries", "--tasks 20", "workload greed"],
-    ["runaway/memory_limit-thrashing", "--memory 128M", "workload spin 124 999"],
+    ["runaway/memory_limit-thrashing", "--memory 128M", "workload spin 100 999"],
 ];
 
 fn main() {

@@ -3,6 +3,8 @@
 use std::{fs::File, os::unix::fs::FileExt, path::Path};
 
 const JOB_STARTS: &str = "Remote job ID is ";
+/// What follows one of these is about the claim. The last is how the access point answers a job that has exited.
+const JOB_IS_OVER: [&str; 4] = [JOB_STARTS, "starter exited", "-> Idle", "deactivate_claim_forcibly"];
 /// The first that appears in the job's lines is the cause, so the particular come before the general.
 const CAUSES: [(&str, &str); 8] = [
     ("based on machine rank", "HTCondor preempted it for a job that the machine ranks higher"),
@@ -11,8 +13,8 @@ const CAUSES: [(&str, &str); 8] = [
     ("received VACATE_CLAIM", "HTCondor evicted it on condor_vacate"),
     ("draining", "HTCondor evicted it to drain the machine"),
     ("claim lease expired", "HTCondor ended it, having lost touch with the access point"),
-    ("-> Preempting/", "HTCondor evicted it; its StartLog gives no cause that slotguard knows"),
     ("Called deactivate_claim()", "HTCondor ended it at the access point's request, as on condor_rm or condor_hold"),
+    ("-> Preempting/", "HTCondor evicted it; its StartLog gives no cause that slotguard knows"),
 ];
 
 pub fn cause_of_end(log: &Path, slot: &str, job: &str) -> Option<&'static str> {
@@ -34,8 +36,7 @@ fn cause_in(log: &str, slot: &str, job: &str) -> Option<&'static str> {
     let prefix = format!(" {slot}: ");
     let lines: Vec<&str> = log.lines().filter_map(|line| Some(line.split_once(&prefix)?.1)).collect();
     let first = lines.iter().rposition(|line| line.strip_prefix(JOB_STARTS) == Some(job)).map_or(0, |index| index + 1);
-    let is_after_it =
-        |line: &&&str| line.starts_with(JOB_STARTS) || line.contains("starter exited") || line.contains("-> Idle");
+    let is_after_it = |line: &&&str| JOB_IS_OVER.iter().any(|phrase| line.contains(phrase));
     let own = || lines[first..].iter().take_while(|line| !is_after_it(line));
     CAUSES.iter().find(|(phrase, _)| own().any(|line| line.contains(phrase))).map(|(_, cause)| *cause)
 }
@@ -48,7 +49,7 @@ mod tests {
 
     const LOG: &str = "1 slot1_1: Remote job ID is 4.0\n2 slot1_1: State change: PREEMPT is TRUE\n\
                        3 slot1_1: Remote job ID is 5.0\n4 slot1_10: State change: received VACATE_CLAIM command\n\
-                       5 slot1_1: State change: starter exited\n6 slot1_1: Changing state and activity: Claimed/Idle -> Preempting/Vacating\n";
+                       5 slot1_1: Called deactivate_claim_forcibly()\n6 slot1_1: Changing state and activity: Claimed/Busy -> Preempting/Vacating\n";
 
     #[test]
     fn a_job_gets_no_cause_from_its_neighbours_or_from_the_end_of_its_claim() {
