@@ -227,6 +227,25 @@ mod tests {
         }
     }
 
+    /// From the errors for an unknown key, which list the known ones.
+    fn keys_under(table: &str) -> Vec<String> {
+        let complaints = [format!("[{table}]"), format!("[[{table}]]")].map(|header| {
+            Config::parse(&format!("{}\nzzz = 1", if table.is_empty() { "" } else { &header })).unwrap_err().to_string()
+        });
+        let known = complaints.iter().find_map(|complaint| Some(complaint.split_once("unknown field `zzz`, expected")?.1));
+        let Some(known) = known.filter(|_| table.matches('.').count() == 0 || table.starts_with("rules.")) else { return vec![table.into()] };
+        known.split('`').skip(1).step_by(2).flat_map(|key| keys_under(format!("{table}.{key}").trim_start_matches('.'))).collect()
+    }
+
+    #[test]
+    fn the_manual_lists_exactly_the_keys_that_exist() {
+        let rows = include_str!("../../../docs/configuration.md").lines().filter_map(|line| line.strip_prefix("| `"));
+        let listed = rows.flat_map(|row| row.split(" |").next().unwrap_or_default().split('`').step_by(2));
+        let listed: BTreeSet<String> = listed.filter(|key| !key.is_empty()).map(String::from).collect();
+        let known: BTreeSet<String> = keys_under("").into_iter().collect();
+        assert_eq!(listed.symmetric_difference(&known).collect::<Vec<_>>(), [""; 0]);
+    }
+
     #[test]
     fn accepts_a_file_as_windows_saves_it() {
         let config =
