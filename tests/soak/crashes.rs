@@ -48,7 +48,7 @@ fn fifty_kills_harm_no_job_and_lose_no_count() {
     let agent = Agent::start(&config);
     assert_eq!(counts(&agent, &honest), [first[0] + 50, first[1] + 50_000]);
     wait_until("the verdict", || {
-        !succeeds("pgrep -x workload") && sh("slotguard history").contains("(hold) fork_bomb")
+        bomb.read("cgroup.events").contains("populated 0") && sh("slotguard history").contains("(hold) fork_bomb")
     });
     assert!(!sh("slotguard history").contains("job-honest"));
 }

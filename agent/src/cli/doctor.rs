@@ -110,6 +110,16 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
 
     let node = control::call::<NodeView>(&control::Request::Node).await;
     let mode = node.as_ref().map_or(config.mode, |node| node.mode);
+    if let Ok(node) = &node {
+        let health =
+            node.healthy.then(|| "healthy".into()).context("one of its probes is down, or an eviction is overdue");
+        findings.add(
+            "agent health",
+            health,
+            "some jobs are not measured, or not ended",
+            "see `journalctl -u slotguard`",
+        );
+    }
     let agent = node.map(|node| format!("running in {} mode", node.mode.name()));
     findings.add("agent", agent, "no job is measured or guarded", "run `systemctl start slotguard`");
     if config.htcondor.enabled {

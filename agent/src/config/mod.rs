@@ -232,9 +232,17 @@ mod tests {
         let complaints = [format!("[{table}]"), format!("[[{table}]]")].map(|header| {
             Config::parse(&format!("{}\nzzz = 1", if table.is_empty() { "" } else { &header })).unwrap_err().to_string()
         });
-        let known = complaints.iter().find_map(|complaint| Some(complaint.split_once("unknown field `zzz`, expected")?.1));
-        let Some(known) = known.filter(|_| table.matches('.').count() == 0 || table.starts_with("rules.")) else { return vec![table.into()] };
-        known.split('`').skip(1).step_by(2).flat_map(|key| keys_under(format!("{table}.{key}").trim_start_matches('.'))).collect()
+        let known =
+            complaints.iter().find_map(|complaint| Some(complaint.split_once("unknown field `zzz`, expected")?.1));
+        let Some(known) = known.filter(|_| table.matches('.').count() == 0 || table.starts_with("rules.")) else {
+            return vec![table.into()];
+        };
+        known
+            .split('`')
+            .skip(1)
+            .step_by(2)
+            .flat_map(|key| keys_under(format!("{table}.{key}").trim_start_matches('.')))
+            .collect()
     }
 
     #[test]

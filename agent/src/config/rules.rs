@@ -134,7 +134,7 @@ impl Default for Hung {
         Self {
             action: Action::Report,
             after: Duration::from_mins(30),
-            cpu_floor: 0.02,
+            cpu_floor: 0.05,
             read_floor: 16 << 10,
             exempt: vec![Kind::Interactive, Kind::Gpu, Kind::Parallel, Kind::Pilot],
         }

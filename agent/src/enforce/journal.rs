@@ -1,7 +1,8 @@
 //! Every decision and each finished job, one line of JSON each, in two files that take turns.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
+    convert::identity,
     fs::{self, DirBuilder, File},
     io::{BufRead, BufReader, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
@@ -18,7 +19,10 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::warn;
 
-use crate::model::{Entry, Event, Identity};
+use crate::{
+    model::{Entry, Event, Identity},
+    sensors::clock,
+};
 
 const VERSION: u32 = 1;
 const OLDER: &str = "journal.1.jsonl";
@@ -33,36 +37,73 @@ struct Line<E> {
     entry: E,
 }
 
-type Draft = Box<dyn FnOnce() -> Option<Entry> + Send>;
+/// Completes an entry, and may block.
+type Amendment = Box<dyn FnOnce(Entry) -> Entry + Send>;
 
-/// Writes on a thread of its own.
+enum Task {
+    Write { entry: Box<Entry>, amend: Amendment, spooled: Option<PathBuf> },
+    Flush(oneshot::Sender<()>),
+}
+
+/// Writes on a thread of its own. Meanwhile each entry waits in the spool, in memory under `/run`, for the next agent.
 pub struct Journal {
-    queue: SyncSender<Draft>,
+    queue: SyncSender<Task>,
+    spool: Option<PathBuf>,
     errors: Arc<AtomicU64>,
 }
 
 impl Journal {
-    pub fn start(directory: PathBuf, max_bytes: u64) -> Self {
-        let (queue, drafts) = mpsc::sync_channel::<Draft>(QUEUED_AT_MOST);
-        let journal = Self { queue, errors: Arc::default() };
+    pub fn start(directory: PathBuf, spool: Option<PathBuf>, max_bytes: u64) -> Self {
+        let (queue, tasks) = mpsc::sync_channel(QUEUED_AT_MOST);
+        let journal = Self { queue, spool, errors: Arc::default() };
         let errors = journal.errors.clone();
         std::thread::spawn(move || {
             let mut is_failing = false;
-            for entry in drafts.into_iter().filter_map(|draft| draft()) {
-                let failure = append(&directory, max_bytes, &entry).err();
+            for task in tasks {
+                let (failure, spooled) = match task {
+                    Task::Write { entry, amend, spooled } => {
+                        (append(&directory, max_bytes, &amend(*entry)).err(), spooled)
+                    }
+                    Task::Flush(done) => {
+                        let _ = done.send(());
+                        continue;
+                    }
+                };
+                unspool(spooled);
                 errors.fetch_add(failure.is_some().into(), Ordering::Relaxed);
                 if let (false, Some(error)) = (std::mem::replace(&mut is_failing, failure.is_some()), failure) {
                     warn!("cannot write the journal in {}: {error:#}", directory.display());
                 }
             }
         });
+        let left_over =
+            journal.spool.iter().flat_map(|spool| fs::create_dir_all(spool).and_then(|()| fs::read_dir(spool)));
+        for file in left_over.flatten().flatten().map(|file| file.path()).collect::<BTreeSet<_>>() {
+            match fs::read(&file).ok().and_then(|bytes| serde_json::from_slice::<Line<Entry>>(&bytes).ok()) {
+                Some(line) => journal.enqueue(line.entry, Box::new(identity), Some(file)),
+                None => unspool(Some(file)),
+            }
+        }
         journal
     }
 
-    /// `entry` may block.
-    pub fn write(&self, entry: impl FnOnce() -> Entry + Send + 'static) {
-        let is_dropped = self.queue.try_send(Box::new(|| Some(entry()))).is_err();
-        self.errors.fetch_add(is_dropped.into(), Ordering::Relaxed);
+    pub fn write(&self, entry: Entry) {
+        self.write_amended(entry, identity);
+    }
+
+    pub fn write_amended(&self, entry: Entry, amend: impl FnOnce(Entry) -> Entry + Send + 'static) {
+        let file = self.spool.as_ref().map(|spool| spool.join(format!("{:020}", clock::uptime().as_nanos())));
+        let text = || serde_json::to_vec(&Line { version: VERSION, entry: &entry }).expect("an entry is plain data");
+        // Without the spool, the entry is lost only if the agent dies first.
+        let _ = file.as_ref().map(|file| fs::write(file, text()));
+        self.enqueue(entry, Box::new(amend), file);
+    }
+
+    fn enqueue(&self, entry: Entry, amend: Amendment, spooled: Option<PathBuf>) {
+        if self.queue.try_send(Task::Write { entry: entry.into(), amend, spooled: spooled.clone() }).is_err() {
+            self.errors.fetch_add(1, Ordering::Relaxed);
+            unspool(spooled);
+        }
     }
 
     pub fn errors(&self) -> u64 {
@@ -71,9 +112,13 @@ impl Journal {
 
     pub async fn flushed(&self) {
         let (done, finished) = oneshot::channel();
-        let _ = self.queue.try_send(Box::new(move || done.send(()).ok().and(None)));
+        let _ = self.queue.try_send(Task::Flush(done));
         let _ = tokio::time::timeout(std::time::Duration::from_secs(5), finished).await;
     }
+}
+
+fn unspool(file: Option<PathBuf>) {
+    let _ = file.map(fs::remove_file);
 }
 
 fn append(directory: &Path, max_bytes: u64, entry: &Entry) -> Result<()> {
@@ -161,6 +206,22 @@ mod tests {
         assert!(size <= 64 << 10 && kept.len() > 20 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
         assert_eq!(read(directory.path(), 1, Some("8.0"), |_| true).unwrap(), [entry(199)]);
         assert_eq!(entry(0).job.sample.forks.processes, Some(3));
+    }
+
+    #[tokio::test]
+    async fn the_next_agent_writes_what_the_last_one_had_no_time_for() {
+        let directory = tempfile::tempdir().unwrap();
+        let start = || Journal::start(directory.path().into(), Some(directory.path().join("spool")), 1 << 20);
+        start().write_amended(entry(5), |_| {
+            loop {
+                std::thread::park()
+            }
+        });
+        start().flushed().await;
+        assert_eq!(
+            (times(directory.path()), fs::read_dir(directory.path().join("spool")).unwrap().count()),
+            (vec![5], 0)
+        );
     }
 
     proptest! {

@@ -123,7 +123,7 @@ impl Engine {
             }
             let entry =
                 Entry { verdict: Some(verdict.clone()), ..self.entry(job, Event::Verdict, actor, String::new()) };
-            self.journal.write(|| entry);
+            self.journal.write(entry);
             if verdict.action.evicts() && verdict.rule != Rule::Gang {
                 self.evict_its_gang(job);
             }
@@ -164,7 +164,6 @@ impl Engine {
     }
 
     pub(super) fn note(&self, job: &Job, event: Event, actor: &str, detail: String) {
-        let entry = self.entry(job, event, actor, detail);
-        self.journal.write(|| entry);
+        self.journal.write(self.entry(job, event, actor, detail));
     }
 }

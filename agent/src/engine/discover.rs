@@ -134,19 +134,16 @@ impl Engine {
             return;
         };
         let cgroup = self.tree.open(path).ok().filter(|cgroup| cgroup.id == id).map(Arc::new);
-        if !by_kernel {
-            let Some(cgroup) = &cgroup else { return };
-            let unused = !has_run(cgroup);
-            if !unused && cgroup.is_populated() != Some(true) {
-                return;
-            }
-            if let Err(error) = self.probes.register(id, unused) {
-                let most = self.config.probes.max_jobs;
-                warn!(
-                    cgroup = path,
-                    "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}"
-                );
-            }
+        let is_unused = cgroup.as_ref().is_some_and(|cgroup| !has_run(cgroup));
+        if !by_kernel && !is_unused && cgroup.as_ref().is_none_or(|cgroup| cgroup.is_populated() != Some(true)) {
+            return;
+        }
+        if let Err(error) = self.probes.register(id, is_unused) {
+            let most = self.config.probes.max_jobs;
+            warn!(
+                cgroup = path,
+                "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}"
+            );
         }
         let saved: Record = self.records.load(id);
         let mut meter: Meter = self.leftovers.remove(&id).map(|(_, meter)| meter).unwrap_or_default();

@@ -108,7 +108,7 @@ impl Engine {
         }
         record.identity = Some(spec.identity.clone());
         record.first_seen.get_or_insert_with(clock::seconds_since_epoch);
-        if spec.scratch != job.spec.scratch {
+        if spec.scratch != job.spec.scratch && job.ended.is_none() {
             job.disk =
                 spec.scratch.clone().zip(job.cgroup.clone()).map(|(scratch, cgroup)| DiskMeter::open(scratch, cgroup));
         }
@@ -124,6 +124,10 @@ impl Engine {
         job.meter.close();
         (job.disk, job.seating, job.is_overdue) = (None, Default::default(), false);
         job.record.claims.clear();
+        self.identify(&mut job, now);
+        if job.started.is_some() && job.known_since.is_some() {
+            self.sum_up(&job);
+        }
         self.let_go(&job);
         if let Some(cgroup) = job.cgroup.take().filter(|cgroup| cgroup.is_populated().is_some()) {
             // The slot's next job may be in it already.
@@ -132,9 +136,6 @@ impl Engine {
             self.leftovers.insert(job.id, (cgroup, job.meter.successor()));
         }
         if job.started.is_some() {
-            if job.known_since.is_some() {
-                self.sum_up(&job);
-            }
             self.ended.push(job);
         }
     }
@@ -171,7 +172,7 @@ impl Engine {
         }
         let entry = self.entry(job, Event::Ended, "job", "slotguard did not end it".into());
         let inquiry = self.schedulers[job.scheduler].cause_of_end(&job.spec.identity);
-        self.journal.write(move || match inquiry() {
+        self.journal.write_amended(entry, move |entry| match inquiry() {
             Some((actor, cause)) => {
                 Entry { actor: actor.into(), detail: format!("{}: {cause}", entry.detail), ..entry }
             }

@@ -114,7 +114,11 @@ impl Engine {
         let (now, node): (_, NodeRecord) = (Instant::now(), records.load(records::NODE));
         let (desk, letters) = Desk::open();
         let mut engine = Self {
-            journal: Journal::start(STATE_DIR.into(), config.journal.max_size),
+            journal: Journal::start(
+                STATE_DIR.into(),
+                records.0.as_ref().map(|records| records.join("spool")),
+                config.journal.max_size,
+            ),
             config: Arc::new(config),
             tree,
             floor: Floor::read(),

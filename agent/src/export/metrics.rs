@@ -234,7 +234,8 @@ mod tests {
         for (name, _) in HELP {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
         }
-        let rows = manual.split("## The job object").next().unwrap().lines().filter_map(|line| line.strip_prefix("| `"));
+        let rows =
+            manual.split("## The job object").next().unwrap().lines().filter_map(|line| line.strip_prefix("| `"));
         for name in rows.flat_map(|row| row.split("` |").next().unwrap().split("`, `")) {
             assert!(HELP.iter().any(|(known, _)| *known == name), "{name}");
         }

@@ -87,7 +87,7 @@ fn step(after: Duration, steps: u32) -> f64 {
 impl History {
     pub fn observe(&mut self, pulse: &Pulse, rules: &Rules, limits: &Limits) {
         let Rules { hung, spinning, cpu_overuse, task_limit, memory_limit, .. } = rules;
-        self.idle.observe(pulse, step(hung.after, 10), |span| hung::is_idle(span, rules));
+        self.idle.observe(pulse, step(hung.after, 4), |span| hung::is_idle(span, rules));
         self.still.observe(pulse, step(hung.after, 10), hung::is_still);
         self.spinning.observe(pulse, step(spinning.after, 10), |span| spinning::holds(span, rules));
         self.crowded.observe(pulse, step(cpu_overuse.after, 10), |span| cpu_overuse::holds(span, rules, limits));

@@ -8,7 +8,8 @@ use crate::{
 
 pub fn is_idle(span: &Span, rules: &Rules) -> Option<bool> {
     // A job that is kept from running is not hung.
-    let wanted_cpu = span.rate(|pulse| pulse.cpu)? + span.rate(|pulse| pulse.cpu_stall).unwrap_or(0.0);
+    let stalls = [span.rate(|pulse| pulse.cpu_stall), span.rate(|pulse| pulse.thrashed)];
+    let wanted_cpu = span.rate(|pulse| pulse.cpu)? + stalls.into_iter().flatten().sum::<f64>();
     let is_reading = span.rate(|pulse| pulse.read)? > rules.hung.read_floor as f64;
     Some(!span.has_output()? && wanted_cpu <= rules.hung.cpu_floor && !is_reading)
 }

@@ -10,8 +10,7 @@ fn main() {
     let keeps_running = std::env::args().any(|word| word == "--keep");
     say("starting the agent in enforce mode, and HTCondor with slotguard's drop-in");
     let listen = if keeps_running { "listen = '0.0.0.0:9765'" } else { "" };
-    let agent =
-        Agent::start(&format!("mode = 'enforce'\nrules.hung.after = '20s'\nrules.hung.cpu_floor = '0.5%'\n{listen}"));
+    let agent = Agent::start(&format!("mode = 'enforce'\nrules.hung.after = '90s'\n{listen}"));
     let pool = Pool::start("");
     scenario::play(&agent, &pool);
     if keeps_running {
