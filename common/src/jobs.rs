@@ -12,7 +12,7 @@ pub const DEFAULT_SWARM_LIMIT: u32 = 132;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
-/// Written by the agent alone.
+/// Written by the agent, but for `generation`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -20,6 +20,8 @@ pub struct Settings {
     pub levels: [u8; MAX_LEVELS],
     /// A changed file is reported once in each epoch. 0 while no file is followed.
     pub epoch: u32,
+    /// Changes whenever a cgroup may have become a job. The probes add 1, and the agent more with each write.
+    pub generation: u32,
     /// The file systems on which jobs' growth is counted, ended by 0.
     pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
 }

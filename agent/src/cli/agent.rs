@@ -60,6 +60,8 @@ impl Arguments {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
+    // SAFETY: the call takes integers. An arena for each thread would cost memory that `malloc_trim` cannot return.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let (config, token) = arguments.load()?;
     let (_lock, records) = claim_runtime_directory()?;
     let metrics = TcpListener::bind(config.listen).with_context(|| format!("cannot listen on {}", config.listen))?;
@@ -98,6 +100,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         }
         if told_watchdog.elapsed() >= TELL_WATCHDOG_EVERY {
             tell_systemd(NotifyState::Watchdog);
+            return_free_memory();
             told_watchdog = Instant::now();
         }
     }
@@ -126,6 +129,12 @@ fn on_its_own_thread(server: impl Future<Output = Result<()>> + Send + 'static) 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     std::thread::spawn(move || runtime.block_on(server).inspect_err(|error| error!("a server has stopped: {error:#}")));
     Ok(())
+}
+
+/// Reading the kernel's BTF, a scrape or a burst of jobs each leave megabytes that glibc would keep.
+fn return_free_memory() {
+    // SAFETY: the call takes an integer, and touches only memory that is free.
+    unsafe { libc::malloc_trim(0) };
 }
 
 fn tell_systemd(state: NotifyState) {

@@ -77,6 +77,7 @@ pub struct Engine {
     file_events_lost: u64,
     /// The latest reading of each file system that holds a scratch directory.
     scratch_volumes: BTreeMap<u32, Space>,
+    has_new_space: bool,
     /// Jobs that must make room on theirs.
     crowded_out: BTreeSet<u64>,
     ticks: usize,
@@ -137,6 +138,7 @@ impl Engine {
             events_lost: BTreeMap::new(),
             file_events_lost: 0,
             scratch_volumes: BTreeMap::new(),
+            has_new_space: false,
             crowded_out: BTreeSet::new(),
             ticks: 0,
             next_tick: now,

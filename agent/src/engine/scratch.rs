@@ -1,7 +1,7 @@
 //! Takes the probes' file events to each job's disk meter, and its readings back to the job.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -32,7 +32,7 @@ impl Engine {
         if is_tick {
             self.start_rounds(now, false);
         }
-        if !fresh.is_empty() || (is_tick && !self.scratch_volumes.is_empty()) {
+        if std::mem::take(&mut self.has_new_space) || (is_tick && !self.crowded_out.is_empty()) {
             self.make_room(now);
         }
         let is_busy = self.jobs.values().filter_map(|job| job.disk.as_ref()).any(DiskMeter::is_busy);
@@ -80,11 +80,12 @@ impl Engine {
         }
         let lost = self.probes.lost().get(Probe::Files.name()).copied().unwrap_or(0);
         let has_lost_more = std::mem::replace(&mut self.file_events_lost, lost) != lost;
+        let mut devices = BTreeSet::new();
         for meter in self.jobs.values_mut().filter_map(|job| job.disk.as_mut()) {
             if has_lost_more {
                 meter.note_lost_events();
             }
-            meter.start_round(now, is_last);
+            meter.start_round(now, devices.insert(meter.device), is_last);
         }
     }
 
@@ -102,6 +103,7 @@ impl Engine {
                 continue;
             };
             self.scratch_volumes.extend(reading.space.map(|space| (space.device, space)));
+            self.has_new_space = true;
             let disk = &mut job.meter.sample.disk;
             let peak_bytes = reading.peak_bytes.max(job.record.peak_disk_bytes);
             let reading = Disk { limit_bytes: disk.limit_bytes, peak_bytes, ..reading };

@@ -7,7 +7,7 @@ use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     helpers::generated::{bpf_probe_read_kernel_str, bpf_ringbuf_output},
     macros::{fentry, fexit, map},
-    maps::{HashMap, LruHashMap, RingBuf},
+    maps::{Array, HashMap, LruHashMap, RingBuf},
     programs::{FEntryContext, FExitContext},
 };
 use slotguard_common::{
@@ -34,6 +34,9 @@ static SCRATCHES: HashMap<FileKey, u64> = HashMap::with_max_entries(2 * MAX_JOBS
 /// The epoch in which each file's change was last reported, so that a busy writer costs one event in each.
 #[map]
 static REPORTED: LruHashMap<FileKey, u32> = LruHashMap::with_max_entries(8192, 0);
+/// Hashes of some entries of `REPORTED`, which costs several times as much to look in.
+#[map]
+static JUST_REPORTED: Array<u64> = Array::with_max_entries(1 << 12, 0);
 #[map]
 static FILE_EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
@@ -46,11 +49,21 @@ pub fn contents_changed<S: Struct>(dentry: S, inode: S, added: u64) {
         growth::resized(inode.address(), added);
     }
     let epoch = settings.epoch;
-    // SAFETY: RCU keeps the value's memory valid until the program ends.
-    if unsafe { REPORTED.get(key) } != Some(&epoch) {
-        let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
-        report_write(dentry.address());
+    let when_and_where = (u64::from(epoch) << 32 | u64::from(key.device)).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
+    let hash = (key.inode ^ when_and_where).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let Some(recent) = JUST_REPORTED.get_ptr_mut((hash >> 52) as u32) else { return };
+    // SAFETY: `recent` is an element of a live map, and RCU keeps the other value valid until the program ends.
+    unsafe {
+        if recent.read_volatile() == hash {
+            return;
+        }
+        recent.write_volatile(hash);
+        if REPORTED.get(key) == Some(&epoch) {
+            return;
+        }
     }
+    let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
+    report_write(dentry.address());
 }
 
 #[inline(never)]

@@ -12,7 +12,7 @@ use aya_ebpf::{
 
 use crate::{
     files,
-    jobs::current_job,
+    jobs::{SETTINGS, likely_job_id},
     kernel::{Address, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
     volumes,
 };
@@ -33,7 +33,7 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
     if file_type(inode) != REGULAR_FILE {
         return;
     }
-    if let Some(job) = current_job()
+    if let Some(job) = SETTINGS.get(0).and_then(likely_job_id)
         && let Some(totals) = volumes::totals(job, inode.follow(offset!(file.inode_super)))
     {
         match direction {

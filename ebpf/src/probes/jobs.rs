@@ -4,9 +4,9 @@
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_probe_read_kernel_str},
+    helpers::generated::{bpf_get_current_ancestor_cgroup_id, bpf_get_current_cgroup_id, bpf_probe_read_kernel_str},
     macros::{btf_tracepoint, map},
-    maps::{Array, HashMap, LpmTrie, RingBuf, lpm_trie::Key},
+    maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf, lpm_trie::Key},
     programs::BtfTracePointContext,
 };
 use aya_log_ebpf::warn;
@@ -15,7 +15,7 @@ use slotguard_common::{
     job_event, lost,
 };
 
-use crate::kernel::{Address, Struct, count_lost, entry, offset};
+use crate::kernel::{Address, Struct, atomic_add, count_lost, entry, offset};
 
 #[map]
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -29,10 +29,15 @@ pub static GATES: HashMap<u64, Gate> = HashMap::with_max_entries(MAX_JOBS, BPF_F
 #[map]
 static JOB_EVENTS: RingBuf = RingBuf::with_byte_size(256 * 1024, 0);
 
+/// The last cgroup seen on this CPU, the generation, and its job's level or 0. One word, because a probe can be preempted.
+#[map]
+static LAST_SEEN: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
 static NEWBORN: JobCounters = JobCounters { from_birth: 1, ..JobCounters::ZERO };
 
 pub struct Job {
     pub id: u64,
+    level: u8,
     pub counters: &'static mut JobCounters,
 }
 
@@ -40,6 +45,24 @@ pub struct Job {
 pub fn current_job() -> Option<Job> {
     // SAFETY: the helper takes an integer and gives 0 for a level below the task's cgroup.
     find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
+}
+
+/// Needs no hash look-up as a rule. It may name a job that has ended.
+#[inline(always)]
+pub fn likely_job_id(settings: &Settings) -> Option<u64> {
+    // SAFETY: both helpers work in every context, and the pointer is this CPU's element of a live map.
+    unsafe {
+        let (cgroup, seen) = (bpf_get_current_cgroup_id(), LAST_SEEN.get_ptr_mut(0)?);
+        let (key, word) = (cgroup << 24 | u64::from(settings.generation as u16) << 8, seen.read_volatile());
+        if word & !0xff == key {
+            return (word != key).then(|| bpf_get_current_ancestor_cgroup_id((word & 0xff) as i32));
+        }
+        let job = current_job();
+        if bpf_get_current_cgroup_id() == cgroup {
+            seen.write_volatile(key | job.as_ref().map_or(0, |job| job.level.into()));
+        }
+        job.map(|job| job.id)
+    }
 }
 
 #[inline(always)]
@@ -58,7 +81,7 @@ fn find_job(ancestor_at: impl Fn(u8) -> u64) -> Option<Job> {
         if id != 0
             && let Some(counters) = entry(&JOBS, &id)
         {
-            return Some(Job { id, counters });
+            return Some(Job { id, level, counters });
         }
     }
     None
@@ -126,6 +149,8 @@ fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: 
             warn!(ctx, "no room to register cgroup {}", id);
             count_lost(lost::JOBS);
         }
+        // SAFETY: the pointer is an element of a live map.
+        atomic_add(unsafe { &mut (*SETTINGS.get_ptr_mut(0)?).generation }, 1);
         tell_agent(job_event::REGISTERED, id, level, path);
         break;
     }

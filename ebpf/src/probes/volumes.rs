@@ -8,7 +8,7 @@ use aya_ebpf::{
 use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, VolumeBytes, VolumeKey, lost};
 
 use crate::{
-    jobs::Job,
+    jobs::{Job, current_job},
     kernel::{Struct, atomic_add, count_lost, offset},
 };
 
@@ -17,18 +17,19 @@ static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
     PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
 
 #[inline(always)]
-pub fn totals(job: Job, file_system: impl Struct) -> Option<&'static mut VolumeBytes> {
-    let key = VolumeKey { job: job.id, device: file_system.get(offset!(file.super_device)), unused: 0 };
-    let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(job, key, file_system))?;
+pub fn totals(job_id: u64, file_system: impl Struct) -> Option<&'static mut VolumeBytes> {
+    let key = VolumeKey { job: job_id, device: file_system.get(offset!(file.super_device)), unused: 0 };
+    let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system))?;
     // SAFETY: the pointer is this CPU's value in a live map. Callers add atomically, because a probe can be preempted.
     Some(unsafe { &mut *totals })
 }
 
 #[inline(always)]
-fn first_use(job: Job, mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
+fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
     if !stores_files(file_system) {
         return None;
     }
+    let job: Job = current_job().filter(|job| job.id == key.job)?;
     if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
         key.device = OTHER_DEVICES;
     }

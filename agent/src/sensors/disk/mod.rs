@@ -35,8 +35,9 @@ use crate::{
 
 /// More changes than this in one round are dropped for a walk.
 const MAX_PENDING: usize = 65_536;
-/// With no changes, a round only reads the volume's free space.
-const IDLE_ROUND_EVERY: Duration = Duration::from_secs(5);
+/// With no changes, a round only reads the volume's free space and starts the slow check. One job on each volume is prompt.
+const IDLE_ROUND_EVERY: Duration = Duration::from_secs(60);
+const PROMPT_ROUND_EVERY: Duration = Duration::from_secs(5);
 
 enum State {
     Opening(oneshot::Receiver<Result<Root>>, Arc<Cgroup>),
@@ -52,7 +53,7 @@ pub struct DiskMeter {
     root_device: u32,
     pending: HashSet<Change>,
     lost_events: bool,
-    next_idle_round: Instant,
+    last_round: Instant,
 }
 
 fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
@@ -69,7 +70,7 @@ impl DiskMeter {
             root_device: 0,
             pending: HashSet::new(),
             lost_events: false,
-            next_idle_round: Instant::now(),
+            last_round: Instant::now(),
         }
     }
 
@@ -98,16 +99,17 @@ impl DiskMeter {
     }
 
     /// The probes' epoch must have moved on since the last change was noted, or a later write could go unreported.
-    pub fn start_round(&mut self, now: Instant, is_last: bool) {
+    pub fn start_round(&mut self, now: Instant, is_prompt: bool, is_last: bool) {
         let State::Idle(survey) = &self.state else { return };
         let has_news = !self.pending.is_empty() || self.lost_events || is_last;
-        if !has_news && !survey.has_work() && now < self.next_idle_round {
+        let pause = if is_prompt { PROMPT_ROUND_EVERY } else { IDLE_ROUND_EVERY };
+        if !has_news && !survey.has_work() && now < self.last_round + pause {
             return;
         }
         let State::Idle(mut survey) = std::mem::replace(&mut self.state, State::Failed) else { return };
         let changes = std::mem::take(&mut self.pending).into_iter().collect();
         let news = News { changes, lost_events: std::mem::take(&mut self.lost_events), is_last };
-        self.next_idle_round = now + IDLE_ROUND_EVERY;
+        self.last_round = now;
         self.state = State::Busy(in_background(move || {
             survey.round(news);
             survey

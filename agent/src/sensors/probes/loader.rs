@@ -27,7 +27,7 @@ use crate::{
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
-const MAPS: [&str; 13] = [
+const MAPS: [&str; 15] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -38,6 +38,8 @@ const MAPS: [&str; 13] = [
     "LOST",
     "SCRATCHES",
     "REPORTED",
+    "JUST_REPORTED",
+    "LAST_SEEN",
     "FILE_EVENTS",
     "FILLED",
     "AYA_LOGS",

@@ -87,18 +87,23 @@ impl Maps {
         }
         let mut deepest_first = levels.iter().rev().copied();
         let levels = std::array::from_fn(|_| deepest_first.next().unwrap_or(0));
-        self.settings.set(0, Settings { levels, ..self.settings.get(&0, 0)? }, 0)?;
+        self.change_settings(|settings| settings.levels = levels)?;
         ensure!(deepest_first.next().is_none(), "jobs can sit at {MAX_LEVELS} different cgroup depths at most");
         Ok(())
     }
 
     pub fn start_epoch(&mut self, follows_scratch: bool, shared_devices: &[u32]) -> Result<()> {
         self.epochs = self.epochs.checked_add(1).unwrap_or(1);
-        let settings = Settings {
-            epoch: if follows_scratch || !shared_devices.is_empty() { self.epochs } else { 0 },
-            shared_devices: std::array::from_fn(|index| shared_devices.get(index).copied().unwrap_or(0)),
-            ..self.settings.get(&0, 0)?
-        };
+        let epoch = if follows_scratch || !shared_devices.is_empty() { self.epochs } else { 0 };
+        let devices = std::array::from_fn(|index| shared_devices.get(index).copied().unwrap_or(0));
+        self.change_settings(|settings| (settings.epoch, settings.shared_devices) = (epoch, devices))
+    }
+
+    fn change_settings(&mut self, change: impl FnOnce(&mut Settings)) -> Result<()> {
+        let mut settings = self.settings.get(&0, 0)?;
+        change(&mut settings);
+        // Past whatever the probes add in between.
+        settings.generation = settings.generation.wrapping_add(17);
         Ok(self.settings.set(0, settings, 0)?)
     }
 
@@ -107,7 +112,8 @@ impl Maps {
         let counters = JobCounters { from_birth: from_birth.into(), ..JobCounters::ZERO };
         match self.jobs.insert(job, counters, BPF_NOEXIST) {
             Err(error) if self.counters(job).is_none() => Err(error.into()),
-            _ => Ok(()),
+            Err(_) => Ok(()),
+            Ok(()) => self.change_settings(|_| {}),
         }
     }
 

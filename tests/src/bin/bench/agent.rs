@@ -49,12 +49,16 @@ pub fn with_many_jobs() {
         let mut metrics = String::new();
         let scrape = 1e3 * seconds_for(&agent, || metrics = agent.metrics());
         assert_eq!(metrics.matches("job_disk_usage_bytes{").count(), jobs);
+        sleep(Duration::from_secs(7));
         // A ring buffer shows in both.
         let maps =
             number("bpftool map show | grep -oP 'memlock \\K[0-9]+' | awk '{ sum += $1 } END { print sum }'") / 1e6;
         let (resident, series) =
             (status(&agent, "VmRSS") * 1024.0 / 1e6, metrics.lines().filter(|line| !line.starts_with('#')).count());
-        println!("{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}");
+        let parts = ["RssAnon", "RssFile"].map(|key| status(&agent, key) * 1024.0 / 1e6);
+        println!(
+            "{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}   heap and files {parts:.1?}"
+        );
     }
     drop(agent);
     attempt("echo 1 > /sys/fs/cgroup/jobs/cgroup.kill; sleep 20; rmdir /sys/fs/cgroup/jobs/job-*");
