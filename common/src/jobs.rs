@@ -158,10 +158,10 @@ pub struct JobEvent {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct VolumeKey {
-    pub job: u64,
+    /// The low half of its id, which no two living cgroups share. A short key is much quicker to look up.
+    pub job: u32,
     /// The kernel's own device number: major << 20 | minor.
     pub device: u32,
-    pub unused: u32,
 }
 
 #[repr(C)]

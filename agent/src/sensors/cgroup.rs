@@ -34,9 +34,12 @@ impl Cgroup {
     pub fn read(&self, file: &str) -> Option<String> {
         use rustix::fs::{Mode, OFlags, openat};
         let file = openat(&self.directory, file, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        // `take` hides the file's size, which a cgroup file does not have and which costs two calls to ask for.
-        let mut text = String::with_capacity(4096);
-        File::from(file).take(u64::MAX).read_to_string(&mut text).ok().map(|_| text)
+        let (mut file, mut bytes) = (File::from(file), Vec::with_capacity(4096));
+        // The kernel hands over about a page at a time, so much less than that is the whole file.
+        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut bytes)).ok()? > 2048 {
+            file.read_to_end(&mut bytes).ok()?;
+        }
+        String::from_utf8(bytes).ok()
     }
 
     /// A file with one number. `max` gives no value.

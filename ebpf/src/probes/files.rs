@@ -11,7 +11,7 @@ use aya_ebpf::{
     programs::{FEntryContext, FExitContext},
 };
 use slotguard_common::{
-    FileEvent, FileKey, MAX_JOBS, NAME_CAPACITY,
+    FileEvent, FileKey, MAX_JOBS, NAME_CAPACITY, Settings,
     file_event::{ANYWHERE, LEAVING, UNLINKED_IN_USE, WRITTEN},
     lost,
 };
@@ -43,8 +43,17 @@ static FILE_EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 /// `added` is how much the call can have added to the file.
 #[inline(always)]
 pub fn contents_changed<S: Struct>(dentry: S, inode: S, added: u64) {
-    let Some(settings) = SETTINGS.get(0).filter(|settings| settings.epoch != 0) else { return };
-    let key = file_key(inode);
+    if let Some(settings) = SETTINGS.get(0) {
+        written(settings, dentry, inode, file_key(inode), added);
+    }
+}
+
+/// For a caller that has the settings and the key at hand.
+#[inline(always)]
+pub fn written<S: Struct>(settings: &Settings, dentry: S, inode: S, key: FileKey, added: u64) {
+    if settings.epoch == 0 {
+        return;
+    }
     if growth::is_followed(settings, key.device) {
         growth::resized(inode.address(), added);
     }

@@ -39,7 +39,7 @@ fn filled(key: &FileKey) -> Option<u64> {
 
 #[inline(always)]
 fn charge(job: Job, inode: Address, bytes: i64) {
-    if let Some(totals) = volumes::totals(job.id, inode.follow(offset!(file.inode_super))) {
+    if let Some(totals) = volumes::totals(job.id, inode.follow(offset!(file.inode_super)), file_key(inode).device) {
         atomic_add(&mut totals.grown, bytes);
     }
 }

@@ -9,6 +9,7 @@ use aya_ebpf::{
     macros::{btf_tracepoint, fexit},
     programs::{BtfTracePointContext, FExitContext},
 };
+use slotguard_common::FileKey;
 
 use crate::{
     files,
@@ -33,8 +34,11 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
     if file_type(inode) != REGULAR_FILE {
         return;
     }
-    if let Some(job) = SETTINGS.get(0).and_then(likely_job_id)
-        && let Some(totals) = volumes::totals(job, inode.follow(offset!(file.inode_super)))
+    let Some(settings) = SETTINGS.get(0) else { return };
+    let file_system = inode.follow(offset!(file.inode_super));
+    let device = file_system.get(offset!(file.super_device));
+    if let Some(job) = likely_job_id(settings)
+        && let Some(totals) = volumes::totals(job, file_system, device)
     {
         match direction {
             Read => atomic_add(&mut totals.read, bytes as u64),
@@ -42,7 +46,8 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
         }
     }
     if let Write = direction {
-        files::contents_changed(file.follow(offset!(file.dentry)), inode, bytes as u64);
+        let key = FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 };
+        files::written(settings, file.follow(offset!(file.dentry)), inode, key, bytes as u64);
     }
 }
 

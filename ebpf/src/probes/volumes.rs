@@ -17,8 +17,8 @@ static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
     PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
 
 #[inline(always)]
-pub fn totals(job_id: u64, file_system: impl Struct) -> Option<&'static mut VolumeBytes> {
-    let key = VolumeKey { job: job_id, device: file_system.get(offset!(file.super_device)), unused: 0 };
+pub fn totals(job_id: u64, file_system: impl Struct, device: u32) -> Option<&'static mut VolumeBytes> {
+    let key = VolumeKey { job: job_id as u32, device };
     let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system))?;
     // SAFETY: the pointer is this CPU's value in a live map. Callers add atomically, because a probe can be preempted.
     Some(unsafe { &mut *totals })
@@ -29,7 +29,7 @@ fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut Volume
     if !stores_files(file_system) {
         return None;
     }
-    let job: Job = current_job().filter(|job| job.id == key.job)?;
+    let job: Job = current_job().filter(|job| job.id as u32 == key.job)?;
     if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
         key.device = OTHER_DEVICES;
     }

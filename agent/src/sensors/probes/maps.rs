@@ -40,7 +40,7 @@ pub struct Maps {
     lost: PerCpuArray<MapData, u64>,
     pub events: AsyncFd<RingBuf<MapData>>,
     /// The keys of `volumes` by job, listed again only when a job has more than are known.
-    devices: RefCell<StdHashMap<u64, Vec<u32>>>,
+    devices: RefCell<StdHashMap<u32, Vec<u32>>>,
 }
 
 pub fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
@@ -132,7 +132,7 @@ impl Maps {
     /// `count` is how many entries the kernel says that the job has.
     pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
         let total = |device| {
-            let per_cpu = self.volumes.get(&VolumeKey { job, device, unused: 0 }, 0).ok()?;
+            let per_cpu = self.volumes.get(&VolumeKey { job: job as u32, device }, 0).ok()?;
             let add = |sum: VolumeBytes, bytes: &VolumeBytes| VolumeBytes {
                 read: sum.read + bytes.read,
                 written: sum.written + bytes.written,
@@ -144,7 +144,7 @@ impl Maps {
     }
 
     fn devices_of(&self, job: u64, count: i32) -> Vec<u32> {
-        let mut devices = self.devices.borrow_mut();
+        let (job, mut devices) = (job as u32, self.devices.borrow_mut());
         if (devices.get(&job).map_or(0, Vec::len) as i32) < count {
             devices.clear();
             self.volumes.keys().flatten().for_each(|key| devices.entry(key.job).or_default().push(key.device));
@@ -158,9 +158,9 @@ impl Maps {
         let _ = self.jobs.remove(&job);
         let _ = self.gates.remove(&job);
         for device in self.devices_of(job, counters.volumes) {
-            let _ = self.volumes.remove(&VolumeKey { job, device, unused: 0 });
+            let _ = self.volumes.remove(&VolumeKey { job: job as u32, device });
         }
-        self.devices.get_mut().remove(&job);
+        self.devices.get_mut().remove(&(job as u32));
         // Only processes that left the job alive still have entries.
         if counters.family.records > 0 {
             let strays = self.processes.iter().flatten().filter(|(_, process)| process.job == job);

@@ -55,9 +55,9 @@ pub fn with_many_jobs() {
             number("bpftool map show | grep -oP 'memlock \\K[0-9]+' | awk '{ sum += $1 } END { print sum }'") / 1e6;
         let (resident, series) =
             (status(&agent, "VmRSS") * 1024.0 / 1e6, metrics.lines().filter(|line| !line.starts_with('#')).count());
-        let parts = ["RssAnon", "RssFile"].map(|key| status(&agent, key) * 1024.0 / 1e6);
+        let heap = status(&agent, "RssAnon") * 1024.0 / 1e6;
         println!(
-            "{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}   heap and files {parts:.1?}"
+            "{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}   of it heap {heap:.1} MB"
         );
     }
     drop(agent);

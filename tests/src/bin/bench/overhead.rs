@@ -73,8 +73,9 @@ fn under_each<const N: usize>(set_up: &str, measure: impl Fn(&mut Talker, Option
 
 pub fn calls() {
     let calls = ["write", "read", "pipe", "fork"];
-    let [bare, inside, outside, peer] =
-        under_each(":", |shell, _| calls.map(|call| shell.number(&format!("workload cost {call}"))));
+    let [bare, inside, outside, peer] = under_each("sync; sleep 40", |shell, _| {
+        calls.map(|call| shell.number(&format!("setarch -R workload cost {call}")))
+    });
     println!("\n{:8}{:>10}{:>12}{:>14}{:>12}", "call", "bare", "in a job", "outside one", "bpftrace");
     for (index, call) in calls.iter().enumerate() {
         let [inside, outside, peer] = [inside, outside, peer].map(|costs| costs[index] - bare[index]);
