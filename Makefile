@@ -18,7 +18,11 @@ package: build
 	@scripts/setup package
 	@scripts/package
 
-test: lint unit-test guest-test
+# The guest's image is mostly waiting for packages, so it is built meanwhile.
+test:
+	@scripts/setup guest
+	@tests/guest/build-image > /dev/null 2>&1 &
+	@$(MAKE) --no-print-directory lint unit-test guest-test
 
 lint:
 	@scripts/setup build lint

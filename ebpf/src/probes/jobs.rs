@@ -145,6 +145,7 @@ fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: 
         }
         key.data.level = level;
         let Some(gate) = WATCHES.get(&key) else { continue };
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on a probe's stack")]
         if JOBS.insert(id, &NEWBORN, BPF_NOEXIST.into()).is_err() || GATES.insert(id, gate, BPF_ANY.into()).is_err() {
             warn!(ctx, "no room to register cgroup {}", id);
             count_lost(lost::JOBS);

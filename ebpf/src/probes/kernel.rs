@@ -114,6 +114,7 @@ pub fn atomic_add<T: Copy>(counter: &mut T, amount: T) {
 }
 
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value is the kernel's, and the arguments only name it")]
 pub fn entry<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: RCU keeps a value's memory valid until the program ends. Values hold only integers, and those that
     // several CPUs change are changed with `atomic_add`.

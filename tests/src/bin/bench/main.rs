@@ -1,10 +1,14 @@
 //! `make bench`. On the guest's instruction clock, a nanosecond is one instruction.
 
 mod agent;
+mod lending;
 mod overhead;
-mod placement;
+mod pool;
 
-use std::time::Duration;
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use clap::Parser;
 
@@ -30,8 +34,8 @@ fn main() {
             Case::Jobs => overhead::jobs(),
             Case::Agent => agent::with_many_jobs(),
             Case::Disk => agent::with_many_files(),
-            Case::Lending => placement::lending(),
-            Case::Pool => placement::pool(),
+            Case::Lending => lending::gain_and_loss(),
+            Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }
     }
 }
@@ -44,4 +48,12 @@ fn cpu_time(pid: u32) -> Duration {
         unsafe { libc::clock_getcpuclockid(pid as i32, &raw mut clock) | libc::clock_gettime(clock, &raw mut time) };
     assert_eq!(failed, 0, "process {pid} has gone");
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn seconds_until(mut holds: impl FnMut() -> bool) -> f64 {
+    let start = Instant::now();
+    while !holds() && start.elapsed().as_secs() < 60 {
+        sleep(Duration::from_millis(20));
+    }
+    start.elapsed().as_secs_f64()
 }
