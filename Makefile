@@ -44,10 +44,17 @@ unit-test: build
 guest: build
 	@scripts/setup guest
 
-# TEST=name runs only the tests whose names contain it.
+# TEST=name runs only the tests whose names contain it. Otherwise the bombs, whose peaks depend on the emulator's speed,
+# run alone; then the pool's tests, which mostly wait for HTCondor, get a second guest beside the rest.
+SECOND_GUEST := pool:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
 guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
-	$(IN_GUEST) --test guest -- --test-threads=1 $(TEST)
+	$(IN_GUEST) --test guest -- --test-threads=1 $(or $(TEST),bombs::)
+ifndef TEST
+	$(IN_GUEST) --test guest -- --test-threads=1 $(SECOND_GUEST) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
+	$(IN_GUEST) --test guest -- --test-threads=1 $(addprefix --skip=,bombs:: $(SECOND_GUEST)); rest=$$?; \
+	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
+endif
 
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)

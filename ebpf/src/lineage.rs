@@ -10,6 +10,7 @@
 //!
 //! On fast hardware `while (1) fork();` makes dozens of children in one time slice, so its tree stays shallow. It is
 //! known by its *echo* instead: it forks from the very stack it was born with, having done nothing in between.
+//! A process born of an echo stays in the swarm when it forks, and so do its children from the same place.
 
 use slotguard_common::{FamilyCounters, Process};
 
@@ -67,7 +68,7 @@ pub fn fork<F: Family>(family: &F, counters: &mut FamilyCounters, parent_key: u6
             become_breeder(family, counters, parent_key, parent);
         }
         let idle_loop = site.faults.wrapping_sub(parent.faults_at_last_fork) <= ECHO_MAX_FAULTS;
-        let echo = site.stack != 0 && site.stack == parent.birth_site && idle_loop;
+        let echo = site.stack != 0 && site.stack == parent.birth_site && (idle_loop || parent.born_of_echo != 0);
         parent.faults_at_last_fork = site.faults;
 
         let [nearest, _] = parent.ancestral_commands;
@@ -151,7 +152,7 @@ pub fn exit<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64) {
 #[inline(always)]
 fn become_breeder<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64, process: &mut Process) {
     process.has_forked = 1;
-    enrol::<F>(counters, process, process.in_brood != 0, false);
+    enrol::<F>(counters, process, process.in_brood != 0, process.born_of_echo != 0);
     family.with(process.parent, |parent| {
         F::add(&mut parent.breeders, 1);
         process.rank = parent.rank;
