@@ -76,8 +76,8 @@ demo: guest
 	@$(if $(KEEP),GUEST_INTERACTIVE=1 GUEST_PORT=9765) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
-CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk lending pool)
-COUNTED := $(filter calls jobs agent disk,$(CASES))
+CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk wrapper lending pool)
+COUNTED := $(filter calls jobs agent disk wrapper,$(CASES))
 TIMED := $(filter lending pool,$(CASES))
 bench: $(if $(HERE),build,guest)
 ifdef HERE

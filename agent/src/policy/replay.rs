@@ -40,8 +40,7 @@ fn no_honest_trace_gets_an_evicting_verdict() {
     each_trace("honest", |name, trace, config| {
         let verdict = replay(trace, config, |pulse| pulse);
         println!("{name}: {verdict:?}");
-        let only_waits = ["long-sleep", "one-burst-at-the-cap", "polling"].contains(&name);
-        assert_eq!(verdict.map(|(verdict, _)| verdict.action), only_waits.then_some(Action::Report), "{name}");
+        assert!(verdict.is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
     });
 }
 

@@ -86,3 +86,15 @@ pub fn with_many_files() {
     println!("the agent for a minute {minute:.3}, which is {:.2}% of du's", 100.0 * minute / (du * 30.0));
     println!("bytes of memory for each file: {:.0}", (status(&agent, "RssAnon") - empty) * 1024.0 / FILES as f64);
 }
+
+/// From the job's entry into its cgroup, so the agent's work of finding and placing it counts.
+pub fn wrapper() {
+    let _agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", "cpus = 1")));
+    for command in ["/bin/true", "slotguard condor wrap /bin/true"] {
+        let script = format!(
+            "read -r; start=${{EPOCHREALTIME/.}}; mkdir /sys/fs/cgroup/jobs/job-$$; echo $$ > /sys/fs/cgroup/jobs/job-$$/cgroup.procs; {command}; echo $((${{EPOCHREALTIME/.}} - start))"
+        );
+        let microseconds = [(); 5].map(|()| Job::start("outside", &script).ask(""));
+        println!("{command}: {microseconds:?} microseconds");
+    }
+}

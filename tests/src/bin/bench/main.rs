@@ -23,6 +23,7 @@ enum Case {
     Jobs,
     Agent,
     Disk,
+    Wrapper,
     Lending,
     Pool,
 }
@@ -34,6 +35,7 @@ fn main() {
             Case::Jobs => overhead::jobs(),
             Case::Agent => agent::with_many_jobs(),
             Case::Disk => agent::with_many_files(),
+            Case::Wrapper => agent::wrapper(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }

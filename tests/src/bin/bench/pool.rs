@@ -17,13 +17,6 @@ use super::seconds_until;
 pub fn delays() {
     let agent = Agent::start("mode = 'enforce'");
     let pool = Pool::start("");
-    let script = "time { for _ in {1..20}; do slotguard condor wrap /bin/true; done; } 2>&1\ntime { for _ in {1..20}; do /bin/true; done; } 2>&1";
-    let timed = pool.submit("timed", "", &format!("TIMEFORMAT=%R; exec 2>&1\n{script}"));
-    pool.wait_until_completed(&timed);
-    let [wrapped, bare] =
-        [0, 1].map(|line| pool.output("timed").lines().nth(line).unwrap().parse::<f64>().unwrap() * 50.0);
-    println!("\nstarting /bin/true in a job: {bare:.0} ms bare, {wrapped:.0} ms through the wrapper");
-
     let id = pool.submit("writer", "request_disk = 1G", "ln -sf $PWD /home/ada/scratch; sleep 999");
     wait_until("the job", || succeeds("test -e /home/ada/scratch") && !agent.jobs().is_empty());
     for mebibytes in [10, 30, 5, 20, 40] {
