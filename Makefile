@@ -12,17 +12,18 @@ say = @printf '==> %s\n' '$(1)'
 build:
 	@scripts/setup build
 	$(call say,building $(TARGET)/release/slotguard with the probes inside)
-	cargo build --locked --release --workspace
+	cargo build --locked --release --workspace $(ALSO_BUILD)
 
 package: build
 	@scripts/setup package
 	@scripts/package
 
-# The guest's image is mostly waiting for packages, so it is built meanwhile.
+# The guest's image is mostly waiting for packages, so it is built meanwhile. Building the tests with the binaries
+# saves compiling the agent twice.
 test:
 	@scripts/setup guest
 	@tests/guest/build-image > /dev/null 2>&1 &
-	@$(MAKE) --no-print-directory lint unit-test guest-test
+	@$(MAKE) --no-print-directory lint unit-test guest-test ALSO_BUILD='--bins --tests'
 
 lint:
 	@scripts/setup build lint
@@ -46,7 +47,7 @@ guest: build
 
 # TEST=name runs only the tests whose names contain it. Otherwise the bombs, whose peaks depend on the emulator's speed,
 # run alone; then the pool's tests, which mostly wait for HTCondor, get a second guest beside the rest.
-SECOND_GUEST := pool:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
+SECOND_GUEST := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
 guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
 	$(IN_GUEST) --test guest -- --test-threads=1 $(or $(TEST),bombs::)
