@@ -72,8 +72,9 @@ fn memory_is_bound_only_while_the_node_covers_every_limit() {
     let agent = Agent::start(&config(""));
     let small = placed(&agent, "one-a");
     assert_eq!(small.read("cpuset.mems"), "0-1", "a job with no limit is never bound");
-    sh("echo 200M > /sys/fs/cgroup/jobs/one-a/memory.max");
+    sh("mkdir /sys/fs/cgroup/jobs/one-unused; sleep 2; echo 200M > /sys/fs/cgroup/jobs/one-a/memory.max");
     wait_until("one node", || small.read("cpuset.mems").len() == 1);
+    sh("rmdir /sys/fs/cgroup/jobs/one-unused");
     let mut large = Job::start("one-b", "echo 3G > /sys/fs/cgroup/jobs/one-b/memory.max; read -r; echo; sleep 999");
     large.ask("");
     wait_until("both nodes", || [&small, &large].iter().all(|job| job.read("cpuset.mems") == "0-1"));

@@ -60,7 +60,8 @@ impl Engine {
         let may_narrow = |local: &IdSet| is_at_home(local) && !job.record.anchored && !signs.has_set_affinity;
         Tenant {
             local: local.filter(|local| !local.is_empty() && (is_bound || may_narrow(local))),
-            limit_bytes: signs.memory_max.or(job.spec.request.memory_bytes),
+            // A cgroup that nobody has entered may stay so for good.
+            limit_bytes: signs.memory_max.or(job.spec.request.memory_bytes).or(job.started.is_none().then_some(0)),
             is_bound,
         }
     }
