@@ -96,8 +96,8 @@ fn play(seed: u64, step_at: impl Fn(usize) -> Step) -> Option<usize> {
 
 #[test]
 fn bombs_close_the_gate_early() {
-    // Ten children each look like pools of pools for three levels, so that bomb can get further.
-    for (children, most) in [(2, 512), (3, 512), (u32::MAX, 512), (10, 768)] {
+    // With no echo, many children each look like pools of pools for three levels, so those bombs can get further.
+    for (children, most) in [(2, 512), (3, 512), (u32::MAX, 768), (10, 768)] {
         for exec in [Exec::Never, Exec::Itself] {
             for (seed, then_exits) in SEEDS.zip([false, true].into_iter().cycle()) {
                 let peak = play(seed, |_| Step { children, exec, then_exits });
