@@ -76,6 +76,7 @@ pub struct NameLayout {
     pub dentry_parent: u32,
     pub dentry_inode: u32,
     pub dentry_name: u32,
+    pub dentry_name_len: u32,
     pub dentry_hashed: u32,
     pub inode_writers: u32,
     pub inode_readers: u32,

@@ -73,15 +73,18 @@ fn a_claim_waits_is_counted_and_ends_with_its_job() {
 }
 
 #[test]
-fn a_preferred_group_books_a_busy_slot_and_preempts_nobody() {
+fn a_preferred_group_gets_the_next_free_slot_and_preempts_nobody() {
     let (_agent, pool) = start();
     let whole = "request_cpus = 4";
-    let running = pool.submit("running", whole, "until [ -e /home/ada/next ]; do sleep 1; done");
+    sh("rm -f /home/ada/may-end");
+    let running = pool.submit("running", whole, "until [ -e /home/ada/may-end ]; do sleep 1; done");
     pool.wait_until_running(&running);
-    pool.submit("other", &format!("{whole}\naccounting_group = chemistry"), "sleep 600");
-    pool.submit("preferred", &format!("{whole}\naccounting_group = physics"), "sleep 600");
+    let other = pool.submit("other", &format!("{whole}\naccounting_group = chemistry"), "sleep 600");
+    let preferred = pool.submit("preferred", &format!("{whole}\naccounting_group = physics"), "sleep 600");
     wait_until("its turn to be booked", || succeeds("condor_status -af Activity | grep Retiring"));
     // Several of the startd's policy evaluations.
-    sh("sleep 5; touch /home/ada/next");
+    sh("sleep 5; touch /home/ada/may-end");
     pool.wait_until_completed(&running);
+    pool.wait_until_running(&preferred);
+    assert_eq!(pool.job(&other, "JobStatus NumShadowStarts"), "1 undefined");
 }

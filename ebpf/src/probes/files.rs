@@ -5,7 +5,7 @@
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
-    helpers::generated::{bpf_probe_read_kernel_str, bpf_ringbuf_output},
+    helpers::generated::bpf_probe_read_kernel_str,
     macros::{fentry, fexit, map},
     maps::{Array, HashMap, LruHashMap, RingBuf},
     programs::{FEntryContext, FExitContext},
@@ -19,10 +19,12 @@ use slotguard_common::{
 use crate::{
     growth,
     jobs::SETTINGS,
-    kernel::{Address, DIRECTORY, REGULAR_FILE, Struct, count_lost, entry, file_key, file_type, offset},
+    kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, file_key, file_type, offset},
 };
 
-const RING_BYTES: u32 = 2 << 20;
+const RING_BYTES: u32 = 1 << 20;
+/// Most names fit in an event of this capacity.
+const SHORT_NAME: usize = 40;
 /// How far up from a file its scratch directory is looked for.
 const MAX_DEPTH: usize = 32;
 const IN_NO_SCRATCH: u64 = 0;
@@ -72,11 +74,11 @@ pub fn written<S: Struct>(settings: &Settings, dentry: S, inode: S, key: FileKey
         }
     }
     let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
-    report_write(dentry.address());
+    report_write(dentry);
 }
 
 #[inline(never)]
-fn report_write(dentry: Address) {
+fn report_write(dentry: impl Struct) {
     let links: u32 = inode_of(dentry).get(offset!(file.inode_links));
     let lost_its_name = dentry.get::<u64>(offset!(names.dentry_hashed)) == 0;
     let has_other_names = links > 1 || (links == 1 && lost_its_name);
@@ -89,18 +91,18 @@ fn report_write(dentry: Address) {
 }
 
 #[inline(always)]
-fn inode_of(dentry: Address) -> Address {
+fn inode_of<S: Struct>(dentry: S) -> S {
     dentry.follow(offset!(names.dentry_inode))
 }
 
 #[inline(always)]
-fn parent_of(dentry: Address) -> Address {
+fn parent_of<S: Struct>(dentry: S) -> S {
     dentry.follow(offset!(names.dentry_parent))
 }
 
 /// Goes by the file system's own tree, so a bind mount of a part of scratch is in scratch.
 #[inline(never)]
-fn scratch_of(dentry: Address) -> u64 {
+fn scratch_of(dentry: impl Struct) -> u64 {
     let mut directory = parent_of(dentry);
     let mut key = FileKey { inode: 0, ..file_key(inode_of(directory)) };
     if SCRATCHES.get_ptr(key).is_none() {
@@ -121,40 +123,55 @@ fn scratch_of(dentry: Address) -> u64 {
 }
 
 #[inline(never)]
-fn report(dentry: Address, scratch: u64, flags: u32) {
-    #[repr(C)]
-    struct Named(FileEvent, [u8; NAME_CAPACITY]);
-
+fn report(dentry: impl Struct, scratch: u64, flags: u32) {
     let (job, flags) = if scratch == TOO_DEEP { (0, flags | ANYWHERE) } else { (scratch, flags) };
+    if job == 0 && flags & ANYWHERE == 0 {
+        return;
+    }
     let parent = file_key(inode_of(parent_of(dentry)));
-    if job == 0 && (flags & ANYWHERE == 0 || SCRATCHES.get_ptr(FileKey { inode: 0, ..parent }).is_none()) {
+    if job == 0 && SCRATCHES.get_ptr(FileKey { inode: 0, ..parent }).is_none() {
         return;
     }
     let inode = inode_of(dentry).get(offset!(file.inode_number));
-    let mut event = Named(FileEvent { job, parent: parent.inode, inode, device: parent.device, flags }, [0; _]);
-    let name = dentry.follow(offset!(names.dentry_name)).0 as *const _;
-    // SAFETY: the helper checks the source, and writes no more than the name's capacity.
-    let name_len = unsafe { bpf_probe_read_kernel_str(event.1.as_mut_ptr().cast(), NAME_CAPACITY as u32, name) };
-    let len = size_of::<FileEvent>() as u64 + (name_len as u64).min(NAME_CAPACITY as u64);
+    let event = FileEvent { job, parent: parent.inode, inode, device: parent.device, flags };
+    let name = dentry.get(offset!(names.dentry_name));
+    if dentry.get::<u32>(offset!(names.dentry_name_len)) < SHORT_NAME as u32 {
+        send::<SHORT_NAME>(event, name);
+    } else {
+        send::<NAME_CAPACITY>(event, name);
+    }
+}
+
+/// Writes in place, since a probe's stack has no room for a name.
+#[inline(always)]
+fn send<const CAPACITY: usize>(event: FileEvent, name: u64) {
+    #[repr(C)]
+    struct Named<const CAPACITY: usize>(FileEvent, [u8; CAPACITY]);
+
     // The agent comes by each second, and is woken only to keep the ring from filling.
     let filling = FILE_EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 4);
-    let wake = if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
-    let ring = (&raw const FILE_EVENTS).cast_mut().cast();
-    // SAFETY: a `RingBuf` is its map's definition, and `len` is within `event`.
-    if unsafe { bpf_ringbuf_output(ring, (&raw mut event).cast(), len, wake.into()) } != 0 {
-        count_lost(lost::FILES);
+    let Some(mut slot) = FILE_EVENTS.reserve::<Named<CAPACITY>>(0) else {
+        return count_lost(lost::FILES);
+    };
+    let named = slot.as_mut_ptr();
+    // SAFETY: `named` is reserved space of the right size. The helper ends the name with a zero, also on failure.
+    unsafe {
+        (*named).0 = event;
+        bpf_probe_read_kernel_str((&raw mut (*named).1).cast(), CAPACITY as u32, name as *const _);
     }
+    slot.submit(if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
 }
 
 /// For an entry that is about to be removed or replaced.
 #[inline(always)]
-fn give_up_name(dentry: Address) -> u32 {
+fn give_up_name(dentry: Typed) -> u32 {
     let inode = inode_of(dentry);
     if file_type(inode) != REGULAR_FILE {
         return 0;
     }
-    if inode.get::<u32>(offset!(file.inode_links)) == 1 {
-        growth::removed(inode);
+    let is_shared = SETTINGS.get(0).is_some_and(|settings| growth::is_followed(settings, file_key(inode).device));
+    if is_shared && inode.get::<u32>(offset!(file.inode_links)) == 1 {
+        growth::removed(inode.address());
     }
     let opens = inode.get::<u32>(offset!(names.inode_writers)) | inode.get::<u32>(offset!(names.inode_readers));
     if opens == 0 { 0 } else { UNLINKED_IN_USE }
@@ -164,7 +181,7 @@ macro_rules! report_entry {
     ($($program:ident: $argument:literal),*) => {$(
         #[fentry]
         fn $program(ctx: FEntryContext) -> i32 {
-            let dentry = Address(ctx.arg($argument));
+            let dentry = Typed(ctx.arg($argument));
             report(dentry, scratch_of(dentry), 0);
             0
         }
@@ -174,7 +191,7 @@ report_entry!(creating: 1, linking: 2, making_symlink: 1, making_directory: 1, m
 
 #[fentry]
 fn unlinking(ctx: FEntryContext) -> i32 {
-    let dentry = Address(ctx.arg(1));
+    let dentry = Typed(ctx.arg(1));
     report(dentry, scratch_of(dentry), give_up_name(dentry));
     0
 }
@@ -183,7 +200,7 @@ fn unlinking(ctx: FEntryContext) -> i32 {
 fn renaming(ctx: FEntryContext) -> i32 {
     const RENAME_EXCHANGE: u32 = 2;
 
-    let (old, new) = (Address(ctx.arg(1)), Address(ctx.arg(3)));
+    let (old, new) = (Typed(ctx.arg(1)), Typed(ctx.arg(3)));
     let (from, to) = (scratch_of(old), scratch_of(new));
     let crosses = from != to || from == TOO_DEEP;
     let leaving = |dentry| if crosses && file_type(inode_of(dentry)) == DIRECTORY { LEAVING } else { 0 };
@@ -193,7 +210,7 @@ fn renaming(ctx: FEntryContext) -> i32 {
 }
 
 #[inline(always)]
-fn file_changed(file: Address, added: u64) {
+fn file_changed(file: Typed, added: u64) {
     let inode = file.follow(offset!(file.inode));
     if file_type(inode) == REGULAR_FILE {
         contents_changed(file.follow(offset!(file.dentry)), inode, added);
@@ -202,7 +219,7 @@ fn file_changed(file: Address, added: u64) {
 
 #[fexit]
 fn truncated(ctx: FExitContext) -> i32 {
-    let dentry = Address(ctx.arg(1));
+    let dentry = Typed(ctx.arg(1));
     contents_changed(dentry, inode_of(dentry), 0);
     0
 }
@@ -211,31 +228,31 @@ fn truncated(ctx: FExitContext) -> i32 {
 #[fexit]
 fn allocated(ctx: FExitContext) -> i32 {
     let is_plain = ctx.arg::<i32>(1) == 0 && ctx.arg::<i32>(4) == 0;
-    file_changed(Address(ctx.arg(0)), if is_plain { ctx.arg(3) } else { 0 });
+    file_changed(Typed(ctx.arg(0)), if is_plain { ctx.arg(3) } else { 0 });
     0
 }
 
 #[fexit]
 fn cloned(ctx: FExitContext) -> i32 {
-    file_changed(Address(ctx.arg(2)), 0);
+    file_changed(Typed(ctx.arg(2)), 0);
     0
 }
 
 #[inline(always)]
-fn page_allocated(fault: Address) {
+fn page_allocated(fault: Typed) {
     file_changed(fault.follow(offset!(fault.area)).follow(offset!(fault.area_file)), 0);
 }
 
 /// By now the file system has reserved the page's blocks.
 #[fentry]
 fn page_dirtied(ctx: FEntryContext) -> i32 {
-    page_allocated(Address(ctx.arg(0)));
+    page_allocated(Typed(ctx.arg(0)));
     0
 }
 
 /// tmpfs allocates on the first touch, even a read.
 #[fexit]
 fn tmpfs_faulted(ctx: FExitContext) -> i32 {
-    page_allocated(Address(ctx.arg(0)));
+    page_allocated(Typed(ctx.arg(0)));
     0
 }

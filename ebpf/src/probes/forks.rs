@@ -3,6 +3,8 @@
 //! Hooks: the tracepoints `task_newtask`, `sched_process_exec`, `sched_process_exit` and `cgroup_attach_task`, and
 //! entry to and exit from `kernel_clone`.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::generated::{bpf_get_current_task_btf, bpf_probe_read_user, bpf_send_signal, bpf_task_pt_regs},
@@ -63,14 +65,21 @@ fn mix(hash: u64, word: u64) -> u64 {
     (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
-/// Hashes up to `WORDS` words of the current process's memory.
+/// Hashes up to `WORDS` words of the current process's memory. An `Option` would leave a register undefined on a path
+/// that Linux 6.1's verifier cannot rule out, hence `if_unreadable`.
 #[inline(always)]
-fn hash_user_memory<const WORDS: usize>(seed: u64, address: u64, len: u64) -> Option<u32> {
-    let mut words = [0_u64; WORDS];
-    let len = len.min(8 * WORDS as u64) as u32;
-    // SAFETY: the helper checks the source, and `len` is within `words`.
-    let failed = unsafe { bpf_probe_read_user(words.as_mut_ptr().cast(), len, address as *const _) } != 0;
-    (!failed).then(|| words.iter().fold(seed, |hash, &word| mix(hash, word)) as u32)
+fn hash_user_memory<const WORDS: usize>(seed: u64, address: u64, len: u64, if_unreadable: u32) -> u32 {
+    let mut buffer = MaybeUninit::<[u64; WORDS]>::uninit();
+    let (words, len) = (buffer.as_mut_ptr().cast::<u64>(), len.min(8 * WORDS as u64) as u32);
+    // SAFETY: every word is written before it is read, the helper checks the source, and `len` is within the buffer.
+    // Plain zeroing would call `memset`, which goes byte by byte.
+    unsafe {
+        (0..WORDS).for_each(|index| words.add(index).write_volatile(0));
+        if bpf_probe_read_user(words.cast(), len, address as *const _) != 0 {
+            return if_unreadable;
+        }
+        buffer.assume_init_ref().iter().fold(seed, |hash, &word| mix(hash, word)) as u32
+    }
 }
 
 /// Not inlined, so that its buffer does not share a stack frame with a `Process`.
@@ -84,7 +93,7 @@ fn stack_hash() -> u32 {
     let registers = Address(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64);
     let top: u64 = registers.get(stack_pointer);
     // Enough to reach past the C library's frames to the return address in its caller.
-    hash_user_memory::<36>(top, top, u64::MAX).unwrap_or(0)
+    hash_user_memory::<36>(top, top, u64::MAX, 0)
 }
 
 #[inline(never)]
@@ -95,7 +104,7 @@ fn command_hash(program: u64) -> u32 {
     let len = mm.get::<u64>(offset!(task.mm_arg_end)).wrapping_sub(start);
     let cwd: u64 = task.follow(offset!(task.fs)).get(offset!(task.fs_cwd));
     // Arguments that cannot be read must not look like anyone else's.
-    hash_user_memory::<32>(mix(mix(program, cwd), len), start, len).unwrap_or(start as u32)
+    hash_user_memory::<32>(mix(mix(program, cwd), len), start, len, start as u32)
 }
 
 #[inline(always)]

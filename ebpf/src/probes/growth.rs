@@ -12,14 +12,14 @@ use slotguard_common::{FileKey, Settings};
 
 use crate::{
     jobs::{Job, SETTINGS, current_job},
-    kernel::{Address, REGULAR_FILE, Struct, atomic_add, file_key, file_type, offset},
+    kernel::{Address, REGULAR_FILE, Struct, Typed, atomic_add, file_key, file_type, offset},
     volumes,
 };
 
 /// How much of each file is accounted for: its size when a job opened it, and what was written since. Never more than
 /// its size, so that an overwrite adds nothing, and a hole adds only as it is filled.
 #[map]
-static FILLED: LruHashMap<FileKey, u64> = LruHashMap::with_max_entries(16_384, 0);
+static FILLED: LruHashMap<FileKey, u64> = LruHashMap::with_max_entries(8192, 0);
 
 #[inline(always)]
 pub fn is_followed(settings: &Settings, device: u32) -> bool {
@@ -39,7 +39,9 @@ fn filled(key: &FileKey) -> Option<u64> {
 
 #[inline(always)]
 fn charge(job: Job, inode: Address, bytes: i64) {
-    if let Some(totals) = volumes::totals(job.id, inode.follow(offset!(file.inode_super)), file_key(inode).device) {
+    if let Some(totals) =
+        volumes::totals(job.id as u32, inode.follow(offset!(file.inode_super)), file_key(inode).device)
+    {
         atomic_add(&mut totals.grown, bytes);
     }
 }
@@ -57,7 +59,7 @@ pub fn resized(inode: Address, added: u64) {
 #[inline(never)]
 pub fn removed(inode: Address) {
     let key = file_key(inode);
-    let Some(job) = job_on_shared_volume(&key) else { return };
+    let Some(job) = current_job() else { return };
     let freed = filled(&key).unwrap_or_else(|| inode.get(offset!(file.inode_size)));
     let _ = FILLED.remove(key);
     charge(job, inode, (freed as i64).wrapping_neg());
@@ -67,7 +69,7 @@ pub fn removed(inode: Address) {
 fn opening(ctx: FEntryContext) -> i32 {
     const FOR_WRITING: u32 = 2;
 
-    let file = Address(ctx.arg(0));
+    let file = Typed(ctx.arg(0));
     let inode = file.follow(offset!(file.inode));
     if file.get::<u32>(offset!(file.mode)) & FOR_WRITING != 0 && file_type(inode) == REGULAR_FILE {
         let key = file_key(inode);

@@ -13,7 +13,7 @@ use slotguard_common::FileKey;
 
 use crate::{
     files,
-    jobs::{SETTINGS, likely_job_id},
+    jobs::{SETTINGS, likely_job},
     kernel::{Address, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
     volumes,
 };
@@ -37,7 +37,7 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
     let Some(settings) = SETTINGS.get(0) else { return };
     let file_system = inode.follow(offset!(file.inode_super));
     let device = file_system.get(offset!(file.super_device));
-    if let Some(job) = likely_job_id(settings)
+    if let Some(job) = likely_job(settings)
         && let Some(totals) = volumes::totals(job, file_system, device)
     {
         match direction {

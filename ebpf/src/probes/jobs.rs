@@ -29,7 +29,7 @@ pub static GATES: HashMap<u64, Gate> = HashMap::with_max_entries(MAX_JOBS, BPF_F
 #[map]
 static JOB_EVENTS: RingBuf = RingBuf::with_byte_size(256 * 1024, 0);
 
-/// The last cgroup seen on this CPU, the generation, and its job's level or 0. One word, because a probe can be preempted.
+/// A tag for the last cgroup seen on this CPU, and its job or 0. One word, because a probe can be preempted.
 #[map]
 static LAST_SEEN: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
@@ -37,7 +37,6 @@ static NEWBORN: JobCounters = JobCounters { from_birth: 1, ..JobCounters::ZERO }
 
 pub struct Job {
     pub id: u64,
-    level: u8,
     pub counters: &'static mut JobCounters,
 }
 
@@ -47,21 +46,25 @@ pub fn current_job() -> Option<Job> {
     find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
 }
 
-/// Needs no hash look-up as a rule. It may name a job that has ended.
+/// The low half of its id. Needs no hash look-up as a rule, and may name a job that has ended.
 #[inline(always)]
-pub fn likely_job_id(settings: &Settings) -> Option<u64> {
-    // SAFETY: both helpers work in every context, and the pointer is this CPU's element of a live map.
+pub fn likely_job(settings: &Settings) -> Option<u32> {
+    // Keeps the tags of neighbouring generations far apart, since the ids of living cgroups are close together.
+    const SPREAD: u32 = 0x9e37_79b9;
+
+    // SAFETY: the helper works in every context, and the pointer is this CPU's element of a live map.
     unsafe {
         let (cgroup, seen) = (bpf_get_current_cgroup_id(), LAST_SEEN.get_ptr_mut(0)?);
-        let (key, word) = (cgroup << 24 | u64::from(settings.generation as u16) << 8, seen.read_volatile());
-        if word & !0xff == key {
-            return (word != key).then(|| bpf_get_current_ancestor_cgroup_id((word & 0xff) as i32));
+        let (tag, word) =
+            ((cgroup as u32).wrapping_add(settings.generation.wrapping_mul(SPREAD)), seen.read_volatile());
+        let mut job = word as u32;
+        if word >> 32 != u64::from(tag) {
+            job = current_job().map_or(0, |job| job.id as u32);
+            if bpf_get_current_cgroup_id() == cgroup {
+                seen.write_volatile(u64::from(tag) << 32 | u64::from(job));
+            }
         }
-        let job = current_job();
-        if bpf_get_current_cgroup_id() == cgroup {
-            seen.write_volatile(key | job.as_ref().map_or(0, |job| job.level.into()));
-        }
-        job.map(|job| job.id)
+        (job != 0).then_some(job)
     }
 }
 
@@ -81,7 +84,7 @@ fn find_job(ancestor_at: impl Fn(u8) -> u64) -> Option<Job> {
         if id != 0
             && let Some(counters) = entry(&JOBS, &id)
         {
-            return Some(Job { id, level, counters });
+            return Some(Job { id, counters });
         }
     }
     None

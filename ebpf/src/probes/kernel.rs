@@ -34,7 +34,7 @@ pub fn layout_field(position: usize) -> u32 {
 }
 
 /// The address of a kernel struct.
-pub trait Struct: Copy {
+pub trait Struct: Copy + PartialEq {
     fn get<T: Copy + Default>(self, offset: u32) -> T;
     fn follow(self, offset: u32) -> Self;
     fn address(self) -> Address;
@@ -66,7 +66,7 @@ impl Struct for Address {
 }
 
 /// A hook's argument, whose type the verifier knows. Each read is a single load.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Typed(pub u64);
 
 impl Struct for Typed {

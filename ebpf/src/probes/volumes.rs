@@ -16,9 +16,11 @@ use crate::{
 static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
     PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
 
+static NOTHING: VolumeBytes = VolumeBytes { read: 0, written: 0, grown: 0 };
+
 #[inline(always)]
-pub fn totals(job_id: u64, file_system: impl Struct, device: u32) -> Option<&'static mut VolumeBytes> {
-    let key = VolumeKey { job: job_id as u32, device };
+pub fn totals(job: u32, file_system: impl Struct, device: u32) -> Option<&'static mut VolumeBytes> {
+    let key = VolumeKey { job, device };
     let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system))?;
     // SAFETY: the pointer is this CPU's value in a live map. Callers add atomically, because a probe can be preempted.
     Some(unsafe { &mut *totals })
@@ -33,7 +35,8 @@ fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut Volume
     if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
         key.device = OTHER_DEVICES;
     }
-    if VOLUMES.insert(key, VolumeBytes::default(), BPF_NOEXIST.into()).is_ok() {
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would cost the stack a call to memset")]
+    if VOLUMES.insert(key, &NOTHING, BPF_NOEXIST.into()).is_ok() {
         atomic_add(&mut job.counters.volumes, 1);
     }
     let totals = VOLUMES.get_ptr_mut(key);

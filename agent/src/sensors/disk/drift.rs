@@ -18,7 +18,7 @@ impl Drift {
     }
 
     pub fn explain(&mut self, inode: u64) {
-        for round in &mut self.suspects {
+        for round in self.suspects.iter_mut().filter(|round| !round.is_empty()) {
             round.remove(&inode);
         }
     }

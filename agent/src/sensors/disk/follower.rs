@@ -117,7 +117,7 @@ impl Follower {
         let mut written: HashSet<u64> =
             changes.iter().filter(|change| change.is(WRITTEN)).map(|change| change.event.inode).collect();
         self.deferred.extend(changes.into_iter().map(|change| (change, 0)));
-        self.deferred.sort_by_key(|(change, _)| change.event.parent);
+        self.deferred.sort_unstable_by(|(a, _), (b, _)| (a.event.parent, &a.name).cmp(&(b.event.parent, &b.name)));
 
         // A rename that one pass records lets the next open what lies below it.
         self.apply_changes(root, now);
@@ -143,23 +143,24 @@ impl Follower {
     }
 
     fn apply_changes(&mut self, root: &Root, now: Instant) {
-        let changes = std::mem::take(&mut self.deferred);
+        let mut changes = std::mem::take(&mut self.deferred);
+        let mut applied = HashSet::new();
         for siblings in changes.chunk_by(|a, b| a.0.event.parent == b.0.event.parent) {
             let parent = siblings[0].0.event.parent;
-            let Some(opened) = self.open(root, parent) else {
-                self.deferred.extend_from_slice(siblings);
-                continue;
-            };
+            let Some(opened) = self.open(root, parent) else { continue };
+            applied.insert(parent);
             if siblings.iter().any(|(change, _)| !change.is(WRITTEN)) {
                 directory::await_changes(&opened);
                 self.ledger.resize_directory(directory::measure_self(&opened).unwrap_or_default());
                 self.drift.explain(parent);
             }
-            for (change, _) in siblings {
-                self.drift.explain(change.event.inode);
-                self.refresh(root, &opened, parent, &change.name, now);
+            for namesakes in siblings.chunk_by(|a, b| a.0.name == b.0.name) {
+                namesakes.iter().for_each(|(change, _)| self.drift.explain(change.event.inode));
+                self.refresh(root, &opened, parent, &namesakes[0].0.name, now);
             }
         }
+        changes.retain(|(change, _)| !applied.contains(&change.event.parent));
+        self.deferred = changes;
     }
 
     fn refresh(&mut self, root: &Root, opened: &OwnedFd, parent: u64, name: &CStr, written_at: Instant) {

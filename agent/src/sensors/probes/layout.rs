@@ -13,7 +13,7 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
     match probe {
         Probe::Jobs => layout.cgroup = cgroup(btf)?,
         Probe::Forks => (layout.cgroup, layout.task, layout.file) = (cgroup(btf)?, task(btf)?, file(btf)?),
-        Probe::Io => layout.file = file(btf)?,
+        Probe::Io => (layout.file, layout.names) = (file(btf)?, names(btf)?),
         Probe::Aio => {
             layout.aio = AioLayout {
                 file: btf.offset("aio_kiocb", "ki_filp")?,
@@ -29,14 +29,8 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
             }
         }
         Probe::Files => {
-            layout.names = NameLayout {
-                dentry_parent: btf.offset("dentry", "d_parent")?,
-                dentry_inode: btf.offset("dentry", "d_inode")?,
-                dentry_name: btf.offset("dentry", "d_name.name")?,
-                dentry_hashed: btf.offset("dentry", "d_hash.pprev")?,
-                inode_writers: btf.offset("inode", "i_writecount")?,
-                inode_readers: btf.offset("inode", "i_readcount")?,
-            }
+            layout.names.inode_writers = btf.offset("inode", "i_writecount")?;
+            layout.names.inode_readers = btf.offset("inode", "i_readcount")?;
         }
         Probe::Mmap => {
             layout.fault = FaultLayout {
@@ -104,5 +98,17 @@ fn file(btf: &Btf) -> Result<FileLayout> {
         files_table: btf.offset("files_struct", "fdt")?,
         table_len: btf.offset("fdtable", "max_fds")?,
         table_files: btf.offset("fdtable", "fd")?,
+    })
+}
+
+/// Those that a write needs.
+fn names(btf: &Btf) -> Result<NameLayout> {
+    Ok(NameLayout {
+        dentry_parent: btf.offset("dentry", "d_parent")?,
+        dentry_inode: btf.offset("dentry", "d_inode")?,
+        dentry_name: btf.offset("dentry", "d_name.name")?,
+        dentry_name_len: btf.offset("dentry", "d_name.len")?,
+        dentry_hashed: btf.offset("dentry", "d_hash.pprev")?,
+        ..NameLayout::default()
     })
 }
