@@ -89,5 +89,6 @@ else
 	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
 endif
 
+# TRACE=name records only those whose names contain it.
 traces: guest
-	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces
+	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces $(TRACE)

@@ -55,3 +55,22 @@ fn a_deadlock_and_an_alert_each_requeue_a_job_and_explain_accounts_for_both() {
             .contains("alertmanager  (requeue) admin: the alert Unwanted fired")
     );
 }
+
+#[test]
+fn explain_names_the_cause_when_htcondor_ends_a_job() {
+    let agent = Agent::start("htcondor.poll_interval = '4s'");
+    let pool = Pool::start("RANK = TARGET.Favourite =?= true");
+    let start = |name, commands: &str| {
+        let id = pool.submit(name, &format!("{ONCE}\nmax_job_retirement_time = 0\n{commands}"), "sleep 600");
+        let slot = agent.wait_for_job(&id, |job| job["state"] == "running")["slot"].as_str().unwrap().to_owned();
+        (id, slot)
+    };
+    let (outranked, _) = start("outranked", "request_cpus = 4");
+    let (vacated, slot) = start("vacated", "request_cpus = 4\n+Favourite = true");
+    explained(&outranked, "slotguard did not end it: HTCondor preempted it for a job that the machine ranks higher");
+    sh(&format!("condor_vacate -name {slot}"));
+    explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
+    let (drained, _) = start("drained", "");
+    sh("condor_drain -resume-on-completion $(condor_status -af Machine | head -1)");
+    explained(&drained, "slotguard did not end it: HTCondor evicted it to drain the machine");
+}

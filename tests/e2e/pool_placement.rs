@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, CONFIG},
     pool::Pool,
     shell::{sh, succeeds, wait_until, write_script},
 };
@@ -37,6 +37,13 @@ fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
 
     agent.end_by(Signal::KILL);
     pool.wait_until_completed(&pool.submit("unguarded", "", "true"));
-    let closed = "echo 'SlotguardFailClosed = true' > /tmp/ad; _CONDOR_MACHINE_AD=/tmp/ad _CONDOR_WRAPPER_ERROR_FILE=/tmp/why slotguard /bin/echo ran";
-    assert!(sh(&format!("{closed} || cat /tmp/why; slotguard release")).starts_with("slotguard cannot guard the job"));
+
+    sh(&format!("sed -i '1a wrapper.fail_closed = true' {CONFIG}"));
+    let _reconfigured = Pool::start("");
+    let refused =
+        pool.submit("turned-away", "requirements = NumShadowStarts =!= 1\nlog = refused.log", "touch /home/ada/ran");
+    wait_until("the refusal", || succeeds("grep 'slotguard cannot guard the job' /home/ada/refused.log"));
+    wait_until("the job to be idle", || pool.job(&refused, "JobStatus") == "1");
+    assert!(!succeeds("test -e /home/ada/ran"));
+    sh("slotguard release");
 }

@@ -49,8 +49,7 @@ pub struct Arguments {
 impl Arguments {
     /// The config, and the webhook's token.
     fn load(&self) -> Result<(Config, Option<String>)> {
-        let mut config =
-            Config::load(self.config.as_deref())?.on_host(&rustix::system::uname().nodename().to_string_lossy());
+        let mut config = Config::load(self.config.as_deref())?;
         config.mode = self.mode.unwrap_or(config.mode);
         config.listen = self.listen.unwrap_or(config.listen);
         super::require_root("agent")?;

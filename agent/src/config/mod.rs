@@ -140,7 +140,8 @@ impl Config {
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
             .with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(text.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
-        Self::parse(&text).map_err(|error| anyhow!("{}:{error}", path.display()))
+        let config = Self::parse(&text).map_err(|error| anyhow!("{}:{error}", path.display()))?;
+        Ok(config.on_host(&rustix::system::uname().nodename().to_string_lossy()))
     }
 
     /// An error starts with the line number, and names the key.
@@ -252,6 +253,15 @@ mod tests {
         let listed: BTreeSet<String> = listed.filter(|key| !key.is_empty()).map(String::from).collect();
         let known: BTreeSet<String> = keys_under("").into_iter().collect();
         assert_eq!(listed.symmetric_difference(&known).collect::<Vec<_>>(), [""; 0]);
+    }
+
+    #[test]
+    fn loading_drops_the_fixed_slots_of_other_hosts() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let slots = "slots = [{ name = 'a', cpus = '0', hosts = ['not this host'] }, { name = 'b', cpus = '1', hosts = ['*'] }]";
+        std::fs::write(&file, slots).unwrap();
+        let config = Config::load(Some(file.path())).unwrap();
+        assert_eq!(config.slots.iter().map(|slot| &*slot.name).collect::<Vec<_>>(), ["b"]);
     }
 
     #[test]

@@ -71,7 +71,7 @@ fn is_on(job: &Identity, slot: &str) -> bool {
 
 impl Config {
     /// Drops the fixed slots of other hosts, so that one file can serve a pool.
-    pub fn on_host(mut self, host: &str) -> Self {
+    pub(super) fn on_host(mut self, host: &str) -> Self {
         let names = [host, host.split('.').next().unwrap_or(host)];
         let is_here = |glob: &Glob| names.iter().any(|name| glob.matches(name));
         self.slots.retain(|slot| slot.hosts.is_empty() || slot.hosts.iter().any(is_here));

@@ -15,10 +15,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::warn;
 
+use super::Stored;
 use crate::{
     model::{Entry, Event, Identity},
     sensors::clock,
@@ -29,13 +29,6 @@ const OLDER: &str = "journal.1.jsonl";
 const NEWER: &str = "journal.jsonl";
 /// A disk that hangs costs entries, not memory.
 const QUEUED_AT_MOST: usize = 4096;
-
-#[derive(Serialize, Deserialize)]
-struct Line<E> {
-    version: u32,
-    #[serde(flatten)]
-    entry: E,
-}
 
 /// Completes an entry, and may block.
 type Amendment = Box<dyn FnOnce(Entry) -> Entry + Send>;
@@ -79,8 +72,8 @@ impl Journal {
         let left_over =
             journal.spool.iter().flat_map(|spool| fs::create_dir_all(spool).and_then(|()| fs::read_dir(spool)));
         for file in left_over.flatten().flatten().map(|file| file.path()).collect::<BTreeSet<_>>() {
-            match fs::read(&file).ok().and_then(|bytes| serde_json::from_slice::<Line<Entry>>(&bytes).ok()) {
-                Some(line) => journal.enqueue(line.entry, Box::new(identity), Some(file)),
+            match fs::read(&file).ok().and_then(|bytes| serde_json::from_slice::<Stored<Entry>>(&bytes).ok()) {
+                Some(line) => journal.enqueue(line.content, Box::new(identity), Some(file)),
                 None => unspool(Some(file)),
             }
         }
@@ -93,7 +86,8 @@ impl Journal {
 
     pub fn write_amended(&self, entry: Entry, amend: impl FnOnce(Entry) -> Entry + Send + 'static) {
         let file = self.spool.as_ref().map(|spool| spool.join(format!("{:020}", clock::uptime().as_nanos())));
-        let text = || serde_json::to_vec(&Line { version: VERSION, entry: &entry }).expect("an entry is plain data");
+        let text =
+            || serde_json::to_vec(&Stored { version: VERSION, content: &entry }).expect("an entry is plain data");
         // Without the spool, the entry is lost only if the agent dies first.
         let _ = file.as_ref().map(|file| fs::write(file, text()));
         self.enqueue(entry, Box::new(amend), file);
@@ -127,7 +121,7 @@ fn append(directory: &Path, max_bytes: u64, entry: &Entry) -> Result<()> {
     // `slotguard run` writes here too.
     let lock = open("journal.lock")?;
     lock.lock()?;
-    let mut line = serde_json::to_vec(&Line { version: VERSION, entry })?;
+    let mut line = serde_json::to_vec(&Stored { version: VERSION, content: entry })?;
     line.push(b'\n');
     let mut file = open(NEWER)?;
     let (size, mut last) = (file.metadata()?.len(), [b'\n']);
@@ -169,9 +163,9 @@ pub fn read(
         for line in BufReader::new(file).split(b'\n') {
             let text = String::from_utf8(line?).ok().filter(|text| text.contains(&name[..name.len() - 1]));
             let line = text
-                .and_then(|text| serde_json::from_str::<Line<Entry>>(&text).ok())
+                .and_then(|text| serde_json::from_str::<Stored<Entry>>(&text).ok())
                 .filter(|line| line.version <= VERSION);
-            entries.extend(line.map(|line| line.entry).filter(wanted));
+            entries.extend(line.map(|line| line.content).filter(wanted));
             if entries.len() > limit {
                 entries.pop_front();
             }
@@ -190,7 +184,7 @@ mod tests {
     const VERSION_1: &str = r#"{"version":1,"time":7,"event":"ended","mode":"enforce","actor":"job","detail":"","verdict":{"rule":"hung","action":"hold","reason":"why"},"job":{"id":"8.0","source":"htcondor","forks":{"processes":3}},"checks":[{"rule":"hung","action":"hold","reading":"a","threshold":"b"}]}"#;
 
     fn entry(time: u64) -> Entry {
-        Entry { time, ..serde_json::from_str::<Line<Entry>>(VERSION_1).unwrap().entry }
+        Entry { time, ..serde_json::from_str::<Stored<Entry>>(VERSION_1).unwrap().content }
     }
 
     fn times(directory: &Path) -> Vec<u64> {

@@ -12,6 +12,7 @@ use std::{error::Error, io, sync::Arc};
 
 use anyhow::Result;
 use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 pub use self::{
@@ -23,6 +24,14 @@ use crate::{
     model::IdSet,
     sensors::{Cgroup, CgroupTree},
 };
+
+/// A record or a journal entry, as it is written.
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
 
 pub struct Enforcer {
     slow_lane: SlowLane,
@@ -87,7 +96,7 @@ impl Enforcer {
 
     /// Lifts every wall of a job, if its cgroup is still there.
     pub fn take_back(&self, tree: &CgroupTree, id: u64, record: &Record) -> bool {
-        let Some(job) = tree.open(&record.cgroup).ok().filter(|cgroup| cgroup.id == id).map(Arc::new) else {
+        let Some(job) = tree.reopen(&record.cgroup, id).map(Arc::new) else {
             return false;
         };
         self.apply(&job, &record.marks, None, &Walls::default());

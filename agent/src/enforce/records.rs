@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tracing::warn;
 
-use super::Marks;
+use super::{Marks, Stored};
 use crate::{
     model::{Action, Claim, Cpuset, Identity, Mode, Rule, Verdict},
     policy::node::{Breaker, Hangs},
@@ -60,13 +60,6 @@ pub struct NodeRecord {
 
 pub const NODE: &str = "node";
 
-#[derive(Serialize, Deserialize)]
-struct Stored<R> {
-    version: u32,
-    #[serde(flatten)]
-    record: R,
-}
-
 /// With no directory, nothing is kept.
 pub struct Records(pub Option<PathBuf>);
 
@@ -88,7 +81,7 @@ impl Records {
     pub fn save(&self, name: impl Display, record: &impl Serialize) {
         let Some(file) = self.file(name) else { return };
         let partial = file.with_extension("partial");
-        let bytes = serde_json::to_vec(&Stored { version: VERSION, record }).expect("a record is plain data");
+        let bytes = serde_json::to_vec(&Stored { version: VERSION, content: record }).expect("a record is plain data");
         if let Err(error) = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, &file)) {
             warn!("cannot write {}: {error}", file.display());
         }
@@ -114,7 +107,7 @@ fn decode<R: DeserializeOwned>(bytes: &[u8]) -> Result<R> {
         "its format is version {}, and this agent reads up to {VERSION}",
         stored.version
     );
-    Ok(stored.record)
+    Ok(stored.content)
 }
 
 #[cfg(test)]

@@ -44,6 +44,7 @@ impl Engine {
         job.record.marks.note(&cgroup, &wanted);
         self.save(job);
         self.enforcer.apply(&cgroup, &job.record.marks, job.walls.as_ref(), &wanted);
+        job.has_new_walls |= job.walls.as_ref() != Some(&wanted);
         job.walls = Some(wanted);
     }
 

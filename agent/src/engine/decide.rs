@@ -135,8 +135,10 @@ impl Engine {
         let Some(gang) = config.gang(&job.spec.identity).filter(|gang| gang.on_eviction == OnEviction::Evict) else {
             return;
         };
-        let may_go = |other: &Job| other.limits.as_ref().is_some_and(|limits| limits.hardest.evicts());
-        let mates = self.jobs.values().filter(|other| config.gang(&other.spec.identity) == Some(gang) && may_go(other));
+        let mates = self
+            .jobs
+            .values()
+            .filter(|other| config.gang(&other.spec.identity) == Some(gang) && other.may_be_evicted());
         let reason =
             format!("gang: job {} of the gang {} was evicted, and its jobs go together.", job.name(), gang.name);
         for id in mates.map(|other| other.id).collect::<Vec<_>>() {

@@ -37,7 +37,9 @@ impl Engine {
         if !is_tick {
             return;
         }
-        self.update_watches(now);
+        if self.wanted_watches() != self.watches {
+            self.write_watches(now);
+        }
         let lost = self.probes.lost();
         let missed_events = lost.get(Probe::Jobs.name()) != self.events_lost.get(Probe::Jobs.name());
         self.events_lost = lost;
@@ -51,21 +53,21 @@ impl Engine {
     pub(super) fn resume(&mut self) {
         for id in self.records.jobs() {
             let path = self.records.load::<Record>(id).cgroup;
-            let cgroup = self.tree.open(&path).ok().filter(|cgroup| cgroup.id == id);
-            if cgroup.is_none_or(|cgroup| cgroup.is_populated() != Some(true)) {
+            if self.tree.reopen(&path, id).is_none_or(|cgroup| cgroup.is_populated() != Some(true)) {
                 self.sight(id, &path, true);
             }
         }
     }
 
-    pub(super) fn update_watches(&mut self, now: Instant) {
-        let watches: BTreeSet<Watch> = self.schedulers.iter().flat_map(|scheduler| scheduler.watches()).collect();
-        if watches != self.watches || self.ticks == 0 {
-            (self.watches, self.next_scan) = (watches, now);
-            // Until its scheduler says more, a job is taken for the smallest there is.
-            let first_gate = self.gate(&policy::limits(&self.config, &JobSpec::default(), 1, false), true);
-            self.set_watches(first_gate);
-        }
+    fn wanted_watches(&self) -> BTreeSet<Watch> {
+        self.schedulers.iter().flat_map(|scheduler| scheduler.watches()).collect()
+    }
+
+    pub(super) fn write_watches(&mut self, now: Instant) {
+        (self.watches, self.next_scan) = (self.wanted_watches(), now);
+        // Until its scheduler says more, a job is taken for the smallest there is.
+        let first_gate = self.gate(&policy::limits(&self.config, &JobSpec::default(), 1, false), true);
+        self.set_watches(first_gate);
     }
 
     /// With no agent, nobody would widen the gate of a large job.
@@ -104,7 +106,7 @@ impl Engine {
         // HTCondor's cgroups are not watched while its settings cannot be read.
         let may_turn_up =
             self.config.htcondor.enabled && record.identity.as_ref().is_none_or(|job| job.source == Source::Htcondor);
-        if !(may_turn_up && self.tree.open(&record.cgroup).is_ok_and(|cgroup| cgroup.id == id)) {
+        if !(may_turn_up && self.tree.reopen(&record.cgroup, id).is_some()) {
             self.enforcer.take_back(&self.tree, id, &record);
             self.records.remove(id);
         }
@@ -133,7 +135,7 @@ impl Engine {
             }
             return;
         };
-        let cgroup = self.tree.open(path).ok().filter(|cgroup| cgroup.id == id).map(Arc::new);
+        let cgroup = self.tree.reopen(path, id).map(Arc::new);
         let is_unused = cgroup.as_ref().is_some_and(|cgroup| !has_run(cgroup));
         if !by_kernel && !is_unused && cgroup.as_ref().is_none_or(|cgroup| cgroup.is_populated() != Some(true)) {
             return;

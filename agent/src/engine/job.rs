@@ -34,9 +34,12 @@ pub struct Job {
     pub last_alive: Option<Instant>,
     pub empty_since: Option<Instant>,
     pub ended: Option<Instant>,
-    /// It gets a full reading in this pass.
+    /// Everything is read in this pass.
     pub due: bool,
     pub look_again: Option<Instant>,
+    pub has_new_walls: bool,
+    /// Its view in the last snapshot, for as long as nothing has touched it.
+    pub published: Option<Arc<JobView>>,
     pub meter: Meter,
     pub disk: Option<DiskMeter>,
     pub history: Box<History>,
@@ -100,6 +103,11 @@ impl Job {
         self.record.verdicts.iter().any(|verdict| verdict.action.evicts())
     }
 
+    /// Pilots and pardoned jobs are ended only by an admin.
+    pub fn may_be_evicted(&self) -> bool {
+        self.limits.as_ref().is_some_and(|limits| limits.hardest.evicts())
+    }
+
     fn evictions(&self) -> impl DoubleEndedIterator<Item = &Verdict> {
         let record = &self.record;
         let is_in_force =
@@ -122,6 +130,11 @@ impl Job {
     /// For log lines.
     pub fn name(&self) -> &str {
         self.spec.identity.id.as_deref().unwrap_or(&self.path)
+    }
+
+    pub fn shared_view(&mut self) -> Arc<JobView> {
+        let view = self.published.take().unwrap_or_else(|| self.view().into());
+        self.published.insert(view).clone()
     }
 
     pub fn view(&self) -> JobView {

@@ -42,7 +42,7 @@ impl Engine {
         if self.jobs.values().any(|job| job.record.cpuset.is_none() && job.started.is_some()) {
             free = IdSet::default();
         }
-        let (mut ids, mut parties) = (Vec::new(), Vec::new());
+        let mut parties = Vec::new();
         for job in self.jobs.values_mut() {
             let own = job.own_cpus();
             free = free.without(&own);
@@ -56,17 +56,14 @@ impl Engine {
             let is_capped = job.walls.as_ref().is_some_and(|walls| walls.cpu.cap.is_some());
             let demand = demand.filter(|_| !job.is_anchored() && !is_capped).unwrap_or(own.len());
             let barred = job.seating.barred.clone().unwrap_or_default();
-            ids.push(job.id);
+
             parties.push(Party { own, demand, barred, borrowed: job.seating.borrowed.clone() });
         }
         lending::lend(&self.floor.topology, &free, &mut parties);
-        let mut loans = self.jobs.values_mut().zip(parties);
-        ids.retain(|_| {
-            loans.next().is_some_and(|(job, party)| {
-                std::mem::replace(&mut job.seating.borrowed, party.borrowed) != job.seating.borrowed
-            })
-        });
-        ids
+        let take_loan = |(job, party): (&mut Box<Job>, Party)| {
+            (std::mem::replace(&mut job.seating.borrowed, party.borrowed) != job.seating.borrowed).then_some(job.id)
+        };
+        self.jobs.values_mut().zip(parties).filter_map(take_loan).collect()
     }
 
     /// With no agent, no owner would get its CPUs back.

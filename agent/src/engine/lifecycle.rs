@@ -9,7 +9,7 @@ use crate::{
     enforce::records::Record,
     model::{Entry, Event, JobSpec},
     scheduler::{Eviction, Identification, Standing},
-    sensors::{DiskMeter, clock},
+    sensors::{Depth, DiskMeter, clock},
 };
 
 /// A systemd unit is empty for a moment between its commands.
@@ -18,11 +18,13 @@ const EMPTY_FOR: Duration = Duration::from_millis(1500);
 const IDENTIFY_WITHIN: Duration = Duration::from_secs(60);
 
 impl Engine {
-    pub(super) fn follow(&mut self, id: u64, now: Instant) {
+    pub(super) fn follow(&mut self, id: u64, depth: Option<Depth>, now: Instant) {
         let Some(mut job) = self.jobs.remove(&id) else { return };
-        let is_measured = job.due || job.started.is_none();
-        if is_measured {
-            self.measure(&mut job, now);
+        let depth = if job.started.is_none() { Some(Depth::Everything) } else { depth };
+        let is_measured = depth.is_some();
+        job.published = None;
+        if let Some(depth) = depth {
+            self.measure(&mut job, depth, now);
             self.check_standing(&mut job);
         }
         if job.ended.is_some() || job.standing == Standing::Replaced {
@@ -43,10 +45,10 @@ impl Engine {
         self.jobs.insert(id, job);
     }
 
-    pub(super) fn measure(&mut self, job: &mut Job, now: Instant) {
-        (job.due, job.look_again) = (false, job.look_again.filter(|&at| at > now));
-        let populated = job.cgroup.as_ref().and_then(|cgroup| cgroup.is_populated());
-        job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), true, now);
+    pub(super) fn measure(&mut self, job: &mut Job, depth: Depth, now: Instant) {
+        (job.due, job.has_new_walls, job.look_again) = (false, false, job.look_again.filter(|&at| at > now));
+        job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), depth, now);
+        let populated = job.meter.is_populated;
         if job.started.is_none() && (populated == Some(true) || job.meter.first_pid.is_some()) {
             job.started = Some(now);
             self.outbox.note_change();

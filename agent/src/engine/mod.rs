@@ -13,6 +13,7 @@ mod place;
 mod publish;
 mod scratch;
 pub mod single;
+mod turns;
 mod visitors;
 
 use std::{
@@ -44,13 +45,10 @@ use crate::{
     },
     model::{Probe, Snapshot, Space},
     scheduler::Scheduler,
-    sensors::{Cgroup, CgroupTree, Meter, Probes, Watch},
+    sensors::{Cgroup, CgroupTree, Depth, Meter, Probes, Watch},
 };
 
 const TICK: Duration = Duration::from_secs(1);
-/// A cgroup's files cost far more to read than the probes' counters, so on a full node the jobs take turns.
-const FULL_READINGS_PER_TICK: usize = 16;
-const MOST_TICKS_BETWEEN_TURNS: usize = 16;
 
 pub struct Engine {
     config: Arc<Config>,
@@ -153,7 +151,7 @@ impl Engine {
             outbox: Outbox::default(),
             trace: None,
         };
-        engine.update_watches(now);
+        engine.write_watches(now);
         engine.resume();
         Ok(engine)
     }
@@ -195,7 +193,7 @@ impl Engine {
     pub fn reconfigure(&mut self, config: Config) {
         let old = std::mem::replace(&mut self.config, Arc::new(config));
         self.schedulers.iter_mut().for_each(|scheduler| scheduler.reconfigure(&self.config));
-        self.watches.clear();
+        self.write_watches(Instant::now());
         self.disowned.clear();
         for job in self.jobs.values_mut() {
             (job.config, job.due) = (self.config.for_job(&job.spec.identity), true);
@@ -235,18 +233,22 @@ impl Engine {
             self.with_job(id, Self::review);
         }
 
-        let turns = self.jobs.len().div_ceil(FULL_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_TURNS);
-        let mut due = Vec::new();
+        let (mut due, running) = (Vec::new(), self.jobs.len());
         for job in self.jobs.values_mut() {
-            let has_turn = is_tick && (job.needs_watching() || (self.ticks + job.number).is_multiple_of(turns));
-            job.due |= has_turn || job.look_again.is_some_and(|at| at <= now);
-            if job.due || job.known_since.is_none() {
-                due.push(job.id);
-            } else if is_tick {
-                job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), false, now);
+            let is_urgent = job.due || (is_tick && job.needs_watching()) || job.look_again.is_some_and(|at| at <= now);
+            let depth = match turns::depth(self.ticks + job.number, running).filter(|_| is_tick) {
+                _ if is_urgent => Some(Depth::Everything),
+                Some(Depth::Usage) if job.has_new_walls => Some(Depth::Everything),
+                turn => turn,
+            };
+            if depth >= Some(Depth::Usage) || job.known_since.is_none() {
+                due.push((job.id, depth.filter(|&depth| depth >= Depth::Usage)));
+            } else if let Some(depth) = depth {
+                job.meter.read(&self.probes, job.id, job.cgroup.as_deref(), depth, now);
+                job.published = None;
             }
         }
-        due.into_iter().for_each(|id| self.follow(id, now));
+        due.into_iter().for_each(|(id, depth)| self.follow(id, depth, now));
         if let Some(look) = self.jobs.values().filter_map(|job| job.look_again).min() {
             self.wake_at(look);
         }
@@ -269,6 +271,7 @@ impl Engine {
     /// While `work` runs, the job is not among `self.jobs`.
     fn with_job<T>(&mut self, id: u64, work: impl FnOnce(&mut Self, &mut Job) -> T) -> Option<T> {
         let mut job = self.jobs.remove(&id)?;
+        job.published = None;
         let outcome = work(self, &mut job);
         self.jobs.insert(id, job);
         Some(outcome)

@@ -128,7 +128,7 @@ impl Engine {
             None => started.is_some_and(|started| started < alert.fired_at),
         };
         ensure!(is_this_run, "it is about an earlier run of the job");
-        ensure!(job.limits.as_ref().is_some_and(|limits| limits.hardest.evicts()), "the job is a pilot, or pardoned");
+        ensure!(job.may_be_evicted(), "the job is a pilot, or pardoned");
         ensure!(!job.is_condemned(), "the job has an evicting verdict already");
         let action = if self.config.webhook.hold { Action::Hold } else { Action::Requeue };
         let (id, mut verdict) =

@@ -1,6 +1,7 @@
 //! Builds the snapshot that scrapes and the control socket answer from.
 
 use std::{
+    cell::LazyCell,
     collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
@@ -8,7 +9,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::Engine;
+use super::{Engine, job::Job};
 use crate::{
     model::{DomainView, IdSet, JobState, JobView, Mode, NodeReadings, NodeView, Probe, Snapshot},
     sensors::{Background, clock, node},
@@ -66,21 +67,18 @@ impl Engine {
     pub(super) fn publish(&mut self, now: Instant) {
         (self.outbox.is_stale, self.outbox.published_at) = (false, Some(now));
         self.visitors.expire(now, self.config.scrape_interval);
-        let running = self.jobs.values().map(|job| &**job).filter(|job| {
+        let running = self.jobs.values_mut().filter(|job| {
             job.started.is_some_and(|started| job.known_since.is_some() || now - started > NAMELESS_AFTER)
         });
-        let ended = self.ended.iter().rev().filter(|job| job.known_since.is_some());
+        let mut jobs: Vec<Arc<JobView>> = running.map(|job| job.shared_view()).collect();
+        let ended = self.ended.iter_mut().rev().filter(|job| job.known_since.is_some()).map(Job::shared_view);
+        let mut others: Vec<_> = ended.chain(self.visitors.all().cloned().map(Arc::new)).collect();
+        others.extend(self.unguarded().into_iter().map(Arc::new));
         // A job that runs again on the same slot takes over the series of its earlier run.
-        let mut seen = HashSet::new();
-        let mut jobs: Vec<JobView> = running
-            .chain(ended)
-            .filter(|job| {
-                job.spec.identity.id.is_none() || seen.insert((&job.spec.identity.id, &job.spec.identity.slot))
-            })
-            .map(|job| job.view())
-            .collect();
-        let others = self.visitors.all().cloned().chain(self.unguarded());
-        jobs.extend(others.filter(|job| !seen.contains(&(&job.identity.id, &job.identity.slot))));
+        let key = |job: &JobView| (job.identity.id.clone(), job.identity.slot.clone());
+        let mut seen = LazyCell::new(|| jobs.iter().map(|job| key(job)).collect::<HashSet<_>>());
+        others.retain(|job| seen.insert(key(job)));
+        jobs.extend(others);
 
         self.outbox.snapshots.send_replace(Arc::new(Snapshot {
             node: self.node_view(&jobs),
@@ -91,7 +89,7 @@ impl Engine {
         }));
     }
 
-    fn node_view(&self, jobs: &[JobView]) -> NodeView {
+    fn node_view(&self, jobs: &[Arc<JobView>]) -> NodeView {
         let now = clock::uptime().as_secs();
         let running = || jobs.iter().filter(|job| job.state != JobState::Ended);
         let taken: IdSet = running().filter_map(|job| job.own_cpus.as_ref()).chain([&self.floor.set_aside]).collect();
@@ -103,7 +101,7 @@ impl Engine {
             free_cpus: is_all_placed.then(|| domain.cpus.without(&taken).len()),
         });
         let unused =
-            |job: &JobView| job.request.disk_bytes.unwrap_or(0).saturating_sub(job.sample.disk.bytes.unwrap_or(0));
+            |job: &Arc<JobView>| job.request.disk_bytes.unwrap_or(0).saturating_sub(job.sample.disk.bytes.unwrap_or(0));
         let is_failed = |status: &crate::model::ProbeStatus| {
             status.failure.is_some() && !self.config.probes.disable.contains(&status.probe)
         };
@@ -133,7 +131,7 @@ impl Engine {
             return Vec::new();
         }
         let all = self.jobs.values().map(|job| &**job).chain(&self.ended);
-        let guarded = std::cell::LazyCell::new(|| all.map(|job| &job.spec.identity.global_id).collect::<HashSet<_>>());
+        let guarded = LazyCell::new(|| all.map(|job| &job.spec.identity.global_id).collect::<HashSet<_>>());
         let roster =
             self.schedulers.iter().flat_map(|scheduler| scheduler.roster(&|job| !guarded.contains(&job.global_id)));
         roster

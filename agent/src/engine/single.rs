@@ -24,6 +24,7 @@ use crate::{
     export::control,
     model::{Answer, Identity, JobSpec, JobState, JobView, Order, Snapshot, Source},
     scheduler::{Local, RUN_PARENT},
+    sensors::Depth,
 };
 
 /// A killed process in uninterruptible I/O may never go.
@@ -94,7 +95,7 @@ pub async fn run(
 impl Engine {
     fn finish(&mut self, id: u64) -> Option<JobView> {
         let Some(mut job) = self.jobs.remove(&id) else { return self.ended.pop().map(|job| job.view()) };
-        self.measure(&mut job, Instant::now());
+        self.measure(&mut job, Depth::Everything, Instant::now());
         self.decide(&mut job);
         job.meter.close();
         job.ended = Some(Instant::now());
@@ -113,7 +114,7 @@ fn one_run_at_a_time() -> Result<File> {
 
 async fn report_to_agent(mut snapshots: watch::Receiver<Arc<Snapshot>>, desk: Desk) {
     while snapshots.changed().await.is_ok() {
-        let Some(job) = snapshots.borrow_and_update().jobs.first().cloned() else { continue };
+        let Some(job) = snapshots.borrow_and_update().jobs.first().map(|job| JobView::clone(job)) else { continue };
         let Ok(Answer::Checks(checks)) = desk.ask(Order::Checks { job: job.identity.clone() }).await else { continue };
         // There need be no agent.
         if let Ok(Answer::Orders(orders)) =

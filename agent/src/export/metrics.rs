@@ -223,7 +223,7 @@ mod tests {
         let mut job = JobView::default();
         (job.identity.id, job.identity.slot) = (Some("a\"}\nb".into()), Some("slot1".into()));
         job.sample.forks.live = Some(3);
-        let text = text(&Snapshot { jobs: vec![job], ..Snapshot::default() });
+        let text = text(&Snapshot { jobs: vec![job.into()], ..Snapshot::default() });
         assert!(text.contains("slotguard_job_tasks{job_id=\"a\\\"}\\nb\",slot=\"slot1\"} 3\n"), "{text}");
         assert!(!text.contains("job_forks_total") && !text.contains("locality"), "{text}");
     }

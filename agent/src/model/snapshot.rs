@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use super::{Action, Claim, IdSet, Identity, Mode, NodeView, Request, Rule, Sampl
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub node: NodeView,
-    pub jobs: Vec<JobView>,
+    pub jobs: Vec<Arc<JobView>>,
     pub probes: Vec<ProbeStatus>,
     pub events_lost: BTreeMap<&'static str, u64>,
     pub actions: BTreeMap<(Rule, Action, Mode), u64>,

@@ -45,6 +45,16 @@ fn no_honest_trace_gets_an_evicting_verdict() {
 }
 
 #[test]
+fn a_job_that_only_polls_is_reported() {
+    let mut verdicts = Vec::new();
+    each_trace("honest", |name, trace, config| {
+        verdicts.extend(replay(trace, config, |pulse| pulse).filter(|_| name == "quiet-polling"));
+    });
+    let found: Vec<_> = verdicts.iter().map(|(verdict, _)| (verdict.rule, verdict.action)).collect();
+    assert_eq!(found, [(Rule::Hung, Action::Report)]);
+}
+
+#[test]
 fn each_runaway_is_evicted_by_the_rule_in_its_name() {
     each_trace("runaway", |name, trace, config| {
         let (verdict, seconds) = replay(trace, config, |pulse| pulse).unwrap_or_else(|| panic!("{name} was missed"));

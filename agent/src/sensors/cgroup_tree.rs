@@ -44,6 +44,11 @@ impl CgroupTree {
         Cgroup::open(&self.directory(path), path)
     }
 
+    /// `None` if the cgroup is gone, even if another has its path by now.
+    pub fn reopen(&self, path: &str, id: u64) -> Option<Cgroup> {
+        self.open(path).ok().filter(|cgroup| cgroup.id == id)
+    }
+
     /// The path and id of every cgroup that the watch covers.
     pub fn list(&self, watch: &Watch) -> Vec<(String, u64)> {
         let start = watch.prefix.rsplit_once('/').map_or("", |(directory, _)| directory);

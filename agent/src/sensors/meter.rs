@@ -7,6 +7,17 @@ use slotguard_common::{JobCounters, OTHER_DEVICES, VolumeBytes};
 use super::{Cgroup, Probes, locality::RecentCpu, mounts, probes::SAMPLES_PER_SECOND};
 use crate::model::{Io, Probe, Sample, Shape, VolumeIo};
 
+/// How much a reading takes in. Each includes those before it, and costs far more.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Depth {
+    /// The probes' counters.
+    Counters,
+    /// The cgroup files that rules and placement need.
+    Usage,
+    /// Limits, cpusets and I/O pressure too.
+    Everything,
+}
+
 /// What one job's readings need to remember.
 #[derive(Debug, Default)]
 pub struct Meter {
@@ -17,6 +28,8 @@ pub struct Meter {
     pub from_birth: bool,
     /// The probes have an entry for it.
     pub is_probed: bool,
+    /// `None` once the cgroup is removed.
+    pub is_populated: Option<bool>,
     /// What an earlier job left in the same cgroup's counters.
     pub inherited: Option<CgroupTotals>,
     totals: CgroupTotals,
@@ -35,10 +48,11 @@ impl Meter {
         Self { inherited: Some(self.totals), ..Self::default() }
     }
 
-    /// Unless `in_full`, only the probes' counters, which cost far less to read.
-    pub fn read(&mut self, probes: &Probes, job: u64, cgroup: Option<&Cgroup>, in_full: bool, now: Instant) {
-        if let Some(cgroup) = cgroup.filter(|_| in_full) {
-            self.read_cgroup(cgroup);
+    pub fn read(&mut self, probes: &Probes, job: u64, cgroup: Option<&Cgroup>, depth: Depth, now: Instant) {
+        if let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) {
+            // Whether a job is at its task limit matters once a fork has been refused.
+            let may_be_capped = !probes.is_up(Probe::ForkGate) || self.sample.forks.refused != Some(0);
+            self.read_cgroup(cgroup, depth == Depth::Everything || may_be_capped);
         }
         let counters = probes.counters(job);
         self.is_probed = counters.is_some();
@@ -73,20 +87,20 @@ impl Meter {
         self.sample.memory_bytes = self.sample.memory_bytes.and(Some(0));
     }
 
-    fn read_cgroup(&mut self, cgroup: &Cgroup) {
+    fn read_cgroup(&mut self, cgroup: &Cgroup, everything: bool) {
         let block = cgroup.block_bytes();
         let count = |count: Option<u64>| count.map(|count| count as f64);
         let seconds = |microseconds: Option<u64>| microseconds.map(|microseconds| microseconds as f64 / 1e6);
         let [cpu, system_cpu] = cgroup.keyed("cpu.stat", ["usage_usec", "system_usec"]).map(seconds);
         let [memory_stall, thrashed] = cgroup.stalled_seconds("memory.pressure");
         let latest = [
-            count(cgroup.keyed("pids.events", ["max"])[0]),
+            count(everything.then(|| cgroup.keyed("pids.events", ["max"])[0]).flatten()),
             cpu,
             count(block.read_bytes),
             count(block.write_bytes),
             cgroup.stalled_seconds("cpu.pressure")[0],
             memory_stall,
-            cgroup.stalled_seconds("io.pressure")[0],
+            everything.then(|| cgroup.stalled_seconds("io.pressure")[0]).flatten(),
         ];
         self.totals = std::array::from_fn(|index| latest[index].or(self.totals[index]));
         let inherited = self.inherited.unwrap_or_default();
@@ -102,21 +116,26 @@ impl Meter {
         (pressure.cpu_seconds, pressure.memory_seconds, pressure.io_seconds) = (cpu_stall, memory_stall, io_stall);
 
         let live = cgroup.number("pids.current").unwrap_or_else(|| cgroup.threads().len() as u64);
-        let (limit, memory) = (cgroup.number("pids.max"), cgroup.number("memory.current"));
-        let (cpus, mems) = (cgroup.effective("cpus"), cgroup.effective("mems"));
-        if self.inherited.is_none() {
+        let (memory, resident) = (cgroup.number("memory.current"), cgroup.resident_by_node());
+        let limits = everything.then(|| ["pids.max", "memory.max"].map(|file| cgroup.number(file)));
+        let cpuset = everything.then(|| ["cpus", "mems"].map(|resource| cgroup.effective(resource)));
+        if everything && self.inherited.is_none() {
             sample.forks.peak = sample.forks.peak.max(cgroup.number("pids.peak"));
         }
-        let (memory_max, resident) = (cgroup.number("memory.max"), cgroup.resident_by_node());
         // Only a job that has been stalled for memory can be thrashing.
         let kept = (thrashed > Some(0.0)).then(|| cgroup.keyed("memory.stat", ["anon", "shmem"]));
         // Checked last, so that a cgroup that vanished in mid-read leaves the earlier values standing.
-        if let [Some(frozen)] = cgroup.keyed("cgroup.events", ["frozen"]) {
-            (sample.forks.live, sample.forks.limit, sample.memory_bytes) = (Some(live), limit, memory);
-            (sample.numa.cpus, sample.numa.mems) = (cpus, mems);
+        let [populated, frozen] = cgroup.keyed("cgroup.events", ["populated", "frozen"]).map(|flag| Some(flag? == 1));
+        self.is_populated = populated;
+        if let Some(frozen) = frozen {
+            (sample.forks.live, sample.memory_bytes) = (Some(live), memory);
+            if let Some((limits, cpuset)) = limits.zip(cpuset) {
+                [sample.forks.limit, sample.signs.memory_max] = limits;
+                [sample.numa.cpus, sample.numa.mems] = cpuset;
+            }
             let signs = &mut sample.signs;
             (signs.system_cpu_seconds, signs.thrashed_seconds) = (system_cpu, thrashed);
-            (signs.is_frozen, signs.memory_max) = (frozen == 1, memory_max);
+            signs.is_frozen = frozen;
             signs.unreclaimable_bytes = kept.and_then(|parts| parts.into_iter().sum());
             [signs.anonymous_by_node, self.mapped_by_node] = resident.unwrap_or_default();
         }

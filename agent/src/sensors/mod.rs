@@ -17,5 +17,5 @@ pub use background::Background;
 pub use cgroup::Cgroup;
 pub use cgroup_tree::{CgroupTree, Watch};
 pub use disk::DiskMeter;
-pub use meter::{CgroupTotals, Meter};
+pub use meter::{CgroupTotals, Depth, Meter};
 pub use probes::{Change, KernelEvent, Probes, detach_all as detach_probes};

@@ -12,7 +12,7 @@ use crate::{
 /// What the kernel keeps free for itself, as a share of a node.
 const WATERMARKS: u64 = 25;
 
-/// Leaves out the scratch volume, which can hang.
+/// Leaves out the scratch volume, which can hang, and the restart flag, which must be fresher.
 pub fn read() -> NodeReadings {
     let pressure = |resource| {
         let text = fs::read_to_string(format!("/proc/pressure/{resource}")).ok()?;
@@ -22,7 +22,7 @@ pub fn read() -> NodeReadings {
     let pages = procfs::process::Process::myself().and_then(|agent| agent.statm()).map(|pages| pages.resident);
     NodeReadings {
         pressure: ["cpu", "memory", "io"].map(pressure),
-        restart_pending: is_restart_pending(),
+
         agent_cpu_seconds: Some(cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9),
         agent_memory_bytes: pages.ok().map(|pages| pages * procfs::page_size()),
         ..NodeReadings::default()

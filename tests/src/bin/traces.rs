@@ -7,12 +7,13 @@ use slotguard_tests::shell::{attempt, sh, wait_until};
 const SECONDS: u64 = 26;
 
 /// The file's name, flags for `slotguard run`, and a script.
-const WORKLOADS: [[&str; 3]; 26] = [
+const WORKLOADS: [[&str; 3]; 27] = [
     ["honest/computation", "", "workload spin 20 999"],
     ["honest/long-sleep", "", "sleep 999"],
     ["honest/a-line-now-and-then", "", "while :; do echo step >> log; sleep 7; done"],
     ["honest/compile", "", "echo 'int main(){}' > a.c; while :; do gcc -O2 a.c; done"],
     ["honest/polling", "", "until [ -e done ]; do sleep 3; done"],
+    ["honest/quiet-polling", "", "mkfifo never; until [ -e done ]; do read -t 3 <> never; done"],
     ["honest/network-only", "", "while :; do echo hello > /dev/udp/127.0.0.1/9; read -t 4 < <(:) || sleep 4; done"],
     ["honest/copy", "", "while :; do dd if=/dev/zero of=data bs=1M count=16 status=none; done"],
     ["honest/slow-reader", "", "while :; do head -c 1M /usr/bin/bash > /dev/null; sleep 1; done"],
@@ -41,7 +42,9 @@ fn main() {
         "mkdir -p /share/out/{honest,runaway} /mnt/frozen; truncate -s 32M /tmp/disk; mkfs.ext4 -qF /tmp/disk; mount /tmp/disk /mnt/frozen",
     );
     fs::write("/tmp/rules.toml", include_str!("../../traces/rules.toml").replace("hold", "report")).unwrap();
-    for batch in WORKLOADS.chunks(3) {
+    let wanted = std::env::args().nth(1).unwrap_or_default();
+    let workloads: Vec<_> = WORKLOADS.into_iter().filter(|[name, ..]| name.contains(&wanted)).collect();
+    for batch in workloads.chunks(3) {
         sh("fsfreeze -f /mnt/frozen");
         let runs: Vec<_> = batch.iter().map(start).collect();
         let lines = |name: &str| fs::read_to_string(format!("/tmp/{}", name.replace('/', "-"))).unwrap_or_default();

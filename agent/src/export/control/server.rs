@@ -117,7 +117,8 @@ impl Server {
             Request::Node => return reply(&snapshot.node),
             Request::Jobs => {
                 let sight = self.sight(caller).await?;
-                return reply(snapshot.jobs.iter().filter(|job| sight.covers(&job.identity)).collect::<Vec<_>>());
+                let visible = snapshot.jobs.iter().filter(|job| sight.covers(&job.identity));
+                return reply(visible.map(Arc::as_ref).collect::<Vec<_>>());
             }
             Request::History { job, limit } => {
                 let sight = self.sight(caller).await?;

@@ -11,6 +11,8 @@ use slotguard_tests::{
 use super::cpu_time;
 
 const MINUTE: Duration = Duration::from_secs(60);
+/// In which every job on a full node has its deepest reading once.
+const ROUND: Duration = Duration::from_secs(64);
 const FILES: u64 = 1_000_000;
 
 fn number(script: &str) -> f64 {
@@ -44,17 +46,18 @@ pub fn with_many_jobs() {
         sh(&format!("workload idle-jobs /sys/fs/cgroup/jobs {running} {} > /dev/null 2>&1", jobs - running));
         sleep(MINUTE + Duration::from_secs(10));
         let woken = status(&agent, "voluntary_ctxt_switches");
-        let share = 100.0 * seconds_for(&agent, || sleep(MINUTE)) / MINUTE.as_secs_f64();
-        let wake_ups = (status(&agent, "voluntary_ctxt_switches") - woken) / MINUTE.as_secs_f64();
+        let share = 100.0 * seconds_for(&agent, || sleep(ROUND)) / ROUND.as_secs_f64();
+        let wake_ups = (status(&agent, "voluntary_ctxt_switches") - woken) / ROUND.as_secs_f64();
         let mut metrics = String::new();
         let scrape = 1e3 * seconds_for(&agent, || metrics = agent.metrics());
         assert_eq!(metrics.matches("job_disk_usage_bytes{").count(), jobs);
         sleep(Duration::from_secs(7));
-        // A ring buffer shows in both.
         let maps =
             number("bpftool map show | grep -oP 'memlock \\K[0-9]+' | awk '{ sum += $1 } END { print sum }'") / 1e6;
-        let (resident, series) =
-            (status(&agent, "VmRSS") * 1024.0 / 1e6, metrics.lines().filter(|line| !line.starts_with('#')).count());
+        // The ring buffers count among the maps.
+        let sum_up = "/^[0-9a-f]+-/ { ring = /bpf-map/ } /^Rss:/ && !ring { sum += $2 } END { print sum }";
+        let resident = number(&format!("awk '{sum_up}' /proc/{}/smaps", agent.pid())) * 1024.0 / 1e6;
+        let series = metrics.lines().filter(|line| !line.starts_with('#')).count();
         let heap = status(&agent, "RssAnon") * 1024.0 / 1e6;
         println!(
             "{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}   of it heap {heap:.1} MB"

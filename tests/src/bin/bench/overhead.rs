@@ -55,7 +55,7 @@ impl Drop for Talker {
 }
 
 /// Bare, in a job, outside any job, and under bpftrace. `measure` also gets the process that does the watching.
-fn under_each<const N: usize>(set_up: &str, measure: impl Fn(&mut Talker, Option<u32>) -> [f64; N]) -> [[f64; N]; 4] {
+fn under_each<T>(set_up: &str, measure: impl Fn(&mut Talker, Option<u32>) -> T) -> [T; 4] {
     let directory = tempfile::tempdir_in("/var/tmp").unwrap();
     let mut shell = Talker::start(directory.path(), &["bash", "-ec", EVALUATE]);
     shell.number(&format!("{set_up}; echo 0"));
@@ -93,11 +93,16 @@ pub fn jobs() {
     let set_up = format!("{SOURCE}; tar czf tree.tgz -C /usr include; head -c 128M /dev/zero > data; sync");
     let [bare, inside, _, peer] = under_each(&set_up, |shell, watcher| {
         let watching = || watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64);
-        jobs.map(|(_, script)| -watching() + shell.number(&format!("workload timed '{script}'")) + watching())
+        jobs.map(|(_, script)| {
+            let (before, own) = (watching(), shell.number(&format!("workload timed '{script}'")));
+            [own, watching() - before]
+        })
     });
-    println!("\n{:8}{:>16}{:>12}{:>12}", "job", "bare, millions", "slotguard", "bpftrace");
+    println!("\n{:8}{:>16}{:>12}{:>14}{:>12}", "job", "bare, millions", "slotguard", "of it agent", "bpftrace");
     for (index, (job, _)) in jobs.iter().enumerate() {
-        let [inside, peer] = [inside, peer].map(|costs| 100.0 * (costs[index] / bare[index] - 1.0));
-        println!("{job:8}{:16.0}{inside:+11.2}%{peer:+11.2}%", bare[index] / 1e6);
+        let [bare, _] = bare[index];
+        let agent = 100.0 * inside[index][1] / bare;
+        let [inside, peer] = [inside, peer].map(|costs| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0));
+        println!("{job:8}{:16.0}{inside:+11.2}%{agent:13.2}%{peer:+11.2}%", bare / 1e6);
     }
 }

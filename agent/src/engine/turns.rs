@@ -1,0 +1,34 @@
+//! On a full node the jobs take turns to be read, since reading them is most of the agent's cost.
+
+use crate::sensors::Depth;
+
+const USAGE_READINGS_PER_TICK: usize = 16;
+const MOST_TICKS_BETWEEN_THEM: usize = 16;
+/// Each depth is read this many times as often as the next.
+const RATIO: usize = 4;
+
+/// `phase` goes up by one with each tick, and differs from job to job.
+pub fn depth(phase: usize, jobs: usize) -> Option<Depth> {
+    let usage = jobs.div_ceil(USAGE_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_THEM);
+    let everything = if usage == 1 { 1 } else { usage * RATIO };
+    let periods = [(everything, Depth::Everything), (usage, Depth::Usage), (usage.div_ceil(RATIO), Depth::Counters)];
+    periods.into_iter().find(|(period, _)| phase.is_multiple_of(*period)).map(|(_, depth)| depth)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_waits_are_those_in_the_manual() {
+        for (jobs, waits) in
+            [(16, [1, 1, 1]), (64, [1, 4, 16]), (128, [2, 8, 32]), (256, [4, 16, 64]), (8192, [4, 16, 64])]
+        {
+            let longest_wait = |least| {
+                let turns: Vec<usize> = (0..200).filter(|&phase| depth(phase, jobs) >= Some(least)).collect();
+                turns.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
+            };
+            assert_eq!([Depth::Counters, Depth::Usage, Depth::Everything].map(longest_wait), waits, "{jobs} jobs");
+        }
+    }
+}
