@@ -2,8 +2,9 @@
 
 use crate::sensors::Depth;
 
-const USAGE_READINGS_PER_TICK: usize = 16;
-const MOST_TICKS_BETWEEN_THEM: usize = 16;
+const USAGE_READINGS_PER_TICK: usize = 12;
+/// Divides a minute, so that rates between scrapes come out even.
+const MOST_TICKS_BETWEEN_THEM: usize = 20;
 /// Each depth is read this many times as often as the next.
 const RATIO: usize = 4;
 
@@ -22,7 +23,7 @@ mod tests {
     #[test]
     fn the_longest_waits_are_those_in_the_manual() {
         for (jobs, waits) in
-            [(16, [1, 1, 1]), (64, [1, 4, 16]), (128, [2, 8, 32]), (256, [4, 16, 64]), (8192, [4, 16, 64])]
+            [(12, [1, 1, 1]), (48, [1, 4, 16]), (128, [3, 11, 44]), (240, [5, 20, 80]), (8192, [5, 20, 80])]
         {
             let longest_wait = |least| {
                 let turns: Vec<usize> = (0..200).filter(|&phase| depth(phase, jobs) >= Some(least)).collect();

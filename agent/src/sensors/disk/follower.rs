@@ -1,12 +1,12 @@
 //! Keeps a ledger true: from the probes' events, and from walks where those cannot tell.
 
 use std::{
-    collections::{HashMap, HashSet},
     ffi::{CStr, CString},
     os::fd::OwnedFd,
     time::{Duration, Instant},
 };
 
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use rustix::fs::Dir;
 use slotguard_common::file_event::{LEAVING, WRITTEN};
 

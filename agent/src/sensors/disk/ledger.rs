@@ -3,10 +3,12 @@
 //! A file's name is kept only as a keyed hash, since every event brings the name with it.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     ffi::CStr,
     hash::{BuildHasher, RandomState},
 };
+
+use foldhash::{HashMap, HashSet};
 
 use super::directory::Node;
 
@@ -51,7 +53,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(root: u64) -> Self {
-        let directories = [(root, Directory { parent: root, name: c"".into(), bytes: 0 })].into();
+        let directories = [(root, Directory { parent: root, name: c"".into(), bytes: 0 })].into_iter().collect();
         Self { root, directories, ..Self::default() }
     }
 

@@ -14,12 +14,12 @@ mod unlinked;
 mod walker;
 
 use std::{
-    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
+use foldhash::HashSet;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 use tracing::warn;
 
@@ -68,7 +68,7 @@ impl DiskMeter {
             state: State::Opening(in_background(move || Root::open(&scratch)), job),
             device: None,
             root_device: 0,
-            pending: HashSet::new(),
+            pending: HashSet::default(),
             lost_events: false,
             last_round: Instant::now(),
         }

@@ -1,6 +1,9 @@
 //! What the agent itself costs.
 
-use std::{thread::sleep, time::Duration};
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use slotguard_tests::{
     agent::Agent,
@@ -12,19 +15,15 @@ use super::cpu_time;
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// In which every job on a full node has its deepest reading once.
-const ROUND: Duration = Duration::from_secs(64);
+const ROUND: Duration = Duration::from_secs(80);
 const FILES: u64 = 1_000_000;
 
 fn number(script: &str) -> f64 {
     sh(script).parse().unwrap()
 }
 
-fn status(agent: &Agent, key: &str) -> f64 {
-    number(&format!(
-        "awk '/^{key}:/ {{ sum += $2 }} END {{ print sum }}' /proc/{}/{}status",
-        agent.pid(),
-        if key.contains("ctxt") { "task/*/" } else { "" }
-    ))
+fn heap_bytes(agent: &Agent) -> f64 {
+    1024.0 * number(&format!("awk '/^RssAnon:/ {{ print $2 }}' /proc/{}/status", agent.pid()))
 }
 
 fn seconds_for(agent: &Agent, work: impl FnOnce()) -> f64 {
@@ -44,10 +43,17 @@ pub fn with_many_jobs() {
     );
     for (running, jobs) in [(0, 0), (0, 256), (256, 2560)] {
         sh(&format!("workload idle-jobs /sys/fs/cgroup/jobs {running} {} > /dev/null 2>&1", jobs - running));
-        sleep(MINUTE + Duration::from_secs(10));
-        let woken = status(&agent, "voluntary_ctxt_switches");
-        let share = 100.0 * seconds_for(&agent, || sleep(ROUND)) / ROUND.as_secs_f64();
-        let wake_ups = (status(&agent, "voluntary_ctxt_switches") - woken) / ROUND.as_secs_f64();
+        sleep(Duration::from_secs(if jobs == 0 { 10 } else { 40 }));
+        let mut wake_ups = 0.0;
+        let count_sleeps = format!(
+            "bpftrace -e 'tracepoint:sched:sched_switch /pid == {} && args.prev_state & 3/ {{ @ = count(); }} \
+             interval:s:{} {{ exit(); }}' | grep -oP '@: \\K.*'",
+            agent.pid(),
+            ROUND.as_secs()
+        );
+        let start = Instant::now();
+        let busy = seconds_for(&agent, || wake_ups = number(&count_sleeps) / ROUND.as_secs_f64());
+        let share = 100.0 * busy / start.elapsed().as_secs_f64();
         let mut metrics = String::new();
         let scrape = 1e3 * seconds_for(&agent, || metrics = agent.metrics());
         assert_eq!(metrics.matches("job_disk_usage_bytes{").count(), jobs);
@@ -58,7 +64,7 @@ pub fn with_many_jobs() {
         let sum_up = "/^[0-9a-f]+-/ { ring = /bpf-map/ } /^Rss:/ && !ring { sum += $2 } END { print sum }";
         let resident = number(&format!("awk '{sum_up}' /proc/{}/smaps", agent.pid())) * 1024.0 / 1e6;
         let series = metrics.lines().filter(|line| !line.starts_with('#')).count();
-        let heap = status(&agent, "RssAnon") * 1024.0 / 1e6;
+        let heap = heap_bytes(&agent) / 1e6;
         println!(
             "{jobs:6}{share:12.2}{resident:14.1}{maps:10.1}{wake_ups:14.1}{scrape:12.1}{series:9}   of it heap {heap:.1} MB"
         );
@@ -72,7 +78,7 @@ pub fn with_many_files() {
     sh(&format!("workload files /mnt/many {FILES}"));
     let du = number("workload timed 'du -s /mnt/many > /dev/null'") / 1e9;
     let agent = Agent::start(&format!("htcondor.enabled = false\n{}", pattern("job", "scratch = '/mnt/many'")));
-    let empty = status(&agent, "RssAnon");
+    let empty = heap_bytes(&agent);
     let mut job = Job::shell("job-files");
     let walk = seconds_for(&agent, || {
         wait_until("the first walk", || {
@@ -87,7 +93,7 @@ pub fn with_many_files() {
     println!("\n{FILES} files, 100 changing each second, in CPU seconds");
     println!("one du {du:.2}; du every 2 s for a minute {:.1}; the agent's first walk {walk:.2}", du * 30.0);
     println!("the agent for a minute {minute:.3}, which is {:.2}% of du's", 100.0 * minute / (du * 30.0));
-    println!("bytes of memory for each file: {:.0}", (status(&agent, "RssAnon") - empty) * 1024.0 / FILES as f64);
+    println!("bytes of memory for each file: {:.0}", (heap_bytes(&agent) - empty) / FILES as f64);
 }
 
 /// From the job's entry into its cgroup, so the agent's work of finding and placing it counts.
