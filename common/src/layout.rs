@@ -26,6 +26,10 @@ pub struct CgroupLayout {
     /// Kernels have either an array of ancestors or an array of their ids.
     pub ancestors: u32,
     pub ancestor_ids: u32,
+    pub task_css_set: u32,
+    pub css_set_cgroup: u32,
+    /// No offset: 1 if probes may call `bpf_get_current_ancestor_cgroup_id`.
+    pub has_ancestor_helper: u32,
 }
 
 #[repr(C)]
@@ -38,8 +42,6 @@ pub struct TaskLayout {
     pub exit_code: u32,
     pub signal: u32,
     pub signal_live: u32,
-    pub css_set: u32,
-    pub css_set_cgroup: u32,
     pub mm: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,

@@ -16,7 +16,7 @@ use slotguard_common::{ABSENT, Process, job_event, lost};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
-    jobs::{GATES, Job, current_job, is_unified, job_of_cgroup, tell_agent},
+    jobs::{GATES, Job, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
     kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
 };
 
@@ -149,7 +149,7 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
     let (child, flags) = (Address(ctx.arg(0)), ctx.arg::<u64>(1));
     let creator = current_job();
     if flags & CLONE_INTO_CGROUP != 0 {
-        let home = job_of_cgroup(child.follow(offset!(task.css_set)).follow(offset!(task.css_set_cgroup)));
+        let home = job_of_task(child);
         if home.as_ref().map(|job| job.id) != creator.as_ref().map(|job| job.id) {
             if let Some(mut home) = home {
                 admit(&mut home, child, 1);

@@ -15,7 +15,7 @@ use slotguard_common::{
     job_event, lost,
 };
 
-use crate::kernel::{Address, Struct, atomic_add, count_lost, entry, offset};
+use crate::kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset};
 
 #[map]
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -42,6 +42,9 @@ pub struct Job {
 
 #[inline(always)]
 pub fn current_job() -> Option<Job> {
+    if offset!(cgroup.has_ancestor_helper) == 0 {
+        return job_of_task(current_task());
+    }
     // SAFETY: the helper takes an integer and gives 0 for a level below the task's cgroup.
     find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
 }
@@ -66,6 +69,11 @@ pub fn likely_job(settings: &Settings) -> Option<u32> {
         }
         (job != 0).then_some(job)
     }
+}
+
+#[inline(always)]
+pub fn job_of_task(task: Address) -> Option<Job> {
+    job_of_cgroup(task.follow(offset!(cgroup.task_css_set)).follow(offset!(cgroup.css_set_cgroup)))
 }
 
 #[inline(always)]

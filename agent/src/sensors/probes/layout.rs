@@ -43,6 +43,11 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
     Ok(())
 }
 
+/// Not by version number, since enterprise kernels take newer BPF code.
+fn has_helpers_of_5_15(btf: &Btf) -> bool {
+    btf.arity("bpf_task_pt_regs").is_some()
+}
+
 fn cgroup(btf: &Btf) -> Result<CgroupLayout> {
     let (ancestors, ancestor_ids) = match btf.offset("cgroup", "ancestors") {
         Ok(ancestors) => (ancestors, ABSENT),
@@ -56,11 +61,14 @@ fn cgroup(btf: &Btf) -> Result<CgroupLayout> {
         node_id: btf.offset("kernfs_node", "id")?,
         ancestors,
         ancestor_ids,
+        task_css_set: btf.offset("task_struct", "cgroups")?,
+        css_set_cgroup: btf.offset("css_set", "dfl_cgrp")?,
+        has_ancestor_helper: has_helpers_of_5_15(btf).into(),
     })
 }
 
 fn task(btf: &Btf) -> Result<TaskLayout> {
-    let stack_pointer = btf.arity("bpf_task_pt_regs").and(btf.offset("pt_regs", "sp").ok());
+    let stack_pointer = btf.offset("pt_regs", "sp").ok().filter(|_| has_helpers_of_5_15(btf));
     Ok(TaskLayout {
         tgid: btf.offset("task_struct", "tgid")?,
         group_leader: btf.offset("task_struct", "group_leader")?,
@@ -69,8 +77,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,
-        css_set: btf.offset("task_struct", "cgroups")?,
-        css_set_cgroup: btf.offset("css_set", "dfl_cgrp")?,
+
         mm: btf.offset("task_struct", "mm")?,
         mm_arg_start: btf.offset("mm_struct", "arg_start")?,
         mm_arg_end: btf.offset("mm_struct", "arg_end")?,
