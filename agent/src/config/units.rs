@@ -82,7 +82,25 @@ fn time_up_to<'de, D: Deserializer<'de>>(days: u64, deserializer: D) -> Result<D
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_size_means_the_same_however_it_is_typed(count in 1_u64..9999, unit in " ?[gG]([iI][bB])?") {
+            prop_assert_eq!(parse_size(&format!("{count}{unit}")), Ok(count << 30));
+        }
+
+        #[test]
+        fn any_text_is_a_size_or_is_named_in_the_error(text in "[0-9eE.+ -]{0,24}[a-zA-Z]{0,3}") {
+            if let Err(error) = parse_size(&text) {
+                prop_assert!(error.contains(text.trim()), "{error}");
+            }
+        }
+    }
 
     #[test]
     fn sizes_mean_what_an_htcondor_admin_expects() {

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::sync::watch;
 
-use super::{Engine, job::Job};
+use super::{Engine, TICK, job::Job, turns};
 use crate::{
     model::{DomainView, IdSet, JobState, JobView, Mode, NodeReadings, NodeView, Probe, Snapshot},
     sensors::{Background, clock, node},
@@ -122,6 +122,7 @@ impl Engine {
             moves: self.node.moves,
             changes: self.outbox.changes,
             journal_errors: self.journal.errors(),
+            reading_interval_seconds: TICK.as_secs_f64() * turns::ticks_between_usage_readings(self.jobs.len()) as f64,
         }
     }
 

@@ -8,9 +8,13 @@ const MOST_TICKS_BETWEEN_THEM: usize = 20;
 /// Each depth is read this many times as often as the next.
 const RATIO: usize = 4;
 
+pub fn ticks_between_usage_readings(jobs: usize) -> usize {
+    jobs.div_ceil(USAGE_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_THEM)
+}
+
 /// `phase` goes up by one with each tick, and differs from job to job.
 pub fn depth(phase: usize, jobs: usize) -> Option<Depth> {
-    let usage = jobs.div_ceil(USAGE_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_THEM);
+    let usage = ticks_between_usage_readings(jobs);
     let everything = if usage == 1 { 1 } else { usage * RATIO };
     let periods = [(everything, Depth::Everything), (usage, Depth::Usage), (usage.div_ceil(RATIO), Depth::Counters)];
     periods.into_iter().find(|(period, _)| phase.is_multiple_of(*period)).map(|(_, depth)| depth)

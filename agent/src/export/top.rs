@@ -94,7 +94,7 @@ impl Screen {
                 let mark = (0..).find(|mark| self.trends.values().all(|trend| trend.mark != *mark)).unwrap_or(0);
                 self.trends.insert(job.identity.global_id.clone(), Trend { mark, ..Trend::default() });
             }
-            let patience = (jobs.len() as f64 / 16.0).min(16.0) + 1.5;
+            let patience = self.node.reading_interval_seconds + 1.5;
             self.trends.entry(job.identity.global_id.clone()).and_modify(|trend| trend.observe(job, now, patience));
         }
         self.jobs = jobs;

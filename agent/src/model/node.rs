@@ -23,6 +23,8 @@ pub struct NodeView {
     /// Grows when a job, a verdict or a claim comes or goes.
     pub changes: u64,
     pub journal_errors: u64,
+    /// Between two readings of one job's CPU time.
+    pub reading_interval_seconds: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

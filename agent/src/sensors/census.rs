@@ -67,7 +67,23 @@ pub fn start_time(pid: i32) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        /// Taking a timer for a lock could evict an honest job.
+        #[test]
+        fn a_timed_wait_cut_or_garbled_anywhere_is_a_timer(timeout in 1_u64 << 60.., cut in 0_usize..60, rest in "[ g-w]*") {
+            let call = format!("{} 0x5 0x80 0x2 {timeout:#x} 0x0", libc::SYS_futex);
+            let cut = cut.clamp(call.find(' ').unwrap(), call.len());
+            let mut waits = Waits::default();
+            *sleeper(&mut waits, &format!("{}{rest}", &call[..cut]), "futex_wait") += 1;
+            prop_assert_eq!(waits, Waits { timer: 1, ..Waits::default() });
+        }
+    }
 
     #[test]
     fn a_wait_with_a_time_limit_is_a_timer() {

@@ -155,6 +155,8 @@ fn assignments(text: &str) -> impl Iterator<Item = (&str, u64)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::sensors::CgroupTree;
 
@@ -194,6 +196,22 @@ mod tests {
         assert_eq!(cgroup.cpu_seconds(), None);
         assert_eq!(cgroup.block_bytes(), Block::default());
         assert_eq!(cgroup.is_populated(), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn keys_that_a_later_kernel_adds_change_no_reading(more in "[a-z_]{1,8}", wanted: u32, other: u32) {
+            let (_root, cgroup) = cgroup_with(&[
+                ("cpu.stat", &format!("usage_usec{more} {other}\n{more}usage_usec {other}\nusage_usec {wanted}\n")),
+                ("io.stat", &format!("8:0 {more}rbytes={other} rbytes={wanted} rbytes{more}=max\n")),
+                ("memory.numa_stat", &format!("anon{more} N0={other}\nanon N1={wanted}\n")),
+            ]);
+            prop_assert_eq!(cgroup.keyed("cpu.stat", ["usage_usec"]), [Some(wanted.into())]);
+            prop_assert_eq!(cgroup.block_bytes().read_bytes, Some(wanted.into()));
+            prop_assert_eq!(cgroup.resident_by_node(), Some([vec![0, wanted.into()], vec![]]));
+        }
     }
 
     #[test]
