@@ -68,7 +68,7 @@ fn explain_names_the_cause_when_htcondor_ends_a_job() {
     let (outranked, _) = start("outranked", "request_cpus = 4");
     let (vacated, slot) = start("vacated", "request_cpus = 4\n+Favourite = true");
     explained(&outranked, "slotguard did not end it: HTCondor preempted it for a job that the machine ranks higher");
-    sh(&format!("condor_vacate -name {slot}"));
+    wait_until("the collector to know the slot", || succeeds(&format!("condor_vacate -name {slot}")));
     explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
     let (drained, _) = start("drained", "");
     sh("condor_drain -resume-on-completion $(condor_status -af Machine | head -1)");

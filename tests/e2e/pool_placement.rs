@@ -7,6 +7,7 @@ use slotguard_tests::{
     shell::{sh, succeeds, wait_until, write_script},
 };
 
+const OPEN_ANYWAY: &str = "/etc/condor/config.d/99-test.conf";
 const CPUS: &str = "grep Cpus_allowed_list /proc/$$/status | cut -f2";
 
 #[test]
@@ -40,10 +41,13 @@ fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
 
     sh(&format!("sed -i '1a wrapper.fail_closed = true' {CONFIG}"));
     let _reconfigured = Pool::start("");
-    let refused =
-        pool.submit("turned-away", "requirements = NumShadowStarts =!= 1\nlog = refused.log", "touch /home/ada/ran");
-    wait_until("the refusal", || succeeds("grep 'slotguard cannot guard the job' /home/ada/refused.log"));
-    wait_until("the job to be idle", || pool.job(&refused, "JobStatus") == "1");
+    wait_until("the node to close", || succeeds("condor_status -af Start | grep false"));
+    // As for a job that was matched just before the agent died.
+    sh(&format!("echo 'START = true' > {OPEN_ANYWAY}; condor_reconfig"));
+    let once = "requirements = NumShadowStarts =!= 1";
+    let id = pool.submit("turned-away", &format!("{once}\nlog = turned-away.log"), "touch /home/ada/ran");
+    wait_until("the refusal", || succeeds("grep 'slotguard cannot guard the job' /home/ada/turned-away.log"));
+    wait_until("the job to be idle", || pool.job(&id, "JobStatus") == "1");
     assert!(!succeeds("test -e /home/ada/ran"));
-    sh("slotguard release");
+    sh(&format!("rm {OPEN_ANYWAY}; slotguard release"));
 }

@@ -71,7 +71,7 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
         Command::Config { config, access_point: true, .. } => {
             super::print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
         }
-        Command::Wrap { command } => wrap(command).await,
+        Command::Wrap { command } => Ok(super::replace_with(&wrapper::prepare(command).await?)),
         Command::Config { config, mode, .. } => {
             let mut config = Config::load(config.as_deref())?;
             config.mode = mode.unwrap_or(config.mode);
@@ -83,14 +83,6 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
         }
         Command::Limits(arguments) => keep_limits(arguments).await,
     }
-}
-
-async fn wrap(command: Vec<OsString>) -> Result<ExitCode> {
-    let outcome = wrapper::prepare(command).await;
-    if let (Err(error), Some(file)) = (&outcome, std::env::var_os(wrapper::ERROR_FILE)) {
-        std::fs::write(file, format!("slotguard cannot guard the job, and this node fails closed: {error:#}\n"))?;
-    }
-    Ok(super::replace_with(&outcome?))
 }
 
 async fn keep_limits(arguments: LimitsArguments) -> Result<ExitCode> {

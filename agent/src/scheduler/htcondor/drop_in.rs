@@ -9,6 +9,7 @@ const RELAY: &str = include_str!("../../../../packaging/htcondor/relay.conf");
 const POLICY: &str = include_str!("../../../../packaging/htcondor/policy.conf");
 const WHEN_PLACING: &str = include_str!("../../../../packaging/htcondor/placement.conf");
 const WHEN_WRAPPING: &str = include_str!("../../../../packaging/htcondor/wrapper.conf");
+const WHEN_FAILING_CLOSED: &str = include_str!("../../../../packaging/htcondor/fail-closed.conf");
 
 pub fn text(config: &Config, executable: &str) -> String {
     let mut text = format!(
@@ -27,6 +28,9 @@ pub fn text(config: &Config, executable: &str) -> String {
     if config.wrapper.enabled {
         let (wait, fail_closed) = (config.wrapper.wait.as_secs(), config.wrapper.fail_closed);
         text += &format!("{WHEN_WRAPPING}SlotguardWrapperWait = {wait}\nSlotguardFailClosed = {fail_closed}\n");
+        if fail_closed {
+            text += WHEN_FAILING_CLOSED;
+        }
     }
     text + &config.classes.iter().map(class).collect::<String>()
 }

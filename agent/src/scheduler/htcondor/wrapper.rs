@@ -1,8 +1,15 @@
 //! The job wrapper: waits until the job's walls stand, then becomes the job.
 
-use std::{env, ffi::OsString, fs, time::Duration};
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Error, Result, anyhow};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -43,13 +50,27 @@ pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
     };
     let wait =
         Duration::from_secs(slot.get("SlotguardWrapperWait").and_then(|seconds| seconds.parse().ok()).unwrap_or(5));
-    let outcome = timeout(wait, walls(hints))
-        .await
-        .unwrap_or_else(|_| Err(anyhow::anyhow!("the agent gave no answer in {wait:?}")));
-    if slot.get("SlotguardFailClosed") == Some("true") {
-        outcome?;
+    let attempt = async || {
+        timeout(wait, walls(hints)).await.unwrap_or_else(|_| Err(anyhow!("the agent gave no answer in {wait:?}")))
+    };
+    while let Err(error) = attempt().await
+        && slot.get("SlotguardFailClosed") == Some("true")
+    {
+        // An exit that the starter cannot tell from the job's would take the job out of the queue.
+        if tell_starter(&error).is_ok() {
+            return Err(error);
+        }
+        sleep(wait).await;
     }
     Ok(slot.get("SlotguardSiteWrapper").map(OsString::from).into_iter().chain(command).collect())
+}
+
+fn tell_starter(error: &Error) -> Result<()> {
+    let file = PathBuf::from(env::var_os(ERROR_FILE).context("no starter runs this")?);
+    fs::write(&file, format!("slotguard cannot guard the job, and this node fails closed: {error:#}\n"))?;
+    fs::set_permissions(&file, Permissions::from_mode(0o644))?;
+    // The starter looks for the file as the condor user, whom scratch keeps out. Scratch is deleted next.
+    Ok(fs::set_permissions(file.with_file_name(""), Permissions::from_mode(0o711))?)
 }
 
 /// An agent that is restarting or busy is asked again.
