@@ -62,15 +62,16 @@ fn explain_names_the_cause_when_htcondor_ends_a_job() {
     let pool = Pool::start("RANK = TARGET.Favourite =?= true");
     let start = |name, commands: &str| {
         let id = pool.submit(name, &format!("{ONCE}\nmax_job_retirement_time = 0\n{commands}"), "sleep 600");
-        let slot = agent.wait_for_job(&id, |job| job["state"] == "running")["slot"].as_str().unwrap().to_owned();
-        (id, slot)
+        agent.wait_for_job(&id, |job| job["state"] == "running");
+        id
     };
-    let (outranked, _) = start("outranked", "request_cpus = 4");
-    let (vacated, slot) = start("vacated", "request_cpus = 4\n+Favourite = true");
+    let startd = sh("head -1 /var/log/condor/.startd_address");
+    let outranked = start("outranked", "request_cpus = 4");
+    let vacated = start("vacated", "request_cpus = 4\n+Favourite = true");
     explained(&outranked, "slotguard did not end it: HTCondor preempted it for a job that the machine ranks higher");
-    wait_until("the collector to know the slot", || succeeds(&format!("condor_vacate -name {slot}")));
+    sh(&format!("condor_vacate -addr '{startd}'"));
     explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
-    let (drained, _) = start("drained", "");
-    sh("condor_drain -resume-on-completion $(condor_status -af Machine | head -1)");
+    let drained = start("drained", "");
+    sh(&format!("condor_drain -resume-on-completion '{startd}'"));
     explained(&drained, "slotguard did not end it: HTCondor evicted it to drain the machine");
 }

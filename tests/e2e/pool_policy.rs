@@ -86,5 +86,6 @@ fn a_preferred_group_gets_the_next_free_slot_and_preempts_nobody() {
     sh("sleep 5; touch /home/ada/may-end");
     pool.wait_until_completed(&running);
     pool.wait_until_running(&preferred);
+    wait_until("its end to be explained", || sh(&format!("slotguard explain {running}")).contains("did not end it;"));
     assert_eq!(pool.job(&other, "JobStatus NumShadowStarts"), "1 undefined");
 }
