@@ -56,7 +56,6 @@ impl Engine {
             let is_capped = job.walls.as_ref().is_some_and(|walls| walls.cpu.cap.is_some());
             let demand = demand.filter(|_| !job.is_anchored() && !is_capped).unwrap_or(own.len());
             let barred = job.seating.barred.clone().unwrap_or_default();
-
             parties.push(Party { own, demand, barred, borrowed: job.seating.borrowed.clone() });
         }
         lending::lend(&self.floor.topology, &free, &mut parties);

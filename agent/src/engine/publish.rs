@@ -2,11 +2,11 @@
 
 use std::{
     cell::LazyCell,
-    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use foldhash::{HashSet, HashSetExt};
 use tokio::sync::watch;
 
 use super::{Engine, TICK, job::Job, turns};
@@ -70,15 +70,10 @@ impl Engine {
         let running = self.jobs.values_mut().filter(|job| {
             job.started.is_some_and(|started| job.known_since.is_some() || now - started > NAMELESS_AFTER)
         });
-        let mut jobs: Vec<Arc<JobView>> = running.map(|job| job.shared_view()).collect();
-        let ended = self.ended.iter_mut().rev().filter(|job| job.known_since.is_some()).map(Job::shared_view);
-        let mut others: Vec<_> = ended.chain(self.visitors.all().cloned().map(Arc::new)).collect();
-        others.extend(self.unguarded().into_iter().map(Arc::new));
-        // A job that runs again on the same slot takes over the series of its earlier run.
-        let key = |job: &JobView| (job.identity.id.clone(), job.identity.slot.clone());
-        let mut seen = LazyCell::new(|| jobs.iter().map(|job| key(job)).collect::<HashSet<_>>());
-        others.retain(|job| seen.insert(key(job)));
-        jobs.extend(others);
+        let ended = self.ended.iter_mut().rev().filter(|job| job.known_since.is_some());
+        let mut views: Vec<_> = running.map(Box::as_mut).chain(ended).map(Job::shared_view).collect();
+        views.extend(self.visitors.all().cloned().chain(self.unguarded()).map(Arc::new));
+        let jobs = one_for_each_series(&views);
 
         self.outbox.snapshots.send_replace(Arc::new(Snapshot {
             node: self.node_view(&jobs),
@@ -143,5 +138,31 @@ impl Engine {
                 ..JobView::default()
             })
             .collect()
+    }
+}
+
+/// The first wins, so a job that runs again on the same slot takes over the series of its earlier run.
+fn one_for_each_series(views: &[Arc<JobView>]) -> Vec<Arc<JobView>> {
+    let mut seen = HashSet::with_capacity(views.len());
+    let firsts =
+        views.iter().filter(|job| job.identity.id.is_none() || seen.insert((&job.identity.id, &job.identity.slot)));
+    firsts.cloned().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_named_jobs_share_a_series_whatever_their_state() {
+        let job = |id: Option<&str>, state| {
+            let mut job = JobView { state, ..JobView::default() };
+            job.identity.id = id.map(String::from);
+            Arc::new(job)
+        };
+        let (named, nameless) = (job(Some("a"), JobState::Running), job(None, JobState::Running));
+        let [frozen, ended] = [JobState::Frozen, JobState::Ended].map(|state| job(Some("a"), state));
+        let views = [named.clone(), frozen, nameless.clone(), nameless.clone(), ended];
+        assert_eq!(one_for_each_series(&views), [named, nameless.clone(), nameless]);
     }
 }

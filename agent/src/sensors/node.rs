@@ -22,7 +22,6 @@ pub fn read() -> NodeReadings {
     let pages = procfs::process::Process::myself().and_then(|agent| agent.statm()).map(|pages| pages.resident);
     NodeReadings {
         pressure: ["cpu", "memory", "io"].map(pressure),
-
         agent_cpu_seconds: Some(cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9),
         agent_memory_bytes: pages.ok().map(|pages| pages * procfs::page_size()),
         ..NodeReadings::default()

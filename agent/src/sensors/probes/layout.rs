@@ -77,7 +77,6 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,
-
         mm: btf.offset("task_struct", "mm")?,
         mm_arg_start: btf.offset("mm_struct", "arg_start")?,
         mm_arg_end: btf.offset("mm_struct", "arg_end")?,
