@@ -13,7 +13,7 @@ fn main() {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let target = if variable("CARGO_CFG_TARGET_ENDIAN") == "big" { "bpfeb-unknown-none" } else { "bpfel-unknown-none" };
     let target_dir = PathBuf::from(variable("OUT_DIR")).join("probes");
-    let flags = format!("--cfg=bpf_target_arch=\"{}\"\x1f-Clink-arg=--btf", variable("CARGO_CFG_TARGET_ARCH"));
+    let flags = format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH"));
 
     let status = Command::new(variable("CARGO"))
         .args(["build", "--package", "slotguard-ebpf", "--features", "probes", "--profile", "probes"])
