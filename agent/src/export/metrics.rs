@@ -57,10 +57,34 @@ const HELP: &[(&str, &str)] = &[
     ("probe_up", "1 if the probe is attached."),
 ];
 
+/// The encoder's input takes ten times the memory of its text, so it is built for this many jobs at a time.
+const JOBS_AT_A_TIME: usize = 32;
+
 #[derive(Default)]
-struct Families(BTreeMap<&'static str, Vec<Metric>>);
+struct Families {
+    added: BTreeMap<&'static str, Vec<Metric>>,
+    /// Each family's pieces, in the order of `HELP`.
+    encoded: BTreeMap<usize, Vec<String>>,
+}
 
 impl Families {
+    fn encode_added(&mut self) {
+        for (position, &(name, help)) in HELP.iter().enumerate() {
+            let Some(series) = self.added.remove(name) else { continue };
+            let mut family = MetricFamily::default();
+            family.set_metric(series);
+            family.set_name(format!("slotguard_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+            let text = TextEncoder::new().encode_to_string(&[family]).expect("the family has a name and a series");
+            let pieces = self.encoded.entry(position).or_default();
+            // Only its first piece keeps the lines of help and type.
+            let lines_to_skip = if pieces.is_empty() { 0 } else { 2 };
+            pieces.extend(text.splitn(lines_to_skip + 1, '\n').last().map(String::from));
+        }
+        debug_assert!(self.added.is_empty(), "no help for {:?}", self.added.keys());
+    }
+
     fn add(&mut self, name: &'static str, labels: Labels, value: Option<f64>) {
         let Some(value) = value else { return };
         let pair = |&(name, value): &(&str, &str)| {
@@ -79,7 +103,7 @@ impl Families {
             gauge.set_value(value);
             metric.set_gauge(gauge);
         }
-        self.0.entry(name).or_default().push(metric);
+        self.added.entry(name).or_default().push(metric);
     }
 
     fn add_node(&mut self, node: &NodeView) {
@@ -199,19 +223,12 @@ pub fn text(snapshot: &Snapshot) -> String {
             Some(count as f64),
         );
     }
-    snapshot.jobs.iter().for_each(|job| families.add_job(job, &snapshot.node));
-
-    let family = |&(name, help): &(&str, &str)| {
-        let mut family = MetricFamily::default();
-        family.set_metric(families.0.remove(name)?);
-        family.set_name(format!("slotguard_{name}"));
-        family.set_help(help.into());
-        family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
-        Some(family)
-    };
-    let described: Vec<_> = HELP.iter().filter_map(family).collect();
-    debug_assert!(families.0.is_empty(), "no help for {:?}", families.0.keys());
-    TextEncoder::new().encode_to_string(&described).expect("every family has a name and a series")
+    families.encode_added();
+    for jobs in snapshot.jobs.chunks(JOBS_AT_A_TIME) {
+        jobs.iter().for_each(|job| families.add_job(job, &snapshot.node));
+        families.encode_added();
+    }
+    families.encoded.into_values().flatten().collect::<Vec<_>>().concat()
 }
 
 #[cfg(test)]
@@ -226,6 +243,22 @@ mod tests {
         let text = text(&Snapshot { jobs: vec![job.into()], ..Snapshot::default() });
         assert!(text.contains("slotguard_job_tasks{job_id=\"a\\\"}\\nb\",slot=\"slot1\"} 3\n"), "{text}");
         assert!(!text.contains("job_forks_total") && !text.contains("locality"), "{text}");
+    }
+
+    #[test]
+    fn a_family_stays_together_under_one_heading_however_many_jobs_there_are() {
+        let job = |number: usize| {
+            let mut job = JobView::default();
+            (job.identity.id, job.identity.slot) = (Some(number.to_string()), Some("s".into()));
+            job.sample.forks.live = Some(3);
+            job.into()
+        };
+        let numbers = 0..2 * JOBS_AT_A_TIME + 1;
+        let text = text(&Snapshot { jobs: numbers.clone().map(job).collect(), ..Snapshot::default() });
+        let series: String =
+            numbers.map(|id| format!("slotguard_job_tasks{{job_id=\"{id}\",slot=\"s\"}} 3\n")).collect();
+        let heading = "# HELP slotguard_job_tasks Processes and threads now.\n# TYPE slotguard_job_tasks gauge\n";
+        assert!(text.contains(&format!("{heading}{series}")), "{text}");
     }
 
     #[test]
