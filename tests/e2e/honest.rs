@@ -12,11 +12,19 @@ fn unharmed(peak: u64, script: &str) -> Value {
     run.job
 }
 
+/// Runs `command`, in which each call of `meet` waits until `count` of them do, however slowly they start.
+fn meeting(count: u32, command: &str) -> String {
+    format!(
+        "mkfifo here gate; exec 3<> here 4<> gate; echo 'echo > here; read -r line < gate' > meet\n\
+         {{ for _ in {{1..{count}}}; do read -ru 3; done; printf '\\n%.0s' {{1..{count}}} >&4; }} &\n{command}"
+    )
+}
+
 #[test]
 fn recursive_make() {
-    let makefile = "ifeq ($(N),7)\nall:\n\t@sleep 8 | cat\nelse\nall: a b\na b:\n\t@$(MAKE) N=$(word $(N),2 3 4 5 6 7)\nendif\n\
+    let makefile = "ifeq ($(N),7)\nall:\n\t@. ./meet | cat\nelse\nall: a b\na b:\n\t@$(MAKE) N=$(word $(N),2 3 4 5 6 7)\nendif\n\
                     .PHONY: all a b\n";
-    unharmed(150, &format!("cat > Makefile <<'END'\n{makefile}END\nmake -s -j64 N=1"));
+    unharmed(150, &meeting(64, &format!("cat > Makefile <<'END'\n{makefile}END\nmake -s -j64 N=1")));
 }
 
 #[test]
@@ -45,10 +53,10 @@ fn deep_recursion() {
 
 #[test]
 fn wide_xargs_pipelines() {
-    unharmed(300, "seq 128 | xargs -P 128 -n 1 sh -c 'sleep 30 | cat | wc -c' > /dev/null");
+    unharmed(300, &meeting(128, "seq 128 | xargs -P 128 -n 1 sh -c '. ./meet | cat | wc -c' > /dev/null"));
 }
 
 #[test]
 fn a_64_rank_mpirun() {
-    unharmed(65, "mpirun --oversubscribe --bind-to none -n 64 sleep 20");
+    unharmed(65, &meeting(64, "mpirun --oversubscribe --bind-to none -n 64 sh meet"));
 }
