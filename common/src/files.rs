@@ -22,6 +22,8 @@ pub mod file_event {
     pub const LEAVING: u32 = 4;
     /// Any scratch directory on the device may hold it: it has other names, or lies too deep to tell.
     pub const ANYWHERE: u32 = 8;
+    /// Other entries of its directory may change in this epoch without an event.
+    pub const BURST: u32 = 16;
 }
 
 /// Says that a directory entry must be looked at again. In the ring buffer, the entry's name follows.

@@ -80,6 +80,7 @@ pub struct NameLayout {
     pub dentry_name: u32,
     pub dentry_name_len: u32,
     pub dentry_hashed: u32,
+    pub inode_generation: u32,
     pub inode_writers: u32,
     pub inode_readers: u32,
 }

@@ -70,13 +70,40 @@ fn nothing_planted_in_scratch_leads_the_agent_astray() {
 }
 
 #[test]
+fn a_burst_of_changes_in_a_known_directory_hides_none_of_them() {
+    sh(
+        "mkdir -p /mnt/burst/in/{known,replaced}; cd /mnt/burst/in; head -c 1M /dev/zero | tee {known,replaced}/{a..j} > top",
+    );
+    let agent = start_agent("");
+    let mut job = Job::shell("burst");
+    agrees(&agent, "burst", [0, 0]);
+    // So that all of it falls in one epoch.
+    agent.signal(Signal::STOP);
+    job.ask(
+        "cd /mnt/burst/in; rm -r replaced; mkdir again; head -c 2M /dev/zero | tee again/{a..j} > top; cd known; \
+         rm {a..e}; head -c 3M /dev/zero | tee -a f > new; mv g ..; exec 5< h; rm h; truncate -s 0 i; \
+         ln j ../../outside; head -c 5M /dev/zero >> ../../outside; mkdir below; cp f below",
+    );
+    agent.signal(Signal::CONT);
+    let disk = agrees(&agent, "burst", [MEBIBYTE, 1]);
+    assert_eq!((&disk["method"], &disk["walks"]), (&"events".into(), &1.into()));
+    drop((job, agent));
+    sh("rm -r /mnt/burst");
+}
+
+#[test]
 fn lost_events_cost_one_walk_and_too_many_files_cost_the_ledger() {
     sh("mkdir -p /mnt/many; mount -t tmpfs none /mnt/many; mkdir /mnt/many/in");
     let agent = start_agent("disk.max_files = 12000\n");
     let mut job = Job::shell("many");
     agrees(&agent, "many", [0, 0]);
     agent.signal(Signal::STOP);
-    job.ask("cd /mnt/many/in; workload files a 9000 250; head -c 3M /dev/zero > last");
+    job.ask("cd /mnt/many/in; workload files a 9000 250");
+    agent.signal(Signal::CONT);
+    assert_eq!(agrees(&agent, "many", [0, 0])["walks"], 1, "a burst of new names takes few events");
+
+    agent.signal(Signal::STOP);
+    job.ask("find a -type f | xargs truncate -s 1; head -c 3M /dev/zero > last");
     agent.signal(Signal::CONT);
     let disk = agrees(&agent, "many", [0, 0]);
     assert_eq!((&disk["method"], &disk["walks"]), (&"events".into(), &2.into()));

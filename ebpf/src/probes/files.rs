@@ -12,14 +12,15 @@ use aya_ebpf::{
 };
 use slotguard_common::{
     FileEvent, FileKey, MAX_JOBS, NAME_CAPACITY, Settings,
-    file_event::{ANYWHERE, LEAVING, UNLINKED_IN_USE, WRITTEN},
+    file_event::{ANYWHERE, BURST, LEAVING, UNLINKED_IN_USE, WRITTEN},
     lost,
 };
 
 use crate::{
+    bursts::{self, Burst},
     growth,
     jobs::SETTINGS,
-    kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, file_key, file_type, offset},
+    kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, epoch_hash, file_key, file_type, offset},
 };
 
 const RING_BYTES: u32 = 1 << 20;
@@ -60,34 +61,43 @@ pub fn written<S: Struct>(settings: &Settings, dentry: S, inode: S, key: FileKey
         growth::resized(inode.address(), added);
     }
     let epoch = settings.epoch;
-    let when_and_where = (u64::from(epoch) << 32 | u64::from(key.device)).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
-    let hash = (key.inode ^ when_and_where).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = epoch_hash(key, epoch);
     let Some(recent) = JUST_REPORTED.get_ptr_mut((hash >> 52) as u32) else { return };
-    // SAFETY: `recent` is an element of a live map, and RCU keeps the other value valid until the program ends.
+    // SAFETY: `recent` is an element of a live map.
     unsafe {
         if recent.read_volatile() == hash {
             return;
         }
         recent.write_volatile(hash);
-        if REPORTED.get(key) == Some(&epoch) {
-            return;
-        }
     }
-    let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
-    report_write(dentry);
+    report_write(dentry, inode, epoch);
 }
 
 #[inline(never)]
-fn report_write(dentry: impl Struct) {
-    let links: u32 = inode_of(dentry).get(offset!(file.inode_links));
+fn report_write<S: Struct>(dentry: S, inode: S, epoch: u32) {
+    let links: u32 = inode.get(offset!(file.inode_links));
     let lost_its_name = dentry.get::<u64>(offset!(names.dentry_hashed)) == 0;
-    let has_other_names = links > 1 || (links == 1 && lost_its_name);
     let naming = match links {
         0 => UNLINKED_IN_USE,
-        _ if has_other_names => ANYWHERE,
+        _ if links > 1 || lost_its_name => ANYWHERE,
+        _ if bursts::is_announced(inode_of(parent_of(dentry)), epoch) => return,
         _ => 0,
     };
-    report(dentry, scratch_of(dentry), WRITTEN | naming);
+    let key = file_key(inode);
+    // SAFETY: RCU keeps the value's memory valid until the program ends.
+    if unsafe { REPORTED.get(key) } != Some(&epoch) {
+        let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
+        report(dentry, scratch_of(dentry), WRITTEN | naming);
+    }
+}
+
+#[inline(always)]
+fn name_changes(dentry: Typed, flags: u32) {
+    let Some(epoch) = SETTINGS.get(0).map(|settings| settings.epoch).filter(|&epoch| epoch != 0) else { return };
+    let burst = bursts::count(inode_of(parent_of(dentry)), epoch);
+    if burst != Burst::Announced || flags != 0 {
+        report(dentry, scratch_of(dentry), if burst == Burst::Begins { flags | BURST } else { flags });
+    }
 }
 
 #[inline(always)]
@@ -169,9 +179,8 @@ fn give_up_name(dentry: Typed) -> u32 {
     if file_type(inode) != REGULAR_FILE {
         return 0;
     }
-    let is_shared = SETTINGS.get(0).is_some_and(|settings| growth::is_followed(settings, file_key(inode).device));
-    if is_shared && inode.get::<u32>(offset!(file.inode_links)) == 1 {
-        growth::removed(inode.address());
+    if inode.get::<u32>(offset!(file.inode_links)) == 1 {
+        growth::removed(inode);
     }
     let opens = inode.get::<u32>(offset!(names.inode_writers)) | inode.get::<u32>(offset!(names.inode_readers));
     if opens == 0 { 0 } else { UNLINKED_IN_USE }
@@ -181,8 +190,7 @@ macro_rules! report_entry {
     ($($program:ident: $argument:literal),*) => {$(
         #[fentry]
         fn $program(ctx: FEntryContext) -> i32 {
-            let dentry = Typed(ctx.arg($argument));
-            report(dentry, scratch_of(dentry), 0);
+            name_changes(Typed(ctx.arg($argument)), 0);
             0
         }
     )*};
@@ -192,7 +200,7 @@ report_entry!(creating: 1, linking: 2, making_symlink: 1, making_directory: 1, m
 #[fentry]
 fn unlinking(ctx: FEntryContext) -> i32 {
     let dentry = Typed(ctx.arg(1));
-    report(dentry, scratch_of(dentry), give_up_name(dentry));
+    name_changes(dentry, give_up_name(dentry));
     0
 }
 
@@ -204,8 +212,8 @@ fn renaming(ctx: FEntryContext) -> i32 {
     let (from, to) = (scratch_of(old), scratch_of(new));
     let crosses = from != to || from == TOO_DEEP;
     let leaving = |dentry| if crosses && file_type(inode_of(dentry)) == DIRECTORY { LEAVING } else { 0 };
-    report(old, from, leaving(old));
-    report(new, to, if ctx.arg::<u32>(4) & RENAME_EXCHANGE == 0 { give_up_name(new) } else { leaving(new) });
+    name_changes(old, leaving(old));
+    name_changes(new, if ctx.arg::<u32>(4) & RENAME_EXCHANGE == 0 { give_up_name(new) } else { leaving(new) });
     0
 }
 

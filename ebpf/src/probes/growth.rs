@@ -38,7 +38,7 @@ fn filled(key: &FileKey) -> Option<u64> {
 }
 
 #[inline(always)]
-fn charge(job: Job, inode: Address, bytes: i64) {
+fn charge(job: Job, inode: impl Struct, bytes: i64) {
     if let Some(totals) =
         volumes::totals(job.id as u32, inode.follow(offset!(file.inode_super)), file_key(inode).device)
     {
@@ -57,9 +57,9 @@ pub fn resized(inode: Address, added: u64) {
 }
 
 #[inline(never)]
-pub fn removed(inode: Address) {
+pub fn removed(inode: Typed) {
     let key = file_key(inode);
-    let Some(job) = current_job() else { return };
+    let Some(job) = job_on_shared_volume(&key) else { return };
     let freed = filled(&key).unwrap_or_else(|| inode.get(offset!(file.inode_size)));
     let _ = FILLED.remove(key);
     charge(job, inode, (freed as i64).wrapping_neg());

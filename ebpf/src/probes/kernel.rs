@@ -101,6 +101,13 @@ pub fn file_key(inode: impl Struct) -> FileKey {
     FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 }
 }
 
+/// On one device and in one epoch, no two inodes have the same.
+#[inline(always)]
+pub fn epoch_hash(key: FileKey, epoch: u32) -> u64 {
+    let when_and_where = (u64::from(epoch) << 32 | u64::from(key.device)).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
+    (key.inode ^ when_and_where).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 #[inline(always)]
 pub fn current_task() -> Address {
     // SAFETY: the helper takes no arguments and works in every context.

@@ -4,6 +4,7 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "core has no atomic add for the BPF target")]
 
+mod bursts;
 mod files;
 mod forks;
 mod growth;

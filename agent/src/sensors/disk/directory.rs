@@ -6,7 +6,10 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxAttributes, StatxFlags};
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxAttributes, StatxFlags},
+    io::Errno,
+};
 
 pub const FOR_LISTING: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOATIME).union(OFlags::CLOEXEC);
 
@@ -71,4 +74,20 @@ pub fn open_parent(directory: impl AsFd, inode: u64) -> Option<OwnedFd> {
 /// The probes report a change just before it is made, with the directory locked. A listing waits for that lock.
 pub fn await_changes(directory: impl AsFd) {
     RawDir::new(directory, &mut [MaybeUninit::uninit(); 64]).next();
+}
+
+/// Gives each name, after waiting for that lock. False if the listing broke off, or had more names than `most`.
+pub fn list(directory: impl AsFd, most: usize, mut each: impl FnMut(&CStr)) -> bool {
+    let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+    let mut listing = RawDir::new(directory, &mut buffer);
+    for _ in 0..most {
+        match listing.next() {
+            Some(Ok(entry)) if [c".", c".."].contains(&entry.file_name()) => {}
+            Some(Ok(entry)) => each(entry.file_name()),
+            // A directory that has just been deleted is empty.
+            None | Some(Err(Errno::NOENT)) => return true,
+            Some(Err(_)) => break,
+        }
+    }
+    false
 }

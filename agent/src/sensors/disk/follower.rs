@@ -8,7 +8,7 @@ use std::{
 
 use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use rustix::fs::Dir;
-use slotguard_common::file_event::{LEAVING, WRITTEN};
+use slotguard_common::file_event::{BURST, LEAVING, WRITTEN};
 
 use super::{
     directory::{self, Node},
@@ -28,6 +28,8 @@ const ROUNDS_OF_PATIENCE: u8 = 3;
 const PREALLOCATION_LASTS: Duration = Duration::from_secs(600);
 const PREALLOCATION_THAT_MATTERS: u64 = 128 << 10;
 const MAX_UNSETTLED: usize = 4096;
+/// A directory that a burst has grown past this is left to a walk, which can pause.
+const MAX_LISTED: usize = 65_536;
 
 struct FullWalk {
     walker: Walker,
@@ -54,6 +56,10 @@ pub struct Follower {
     unsettled: HashMap<u64, Unsettled>,
     /// Files measured in this round.
     measured: HashSet<u64>,
+    /// Directories first seen in this round. Their walk is later than the round's changes, and so covers them.
+    newcomers: HashSet<u64>,
+    /// Whether this round measured entries that no event had named.
+    pub has_listed: bool,
     pub drift: Drift,
     /// Full walks finished, not counting checks.
     pub walks: u64,
@@ -71,6 +77,8 @@ impl Follower {
             needs_full_walk: true,
             unsettled: HashMap::new(),
             measured: HashSet::new(),
+            newcomers: HashSet::new(),
+            has_listed: false,
             drift: Drift::default(),
             walks: 0,
         }
@@ -96,7 +104,7 @@ impl Follower {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.is_complete() || self.full_walk.is_some() || !self.unsettled.is_empty()
+        !self.is_complete() || self.has_listed || self.full_walk.is_some() || !self.unsettled.is_empty()
     }
 
     pub fn is_overgrown(&self) -> bool {
@@ -108,7 +116,7 @@ impl Follower {
     }
 
     pub fn round(&mut self, root: &Root, changes: Vec<Change>, now: Instant) {
-        self.measured = HashSet::new();
+        (self.measured, self.newcomers, self.has_listed) = (HashSet::new(), HashSet::new(), false);
         // Whatever happens to a tree while it is outside goes unreported, so it is walked if it comes back.
         for change in changes.iter().filter(|change| change.is(LEAVING)) {
             self.ledger.forget_directory(change.event.inode);
@@ -147,27 +155,54 @@ impl Follower {
         let mut applied = HashSet::new();
         for siblings in changes.chunk_by(|a, b| a.0.event.parent == b.0.event.parent) {
             let parent = siblings[0].0.event.parent;
-            let Some(opened) = self.open(root, parent) else { continue };
+            if !self.newcomers.contains(&parent) {
+                let Some(opened) = self.open(root, parent) else { continue };
+                self.apply_in(root, &opened, siblings, now);
+            }
+            siblings.iter().for_each(|(change, _)| self.drift.explain(change.event.inode));
             applied.insert(parent);
-            if siblings.iter().any(|(change, _)| !change.is(WRITTEN)) {
-                directory::await_changes(&opened);
-                self.ledger.resize_directory(directory::measure_self(&opened).unwrap_or_default());
-                self.drift.explain(parent);
-            }
-            for namesakes in siblings.chunk_by(|a, b| a.0.name == b.0.name) {
-                namesakes.iter().for_each(|(change, _)| self.drift.explain(change.event.inode));
-                self.refresh(root, &opened, parent, &namesakes[0].0.name, now);
-            }
         }
         changes.retain(|(change, _)| !applied.contains(&change.event.parent));
         self.deferred = changes;
+    }
+
+    fn apply_in(&mut self, root: &Root, opened: &OwnedFd, siblings: &[(Change, u8)], now: Instant) {
+        let parent = siblings[0].0.event.parent;
+        let changes_names = siblings.iter().any(|(change, _)| !change.is(WRITTEN));
+        if siblings.iter().any(|(change, _)| change.is(BURST)) {
+            self.list_again(root, opened, parent, now);
+        } else {
+            if changes_names {
+                directory::await_changes(opened);
+            }
+            for namesakes in siblings.chunk_by(|a, b| a.0.name == b.0.name) {
+                self.refresh(root, opened, parent, &namesakes[0].0.name, now);
+            }
+        }
+        if changes_names {
+            self.ledger.resize_directory(directory::measure_self(opened).unwrap_or_default());
+            self.drift.explain(parent);
+        }
+    }
+
+    fn list_again(&mut self, root: &Root, opened: &OwnedFd, parent: u64, now: Instant) {
+        self.has_listed = true;
+        self.ledger.doubt(parent).into_iter().for_each(|inode| self.drift.explain(inode));
+        if directory::list(opened, MAX_LISTED, |name| self.refresh(root, opened, parent, name, now)) {
+            self.ledger.sweep(parent);
+        } else {
+            self.needs_full_walk = true;
+        }
     }
 
     fn refresh(&mut self, root: &Root, opened: &OwnedFd, parent: u64, name: &CStr, written_at: Instant) {
         let found = directory::measure(opened, name);
         let is_new_directory = self.ledger.record(parent, name, found);
         let Some(node) = found else { return };
-        self.arrivals.extend(is_new_directory.then_some((node.inode, 0)));
+        if is_new_directory {
+            self.arrivals.push((node.inode, 0));
+            self.newcomers.insert(node.inode);
+        }
         self.measured.insert(node.inode);
         self.drift.explain(node.inode);
         self.note_preallocation(root, parent, name, node, written_at);
@@ -223,10 +258,13 @@ impl Follower {
             };
             match walker.step() {
                 Step::Entry { parent, name, node } => {
-                    if self.ledger.record(parent, &name, Some(node)) && !walker.descend(&name, node.inode) {
-                        elusive.push((node.inode, 0));
+                    if self.ledger.record(parent, &name, Some(node)) {
+                        self.newcomers.insert(node.inode);
+                        elusive.extend((!walker.descend(&name, node.inode)).then_some((node.inode, 0)));
                     }
-                    self.measured.extend((node.links > 1).then_some(node.inode));
+                    self.has_listed = true;
+                    self.measured.insert(node.inode);
+                    self.drift.explain(node.inode);
                     self.note_preallocation(root, parent, &name, node, deadline);
                 }
                 Step::Listed(_) => {}

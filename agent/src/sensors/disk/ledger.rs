@@ -179,6 +179,16 @@ impl Ledger {
         self.walk = self.walk.wrapping_add(1);
     }
 
+    /// Leaves a directory's entries to the next sweep, unless they are recorded again. Gives their inodes.
+    pub fn doubt(&mut self, directory: u64) -> Vec<u64> {
+        let entries = self.entries.range_mut((directory, 0)..=(directory, u64::MAX));
+        let doubted = entries.map(|(_, entry)| {
+            entry.walk = self.walk.wrapping_sub(1);
+            entry.inode
+        });
+        doubted.collect()
+    }
+
     /// Drops the entries of a directory that have not been recorded since the walk started.
     pub fn sweep(&mut self, directory: u64) {
         let walk = self.walk;
@@ -231,6 +241,18 @@ mod tests {
         ledger.record(1, c"z", None);
         ledger.settle();
         assert_eq!((ledger.bytes(), ledger.path(3)), (0, None));
+    }
+
+    #[test]
+    fn a_listing_replaces_one_directorys_entries_and_no_others() {
+        let mut ledger = nested();
+        ledger.record(2, c"gone", file(5, 20));
+        ledger.record(1, c"above", file(6, 3));
+        assert_eq!(BTreeSet::from_iter(ledger.doubt(2)), [3, 5].into());
+        assert!(!ledger.record(2, c"b", directory(3)));
+        ledger.sweep(2);
+        ledger.settle();
+        assert_eq!((ledger.bytes(), ledger.files()), (103, 2));
     }
 
     proptest! {

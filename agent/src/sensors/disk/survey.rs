@@ -33,6 +33,15 @@ enum Means {
     Walks(Tally),
 }
 
+/// How well a round saw the tree.
+enum View {
+    /// At one moment, near enough.
+    Sharp,
+    /// Whole, but it may have counted both a file that has gone and the one that replaced it.
+    Blurred,
+    Partial,
+}
+
 pub struct Survey {
     root: Root,
     job: Arc<Cgroup>,
@@ -42,8 +51,7 @@ pub struct Survey {
     means: Means,
     unlinked: Unlinked,
     next_check: Instant,
-    /// The last two whole readings. A walk that takes a while can count a file that has gone and the one that
-    /// replaced it, so only what both saw is held against the job.
+    /// The last two whole readings. After a blurred one, only what both saw is held against the job.
     wholes: [u64; 2],
     pub reading: Disk,
 }
@@ -89,7 +97,7 @@ impl Survey {
         let (now, root) = (Instant::now(), &self.root);
         self.unlinked.needs_search |=
             news.changes.iter().any(|change| change.is(UNLINKED_IN_USE) && !self.unlinked.has(change.event.inode));
-        let (total, walk_ended, is_current) = match &mut self.means {
+        let (total, walk_ended, view) = match &mut self.means {
             Means::Events(follower) => {
                 if news.lost_events {
                     follower.resynchronise();
@@ -108,14 +116,25 @@ impl Survey {
                     files: follower.ledger.files(),
                     entries: 0,
                 };
-                ((follower.walks > 0).then_some(total), follower.walks > walks, follower.is_current())
+                let view = match follower.is_current() {
+                    true if follower.has_listed => View::Blurred,
+                    true => View::Sharp,
+                    false if follower.walks > walks => View::Blurred,
+                    false => View::Partial,
+                };
+                ((follower.walks > 0).then_some(total), follower.walks > walks, view)
             }
             Means::Walks(tally) => {
                 if news.is_last {
                     tally.hurry();
                 }
                 let walk_ended = tally.round(root, now);
-                (tally.last, walk_ended, walk_ended && tally.is_current())
+                let view = match walk_ended {
+                    true if tally.is_current() => View::Sharp,
+                    true => View::Blurred,
+                    false => View::Partial,
+                };
+                (tally.last, walk_ended, view)
             }
         };
         self.unlinked.needs_search |= walk_ended;
@@ -123,12 +142,12 @@ impl Survey {
         *self.reading.walks.get_or_insert(0) += u64::from(walk_ended);
         self.reading.space = root.space();
         if let Some(total) = total {
-            self.take_reading(total, walk_ended, is_current);
+            self.take_reading(total, view);
         }
         self.choose_means();
     }
 
-    fn take_reading(&mut self, mut total: Total, walk_ended: bool, is_current: bool) {
+    fn take_reading(&mut self, mut total: Total, view: View) {
         let is_named = |inode| matches!(&self.means, Means::Events(follower) if follower.ledger.has_file(inode));
         for file in self.unlinked.files().filter(|file| !is_named(file.inode)) {
             total.bytes += file.bytes;
@@ -136,8 +155,10 @@ impl Survey {
             total.files += 1;
         }
         let asked_for = total.bytes.saturating_sub(total.speculative_bytes);
-        if is_current || walk_ended {
-            self.wholes = [asked_for, if is_current { asked_for } else { self.wholes[0] }];
+        match view {
+            View::Sharp => self.wholes = [asked_for; 2],
+            View::Blurred => self.wholes = [asked_for, self.wholes[0]],
+            View::Partial => {}
         }
         let reading = &mut self.reading;
         (reading.bytes, reading.files) = (Some(total.bytes), Some(total.files));

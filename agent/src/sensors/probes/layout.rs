@@ -115,6 +115,7 @@ fn names(btf: &Btf) -> Result<NameLayout> {
         dentry_name: btf.offset("dentry", "d_name.name")?,
         dentry_name_len: btf.offset("dentry", "d_name.len")?,
         dentry_hashed: btf.offset("dentry", "d_hash.pprev")?,
+        inode_generation: btf.offset("inode", "i_generation")?,
         ..NameLayout::default()
     })
 }

@@ -27,7 +27,7 @@ use crate::{
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
-const MAPS: [&str; 15] = [
+const MAPS: [&str; 16] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -39,6 +39,7 @@ const MAPS: [&str; 15] = [
     "SCRATCHES",
     "REPORTED",
     "JUST_REPORTED",
+    "BURSTS",
     "LAST_SEEN",
     "FILE_EVENTS",
     "FILLED",
