@@ -2,8 +2,10 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PYTHON := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard/python/bin
-SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh) $(addprefix tests/guest/,build-image fetch-kernel kernels run)
+SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh) $(addprefix tests/guest/,build-image build-systemtap fetch-kernel kernels run)
 IN_GUEST := cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"'
+# With each program at a fixed address, the emulator reuses its translations. The bombs keep a real node's random ones.
+IN_QUICK_GUEST := GUEST_BOOT=norandmaps $(IN_GUEST)
 say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
@@ -52,14 +54,14 @@ guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
 	$(IN_GUEST) --test guest -- --test-threads=1 $(or $(TEST),bombs::)
 ifndef TEST
-	$(IN_GUEST) --test guest -- --test-threads=1 $(SECOND_GUEST) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
-	$(IN_GUEST) --test guest -- --test-threads=1 $(addprefix --skip=,bombs:: $(SECOND_GUEST)); rest=$$?; \
+	$(IN_QUICK_GUEST) --test guest -- --test-threads=1 $(SECOND_GUEST) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
+	$(IN_QUICK_GUEST) --test guest -- --test-threads=1 $(addprefix --skip=,bombs:: $(SECOND_GUEST)); rest=$$?; \
 	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
 endif
 
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)
-	$(IN_GUEST) --test soak -- --test-threads=1 $(TEST)
+	$(IN_QUICK_GUEST) --test soak -- --test-threads=1 $(TEST)
 
 # KERNELS="6.1 no-lsm" runs only those.
 kernel-test: guest
@@ -77,15 +79,18 @@ demo: guest
 	@$(if $(KEEP),GUEST_INTERACTIVE=1 GUEST_PORT=9765) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
+# SYSTEMTAP=1 adds that peer in the guest.
 CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk wrapper lending pool)
 COUNTED := $(filter calls jobs agent disk wrapper,$(CASES))
 TIMED := $(filter lending pool,$(CASES))
+ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
+	GUEST_TIMEOUT=7200 tests/guest/run
 bench: $(if $(HERE),build,guest)
 ifdef HERE
 	PATH=$(abspath $(TARGET))/release:$$PATH bench $(COUNTED)
 else
 	$(if $(filter placement,$(CASES)),cargo bench --locked --workspace --bench placement)
-	$(if $(COUNTED),GUEST_CLOCK=instructions GUEST_TIMEOUT=7200 tests/guest/run $(TARGET)/release/bench $(COUNTED))
+	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
 	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
 endif
 

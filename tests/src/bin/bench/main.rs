@@ -15,6 +15,9 @@ use clap::Parser;
 #[derive(Parser)]
 struct Arguments {
     cases: Vec<Case>,
+    /// tests/guest/peer.stp, compiled for this kernel.
+    #[arg(long)]
+    systemtap: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -29,10 +32,12 @@ enum Case {
 }
 
 fn main() {
-    for case in Arguments::parse().cases {
+    let arguments = Arguments::parse();
+    let peers = overhead::peers(arguments.systemtap.as_deref());
+    for case in arguments.cases {
         match case {
-            Case::Calls => overhead::calls(),
-            Case::Jobs => overhead::jobs(),
+            Case::Calls => overhead::calls(&peers),
+            Case::Jobs => overhead::jobs(&peers),
             Case::Agent => agent::with_many_jobs(),
             Case::Disk => agent::with_many_files(),
             Case::Wrapper => agent::wrapper(),

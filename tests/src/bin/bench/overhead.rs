@@ -1,18 +1,33 @@
-//! What the probes add to a job, beside bpftrace. These cases do no harm, and run on any machine.
+//! What the probes add to a job, beside what other tracers do. These cases do no harm, and run on any machine.
 
 use std::{
     io::{BufRead, BufReader, Write},
     path::Path,
     process::{Child, ChildStdout, Command, Stdio},
+    thread::sleep,
+    time::Duration,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 
-const PEER: &str = "fexit:vfs_write { @w[cgroup, args.file->f_inode->i_sb->s_dev] = sum(retval); } \
+const BPFTRACE: &str = "fexit:vfs_write { @w[cgroup, args.file->f_inode->i_sb->s_dev] = sum(retval); } \
                     fexit:vfs_read { @r[cgroup, args.file->f_inode->i_sb->s_dev] = sum(retval); } interval:s:1 { if (!@up) { @up = 1; printf(\"up\\n\"); } }";
 const EVALUATE: &str = r#"echo up; while read -r line; do eval "$line"; done"#;
 const SOURCE: &str =
     "for n in $(seq 300); do echo \"int f$n(int x) { int s = 0; while (x--) s += x * $n % 7; return s; }\"; done > a.c";
+
+/// A tracer's name, and the command that runs it.
+type Peer<'a> = (&'static str, Vec<&'a str>);
+
+pub fn peers(systemtap_module: Option<&str>) -> Vec<Peer<'_>> {
+    let bpftrace = ("bpftrace", vec!["bpftrace", "-B", "line", "-e", BPFTRACE]);
+    let systemtap = systemtap_module.map(|module| ("SystemTap", vec!["staprun", module]));
+    [bpftrace].into_iter().chain(systemtap).collect()
+}
+
+fn headings(peers: &[Peer]) -> String {
+    peers.iter().map(|(name, _)| format!("{name:>12}")).collect()
+}
 
 /// A process that answers lines with lines. Stopped when dropped.
 struct Talker(Child, BufReader<ChildStdout>);
@@ -54,8 +69,8 @@ impl Drop for Talker {
     }
 }
 
-/// Bare, in a job, outside any job, and under bpftrace. `measure` also gets the process that does the watching.
-fn under_each<T>(set_up: &str, measure: impl Fn(&mut Talker, Option<u32>) -> T) -> [T; 4] {
+/// Bare, in a job and outside any job, then under each peer. `measure` also gets the process that does the watching.
+fn under_each<T>(peers: &[Peer], set_up: &str, measure: impl Fn(&mut Talker, Option<u32>) -> T) -> ([T; 3], Vec<T>) {
     let directory = tempfile::tempdir_in("/var/tmp").unwrap();
     let mut shell = Talker::start(directory.path(), &["bash", "-ec", EVALUATE]);
     shell.number(&format!("{set_up}; echo 0"));
@@ -67,42 +82,52 @@ fn under_each<T>(set_up: &str, measure: impl Fn(&mut Talker, Option<u32>) -> T) 
     let engine = job.0.id();
     let (inside, outside) = (measure(&mut job, Some(engine)), measure(&mut shell, None));
     drop(job);
-    let peer = Talker::start(directory.path(), &["sh", "-c", "exec bpftrace -B line -e \"$0\"", PEER]);
-    [bare, inside, outside, measure(&mut shell, Some(peer.0.id()))]
+    let under_peers = peers.iter().map(|(_, command)| {
+        let peer = Talker::start(directory.path(), command);
+        measure(&mut shell, Some(peer.0.id()))
+    });
+    ([bare, inside, outside], under_peers.collect())
 }
 
-pub fn calls() {
+pub fn calls(peers: &[Peer]) {
     let calls = ["write", "read", "pipe", "fork"];
-    let [bare, inside, outside, peer] = under_each("sync; sleep 40", |shell, _| {
+    let ([bare, inside, outside], under_peers) = under_each(peers, "sync; sleep 40", |shell, _| {
         calls.map(|call| shell.number(&format!("setarch -R workload cost {call}")))
     });
-    println!("\n{:8}{:>10}{:>12}{:>14}{:>12}", "call", "bare", "in a job", "outside one", "bpftrace");
+    println!("\n{:8}{:>10}{:>12}{:>14}{}", "call", "bare", "in a job", "outside one", headings(peers));
     for (index, call) in calls.iter().enumerate() {
-        let [inside, outside, peer] = [inside, outside, peer].map(|costs| costs[index] - bare[index]);
-        println!("{call:8}{:10}{inside:+12}{outside:+14}{peer:+12}", bare[index]);
+        let added = |costs: &[f64; 4]| costs[index] - bare[index];
+        let peers: String = under_peers.iter().map(|costs| format!("{:+12}", added(costs))).collect();
+        println!("{call:8}{:10}{:+12}{:+14}{peers}", bare[index], added(&inside), added(&outside));
     }
 }
 
-pub fn jobs() {
+pub fn jobs(peers: &[Peer]) {
     let jobs = [
         ("compile", "gcc -O2 -c a.c"),
-        ("unpack", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
+        ("unpack", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done"),
+        ("churn", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
         ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
         ("compute", "awk \"BEGIN { for (i = 0; i < 1e7; i++) s += i * i }\""),
     ];
     let set_up = format!("{SOURCE}; tar czf tree.tgz -C /usr include; head -c 128M /dev/zero > data; sync");
-    let [bare, inside, _, peer] = under_each(&set_up, |shell, watcher| {
+    let ([bare, inside, _], under_peers) = under_each(peers, &set_up, |shell, watcher| {
         let watching = || watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64);
         jobs.map(|(_, script)| {
             let (before, own) = (watching(), shell.number(&format!("workload timed '{script}'")));
-            [own, watching() - before]
+            // The agent measures the last files after the job has ended.
+            sleep(Duration::from_secs(2));
+            let watched = watching() - before;
+            shell.number("rm -rf tmp.*; sync; sleep 3; echo 0");
+            [own, watched]
         })
     });
-    println!("\n{:8}{:>16}{:>12}{:>14}{:>12}", "job", "bare, millions", "slotguard", "of it agent", "bpftrace");
+    println!("\n{:8}{:>16}{:>12}{:>14}{}", "job", "bare, millions", "slotguard", "of it agent", headings(peers));
     for (index, (job, _)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
-        let [inside, peer] = [inside, peer].map(|costs| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0));
-        println!("{job:8}{:16.0}{inside:+11.2}%{agent:13.2}%{peer:+11.2}%", bare / 1e6);
+        let added = |costs: &[[f64; 2]; 5]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
+        let peers: String = under_peers.iter().map(|costs| format!("{:+11.2}%", added(costs))).collect();
+        println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{peers}", bare / 1e6, added(&inside));
     }
 }
