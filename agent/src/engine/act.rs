@@ -1,5 +1,7 @@
 //! Turns what was decided for a job into its walls.
 
+use std::time::{Duration, Instant};
+
 use slotguard_common::Gate;
 use tracing::warn;
 
@@ -12,11 +14,16 @@ use crate::{
     sensors::clock,
 };
 
+const SET_UP_POLL: Duration = Duration::from_millis(50);
+
 impl Engine {
     pub(super) fn act(&mut self, job: &mut Job) {
         let (Some(cgroup), Some(limits)) = (job.cgroup.clone(), job.limits.clone()) else { return };
         if job.awaits_confirmation() {
             return;
+        }
+        if self.config.mode == Mode::Enforce && job.is_being_set_up() {
+            job.look_again = Some(Instant::now() + SET_UP_POLL);
         }
         let gate = self.gate(&limits, job.known_since.is_some() || job.meter.from_birth);
         let swarm = job.meter.sample.shape.map_or(0, |shape| shape.swarm);
@@ -69,7 +76,8 @@ impl Engine {
         let fixed_memory = self.config.fixed_slot(&job.spec.identity).and_then(|slot| slot.memory);
         let is_known = job.known_since.is_some();
         Walls {
-            tasks: Some(job.record.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
+            tasks: (!job.is_being_set_up())
+                .then(|| job.record.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
             cpuset: self.cpuset(job),
             io: match job.is_throttled_for(Rule::DiskLimit) {
                 true => config.io.limits().tightest(config.io_throttle.limits()),

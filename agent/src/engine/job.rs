@@ -1,6 +1,10 @@
 //! What the engine holds for one job.
 
-use std::{collections::BTreeSet, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use slotguard_common::Gate;
 
@@ -8,11 +12,13 @@ use super::place::Seating;
 use crate::{
     config::Config,
     enforce::{Walls, records::Record},
-    model::{Action, JobSpec, JobState, JobView, Limits, Mode, Rule, Verdict, Waits},
+    model::{Action, JobSpec, JobState, JobView, Limits, Mode, Rule, Source, Verdict, Waits},
     policy::{self, Case, History},
     scheduler::{Sighting, Standing},
     sensors::{Background, Cgroup, DiskMeter, Meter},
 };
+
+const SET_UP_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Job {
@@ -77,6 +83,14 @@ impl Job {
     /// It cannot wait for its turn.
     pub fn needs_watching(&self) -> bool {
         self.started.is_none() || self.empty_since.is_some() || self.eviction().is_some()
+    }
+
+    /// Whoever made its cgroup may be about to write a lower task limit, between our reading and our writing. They have
+    /// done so by the time a process is in it.
+    pub fn is_being_set_up(&self) -> bool {
+        self.spec.identity.source == Source::Pattern
+            && self.started.is_none()
+            && self.known_since.is_none_or(|since| since.elapsed() < SET_UP_WITHIN)
     }
 
     /// An earlier agent knew it, and what that one decided stands until the scheduler confirms who it is.
