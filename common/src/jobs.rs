@@ -133,7 +133,8 @@ pub struct Process {
     pub in_brood: u8,
     pub in_swarm: u8,
     pub born_of_echo: u8,
-    pub unused: u8,
+    /// The low byte of the kernel's count of its execs, as of `program` and `command`.
+    pub execs: u8,
 }
 
 pub mod job_event {

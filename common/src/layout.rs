@@ -39,6 +39,7 @@ pub struct TaskLayout {
     pub group_leader: u32,
     pub start_time: u32,
     pub minor_faults: u32,
+    pub execs: u32,
     pub exit_code: u32,
     pub signal: u32,
     pub signal_live: u32,

@@ -89,6 +89,7 @@ pub fn fork<F: Family>(family: &F, counters: &mut FamilyCounters, parent_key: u6
             rank: parent.rank,
             likeness: SAME_COMMAND,
             born_of_echo: echo as u8,
+            execs: parent.execs,
             ..Process::default()
         };
         child.in_brood = belongs(&child, BROOD_RANK) as u8;
@@ -128,12 +129,18 @@ pub fn exec<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64, imag
     });
 }
 
-/// The process ended or left the job. Its entry stays for as long as a child needs its rank.
+/// Takes the kernel's count of a process's execs, and tells whether it has changed.
 #[inline(always)]
-pub fn exit<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64) {
-    family.with(key, |process| {
+pub fn note_execs<F: Family>(family: &F, key: u64, execs: u8) -> bool {
+    family.with(key, |process| core::mem::replace(&mut process.execs, execs) != execs).unwrap_or(false)
+}
+
+/// The process ended or left the job. Its entry stays for as long as a child needs its rank. Tells whether it is news.
+#[inline(always)]
+pub fn exit<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64) -> bool {
+    let is_news = family.with(key, |process| {
         if process.has_exited != 0 {
-            return;
+            return false;
         }
         process.has_exited = 1;
         enrol::<F>(counters, process, false, false);
@@ -146,7 +153,9 @@ pub fn exit<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64) {
             release(family, counters, parent_key, parent);
         });
         release(family, counters, key, process);
+        true
     });
+    is_news.unwrap_or(false)
 }
 
 #[inline(always)]

@@ -89,7 +89,10 @@ fn play(seed: u64, step_at: impl Fn(usize) -> Step) -> Option<usize> {
     let closed = counters.swarm_peak >= DEFAULT_SWARM_LIMIT;
 
     random.shuffle(&mut alive);
-    alive.into_iter().for_each(|key| lineage::exit(&table, &mut counters, key));
+    for key in alive {
+        let is_news = [(); 2].map(|()| lineage::exit(&table, &mut counters, key));
+        assert_eq!(is_news, [true, false], "seed {seed}");
+    }
     assert_eq!((table.0.borrow().len(), counters.records, counters.brood, counters.swarm), (0, 0, 0, 0), "seed {seed}");
     closed.then_some(peak)
 }

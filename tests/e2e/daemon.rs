@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
-    shell::{attempt, sh, succeeds, wait_until},
+    shell::{attempt, sh, succeeds, wait_until, write_script},
 };
 
 const UNITS: &str =
@@ -31,6 +31,10 @@ impl Drop for Unit {
     fn drop(&mut self) {
         attempt(&format!("systemctl stop {}", self.0));
     }
+}
+
+fn preempts_probes() -> bool {
+    succeeds(r"grep -E '\((full|lazy)\)' /sys/kernel/debug/sched/preempt")
 }
 
 #[test]
@@ -74,11 +78,58 @@ fn the_kernel_holds_a_bomb_while_the_agent_is_stopped() {
     agent.signal(Signal::STOP);
     sh("touch /tmp/go");
     wait_until("the bomb to stand still", || succeeds("pgrep -x workload && ! pgrep -x workload -r R,S,D"));
-    assert!(unit.read("pids.peak").parse::<u32>().unwrap() <= 512);
+    let peak: u32 = unit.read("pids.peak").parse().unwrap();
+    println!("peak {peak:4}");
     agent.signal(Signal::CONT);
+    if peak > 512 {
+        // Only a kernel that skips the probes may let a bomb get further, and then it must show.
+        assert!(preempts_probes() && peak <= 600, "{peak}");
+        wait_until("the skipped forks to show", || agent.metric("events_skipped_total", &["\"forks\""]) > Some(0.0));
+    }
     wait_until("the bomb to go", || !succeeds("pgrep -x workload"));
     assert_eq!(agent.metric("actions_total", &["fork_bomb", "hold", "enforce"]), Some(1.0));
     wait_until("its map entries to go", || agent.map_entries() == "[][][][]");
+}
+
+#[test]
+fn a_job_whose_execs_and_exits_the_kernel_skips_is_no_bomb() {
+    let agent = Agent::start(&format!("mode = 'enforce'\n{UNITS}"));
+    wait_until("the count of skips", || agent.metric("events_skipped_total", &["\"forks\""]).is_some());
+    // Detaches the programs on exit and exec.
+    sh("rm /sys/fs/bpf/slotguard/*/probe-forks/[01] -f /tmp/done");
+    for (level, shell) in [(1, "dash"), (2, "bash"), (3, "dash")] {
+        write_script(
+            &format!("/tmp/level{level}"),
+            &format!("for _ in 1 2; do {shell} /tmp/level{} & done; wait", level + 1),
+        );
+    }
+    write_script("/tmp/level4", "for _ in $(seq 20); do sleep 600 & done; wait");
+    for (name, script, sleepers) in [
+        ("execs", "/tmp/level1", "160"),
+        ("exits", "for _ in 1 2 3 4 5 6 7 8; do workload tree 2 2 2 2 3; sleep 1; done; sleep 600", "1"),
+    ] {
+        let unit = Unit::start(name, script);
+        let verdict = || agent.jobs().into_iter().find(|job| job["id"] == unit.0).map(|job| job["verdict"].clone());
+        wait_until(name, || {
+            assert!(!agent.log().contains("fork_bomb"), "{name}");
+            sh("pgrep -cxf 'sleep 600' || true") == sleepers
+        });
+        assert_eq!(verdict(), Some(Value::Null));
+    }
+}
+
+#[test]
+fn a_limit_that_systemd_sets_as_it_makes_the_cgroup_is_not_raised() {
+    let agent = Agent::start(&format!("mode = 'enforce'\n{UNITS}"));
+    let units: Vec<_> = (0..12).map(|number| Unit::start(&number.to_string(), "sleep 600")).collect();
+    let unused = "/sys/fs/cgroup/system.slice/job-unused.service";
+    sh(&format!("mkdir {unused}"));
+    wait_until("an empty cgroup's limit", || sh(&format!("cat {unused}/pids.max")) == "4096");
+    sh(&format!("rmdir {unused}"));
+    for unit in &units {
+        agent.wait_for_job(&unit.0, |job| job["forks"]["live"].as_u64() > Some(0));
+        assert_eq!(unit.read("pids.max"), "600");
+    }
 }
 
 #[test]

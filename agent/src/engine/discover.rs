@@ -18,6 +18,8 @@ use crate::{
 };
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
+/// It takes a file for each program.
+const SKIPS_INTERVAL: Duration = Duration::from_secs(60);
 /// The probes see the last task go a moment before its cgroup is empty.
 const EMPTY_WITHIN: Duration = Duration::from_millis(20);
 
@@ -43,6 +45,9 @@ impl Engine {
         let lost = self.probes.lost();
         let missed_events = lost.get(Probe::Jobs.name()) != self.events_lost.get(Probe::Jobs.name());
         self.events_lost = lost;
+        if self.skips_read_at.is_none_or(|then| now - then >= SKIPS_INTERVAL) {
+            (self.events_skipped, self.skips_read_at) = (self.probes.skipped(), Some(now));
+        }
         if now >= self.next_scan || missed_events || !self.probes.is_up(Probe::Jobs) {
             self.next_scan = now + SCAN_INTERVAL;
             self.scan(missed_events);

@@ -73,6 +73,8 @@ pub struct Engine {
     jobs_seen: usize,
     events_lost: BTreeMap<&'static str, u64>,
     file_events_lost: u64,
+    events_skipped: BTreeMap<&'static str, u64>,
+    skips_read_at: Option<Instant>,
     /// The latest reading of each file system that holds a scratch directory.
     scratch_volumes: BTreeMap<u32, Space>,
     has_new_space: bool,
@@ -135,6 +137,8 @@ impl Engine {
             jobs_seen: 0,
             events_lost: BTreeMap::new(),
             file_events_lost: 0,
+            events_skipped: BTreeMap::new(),
+            skips_read_at: None,
             scratch_volumes: BTreeMap::new(),
             has_new_space: false,
             crowded_out: BTreeSet::new(),

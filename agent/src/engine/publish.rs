@@ -80,6 +80,7 @@ impl Engine {
             jobs,
             probes: self.probes.statuses.clone(),
             events_lost: self.events_lost.clone(),
+            events_skipped: self.events_skipped.clone(),
             actions: self.node.actions.iter().copied().collect(),
         }));
     }

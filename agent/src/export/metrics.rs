@@ -19,6 +19,7 @@ const HELP: &[(&str, &str)] = &[
     ("agent_info", "The agent's version and mode."),
     ("breaker_open", "1 while evictions for lack of progress are only reported."),
     ("events_lost_total", "Events and map entries that a probe had to drop."),
+    ("events_skipped_total", "Calls that the kernel withheld from a probe while it was preempted."),
     ("job_block_io_bytes_total", "Bytes that reached block devices."),
     ("job_cpu_seconds_total", "CPU time used."),
     ("job_cpus", "CPUs that the job requested, and that it borrows."),
@@ -212,6 +213,9 @@ pub fn text(snapshot: &Snapshot) -> String {
     }
     for (probe, &lost) in &snapshot.events_lost {
         families.add("events_lost_total", &[("probe", probe)], Some(lost as f64));
+    }
+    for (probe, &skipped) in &snapshot.events_skipped {
+        families.add("events_skipped_total", &[("probe", probe)], Some(skipped as f64));
     }
     // Zeros too, or `increase()` would miss the first verdict.
     let kinds =

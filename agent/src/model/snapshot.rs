@@ -11,6 +11,7 @@ pub struct Snapshot {
     pub jobs: Vec<Arc<JobView>>,
     pub probes: Vec<ProbeStatus>,
     pub events_lost: BTreeMap<&'static str, u64>,
+    pub events_skipped: BTreeMap<&'static str, u64>,
     pub actions: BTreeMap<(Rule, Action, Mode), u64>,
 }
 

@@ -1,7 +1,10 @@
 //! Counts a job's tasks, follows the shape of its process tree, and stops a bomb at its next fork.
 //!
-//! Hooks: the tracepoints `task_newtask`, `sched_process_exec`, `sched_process_exit` and `cgroup_attach_task`, and
-//! entry to and exit from `kernel_clone`.
+//! Hooks: the tracepoints `task_newtask`, `sched_process_exec`, `sched_process_exit`, `sched_process_free` and
+//! `cgroup_attach_task`, and entry to and exit from `kernel_clone`.
+//!
+//! A kernel that preempts programs skips some of their calls. A skipped exec or exit would make honest work look like
+//! a bomb, so the first is made up for at the process's next fork, and the second when the kernel frees it.
 
 use core::mem::MaybeUninit;
 
@@ -170,6 +173,10 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
     if PROCESSES.get_ptr(parent).is_none() {
         lineage::found(&Processes, &mut job.counters.family, job.id, parent);
     }
+    let missed_an_exec = note_execs(task, parent);
+    if missed_an_exec {
+        note_image(&mut job, task, parent);
+    }
     let site = ForkSite {
         stack: if flags & CLONE_VM == 0 { stack_hash() } else { 0 },
         faults: task.get(offset!(task.minor_faults)),
@@ -184,14 +191,26 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
 
 #[btf_tracepoint]
 fn process_executed(_: BtfTracePointContext) -> i32 {
-    if let Some(job) = current_job() {
+    if let Some(mut job) = current_job() {
         let task = current_task();
-        let executable = task.follow(offset!(task.mm)).follow(offset!(task.mm_exe_file));
-        let program = mix(0, executable.get(offset!(file.inode)));
-        let image = Image { program: program as u32, command: command_hash(program) };
-        lineage::exec(&Processes, &mut job.counters.family, process_key(task, job.id), image);
+        let key = process_key(task, job.id);
+        note_execs(task, key);
+        note_image(&mut job, task, key);
     }
     0
+}
+
+#[inline(always)]
+fn note_execs(task: Address, key: u64) -> bool {
+    lineage::note_execs(&Processes, key, task.get::<u32>(offset!(task.execs)) as u8)
+}
+
+#[inline(always)]
+fn note_image(job: &mut Job, task: Address, key: u64) {
+    let executable = task.follow(offset!(task.mm)).follow(offset!(task.mm_exe_file));
+    let program = mix(0, executable.get(offset!(file.inode)));
+    let image = Image { program: program as u32, command: command_hash(program) };
+    lineage::exec(&Processes, &mut job.counters.family, key, image);
 }
 
 #[btf_tracepoint]
@@ -208,6 +227,19 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
         if job.counters.live == 0 {
             tell_agent(job_event::EMPTIED, job.id, 0, Address(0));
         }
+    }
+    0
+}
+
+/// Runs in a soft interrupt, which is not preempted.
+#[btf_tracepoint]
+fn task_freed(ctx: BtfTracePointContext) -> i32 {
+    let task = Address(ctx.arg(0));
+    if task.follow(offset!(task.group_leader)) == task
+        && let Some(job) = job_of_task(task)
+        && lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id))
+    {
+        atomic_add(&mut job.counters.live, -1);
     }
     0
 }

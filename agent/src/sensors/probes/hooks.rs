@@ -42,6 +42,7 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
             ("process_executed", Tracepoint("sched_process_exec")),
             ("task_created", Tracepoint("task_newtask")),
             ("task_moved", Tracepoint("cgroup_attach_task")),
+            ("task_freed", Tracepoint("sched_process_free")),
         ],
         Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
         Probe::Io => &[

@@ -74,6 +74,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         group_leader: btf.offset("task_struct", "group_leader")?,
         start_time: btf.offset("task_struct", "start_time")?,
         minor_faults: btf.offset("task_struct", "min_flt")?,
+        execs: btf.offset("task_struct", "self_exec_id")?,
         exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
-    maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, RingBuf, lpm_trie::Key},
+    maps::{
+        Array, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, RingBuf,
+        lpm_trie::Key,
+    },
 };
 use slotguard_common::{
     Gate, JobCounters, JobEvent, MAX_LEVELS, Process, Settings, VolumeBytes, VolumeKey, WATCH_PREFIX_LEN, WatchKey,
@@ -168,6 +171,11 @@ impl Maps {
                 let _ = self.processes.remove(&key);
             }
         }
+    }
+
+    /// Every program uses one of these.
+    pub fn common_ids(&self) -> Result<[u32; 2]> {
+        Ok([self.jobs.map().info()?.id(), self.lost.map().info()?.id()])
     }
 
     pub fn lost(&self, kind: u32) -> u64 {

@@ -7,6 +7,7 @@ mod layout;
 mod loader;
 mod maps;
 mod pins;
+mod skips;
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
 
 pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::KernelEvent, pins::detach_all};
-use self::{file_maps::FileMaps, maps::Maps, pins::Pins};
+use self::{file_maps::FileMaps, maps::Maps, pins::Pins, skips::Skips};
 use super::Watch;
 use crate::{
     config,
@@ -36,6 +37,7 @@ pub struct Probes {
 struct Loaded {
     maps: Maps,
     files: FileMaps,
+    skips: Skips,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     /// Dropping this detaches the programs that are not pinned.
     _programs: Ebpf,
@@ -48,7 +50,8 @@ impl Probes {
         let pins = lasting.then(|| loader::pins(config).inspect_err(warn).ok()).flatten();
         let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
-            Ok((Some(Loaded { maps, files: FileMaps::take(&mut ebpf)?, log, _programs: ebpf }), statuses))
+            let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
+            Ok((Some(Loaded { maps, files, skips, log, _programs: ebpf }), statuses))
         });
         let (loaded, statuses) = attempt.unwrap_or_else(|error| {
             (None, wanted.iter().map(|&probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).collect())
@@ -122,6 +125,11 @@ impl Probes {
         ];
         let running = kinds.into_iter().filter(|(probe, _)| self.is_up(*probe));
         running.filter_map(|(probe, kind)| Some((probe.name(), self.maps()?.lost(kind)))).collect()
+    }
+
+    /// The calls that the kernel has withheld from each probe.
+    pub fn skipped(&self) -> BTreeMap<&'static str, u64> {
+        self.loaded.as_ref().map(|loaded| loaded.skips.read()).unwrap_or_default()
     }
 
     /// Waits until [`Self::take_events`] may have something.

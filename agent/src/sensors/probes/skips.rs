@@ -1,0 +1,46 @@
+//! Counts the calls that the kernel withheld from each probe.
+//!
+//! While a program is preempted, the kernel does not start it again on that CPU. It counts those calls for each program.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use aya::programs::{ProgramFd, loaded_programs};
+
+use super::hooks;
+use crate::model::Probe;
+
+/// The kernel keeps this much of a program's name.
+const NAME_LEN: usize = 15;
+
+pub struct Skips(Vec<(Probe, ProgramFd)>);
+
+impl Skips {
+    /// Ours are the programs that use one of these maps. An earlier agent may have loaded them.
+    pub fn of_programs_using(maps: &[u32]) -> Self {
+        let ours = loaded_programs().flatten().filter_map(|program| {
+            program.map_ids().ok()??.iter().find(|map| maps.contains(map))?;
+            let is_it = |&(name, _): &(&str, _)| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
+            let probe = Probe::ALL.into_iter().find(|&probe| hooks::programs(probe).iter().any(is_it))?;
+            Some((probe, program.fd().ok()?))
+        });
+        Self(ours.collect())
+    }
+
+    /// Empty before Linux 5.12, which does not count them.
+    pub fn read(&self) -> BTreeMap<&'static str, u64> {
+        let mut totals = BTreeMap::new();
+        for (probe, count) in self.0.iter().filter_map(|(probe, program)| Some((probe, skipped_calls(program)?))) {
+            *totals.entry(probe.name()).or_default() += count;
+        }
+        totals
+    }
+}
+
+fn skipped_calls(program: &ProgramFd) -> Option<u64> {
+    let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd())).ok()?;
+    facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?.trim().parse().ok()
+}
