@@ -33,10 +33,6 @@ impl Drop for Unit {
     }
 }
 
-fn preempts_probes() -> bool {
-    succeeds(r"grep -E '\((full|lazy)\)' /sys/kernel/debug/sched/preempt")
-}
-
 #[test]
 fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
     let agent = Agent::start(&format!("scrape_interval = '8s'\n{UNITS}"));
@@ -80,12 +76,8 @@ fn the_kernel_holds_a_bomb_while_the_agent_is_stopped() {
     wait_until("the bomb to stand still", || succeeds("pgrep -x workload && ! pgrep -x workload -r R,S,D"));
     let peak: u32 = unit.read("pids.peak").parse().unwrap();
     println!("peak {peak:4}");
+    assert!(peak <= 512, "{peak}");
     agent.signal(Signal::CONT);
-    if peak > 512 {
-        // Only a kernel that skips the probes may let a bomb get further, and then it must show.
-        assert!(preempts_probes() && peak <= 600, "{peak}");
-        wait_until("the skipped forks to show", || agent.metric("events_skipped_total", &["\"forks\""]) > Some(0.0));
-    }
     wait_until("the bomb to go", || !succeeds("pgrep -x workload"));
     assert_eq!(agent.metric("actions_total", &["fork_bomb", "hold", "enforce"]), Some(1.0));
     wait_until("its map entries to go", || agent.map_entries() == "[][][][]");

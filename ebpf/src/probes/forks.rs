@@ -1,7 +1,7 @@
 //! Counts a job's tasks, follows the shape of its process tree, and stops a bomb at its next fork.
 //!
-//! Hooks: the tracepoints `task_newtask`, `sched_process_exec`, `sched_process_exit`, `sched_process_free` and
-//! `cgroup_attach_task`, and entry to and exit from `kernel_clone`.
+//! Hooks: the tracepoints `task_newtask` or `sched_wakeup_new`, `sched_process_exec`, `sched_process_exit`,
+//! `sched_process_free` and `cgroup_attach_task`, and entry to and exit from `kernel_clone`.
 //!
 //! A kernel that preempts programs skips some of their calls. A skipped exec or exit would make honest work look like
 //! a bomb, so the first is made up for at the process's next fork, and the second when the kernel frees it.
@@ -23,9 +23,6 @@ use crate::{
     kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
 };
 
-const CLONE_VM: u64 = 0x100;
-const CLONE_THREAD: u64 = 0x1_0000;
-const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 const EAGAIN: i32 = 11;
 const SIGSTOP: u32 = 19;
 
@@ -147,11 +144,13 @@ fn stop_current_process() {
     unsafe { bpf_send_signal(SIGSTOP) };
 }
 
+/// Reads no clone flags, which `sched_wakeup_new` does not give.
 #[btf_tracepoint]
 fn task_created(ctx: BtfTracePointContext) -> i32 {
-    let (child, flags) = (Address(ctx.arg(0)), ctx.arg::<u64>(1));
+    let (child, task) = (Address(ctx.arg(0)), current_task());
+    let shares = |field: u32| child.follow(field) == task.follow(field);
     let creator = current_job();
-    if flags & CLONE_INTO_CGROUP != 0 {
+    if !shares(offset!(cgroup.task_css_set)) {
         let home = job_of_task(child);
         if home.as_ref().map(|job| job.id) != creator.as_ref().map(|job| job.id) {
             if let Some(mut home) = home {
@@ -162,13 +161,12 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
     }
     let Some(mut job) = creator else { return 0 };
     add_tasks(&mut job, 1);
-    if flags & CLONE_THREAD != 0 {
+    if shares(offset!(task.signal)) {
         atomic_add(&mut job.counters.threads, 1);
         return 0;
     }
     atomic_add(&mut job.counters.processes, 1);
 
-    let task = current_task();
     let parent = process_key(task, job.id);
     if PROCESSES.get_ptr(parent).is_none() {
         lineage::found(&Processes, &mut job.counters.family, job.id, parent);
@@ -178,7 +176,7 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
         note_image(&mut job, task, parent);
     }
     let site = ForkSite {
-        stack: if flags & CLONE_VM == 0 { stack_hash() } else { 0 },
+        stack: if shares(offset!(task.mm)) { 0 } else { stack_hash() },
         faults: task.get(offset!(task.minor_faults)),
     };
     lineage::fork(&Processes, &mut job.counters.family, parent, process_key(child, job.id), site);

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::btf::Btf;
 use crate::model::Probe;
 
 /// Prime, so that sampling does not fall in step with periodic work.
@@ -16,6 +17,19 @@ pub enum Hook {
     CpuClock,
 }
 use Hook::{CpuClock, Entry, Exit, Tracepoint};
+
+impl Hook {
+    /// Kernels with fast SRCU may preempt a tracepoint's program and skip it meanwhile, which would hide a bomb's forks.
+    /// `sched_wakeup_new` runs with interrupts off. Old kernels cannot safely allocate a map entry there.
+    pub fn suited_to(self, btf: &Btf) -> Self {
+        match self {
+            Tracepoint("task_newtask") if btf.offset("srcu_struct", "srcu_ctrp").is_ok() => {
+                Tracepoint("sched_wakeup_new")
+            }
+            other => other,
+        }
+    }
+}
 
 impl fmt::Display for Hook {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -98,6 +98,7 @@ fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf
     pins.inspect(|pins| pins.detach(probe));
     let (programs, mut links) = (hooks::programs(probe), pins.map(|_| Vec::new()));
     let outcome = programs.iter().try_for_each(|&(name, hook)| {
+        let hook = hook.suited_to(btf);
         check_signature(hook, btf)?;
         let program = ebpf.program_mut(name).with_context(|| format!("the program {name} was not built in"))?;
         attach(program, hook, attach_points, links.as_mut()).map_err(|error| refusal(hook, error))
