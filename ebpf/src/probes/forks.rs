@@ -149,17 +149,11 @@ fn stop_current_process() {
 fn task_created(ctx: BtfTracePointContext) -> i32 {
     let (child, task) = (Address(ctx.arg(0)), current_task());
     let shares = |field: u32| child.follow(field) == task.follow(field);
-    let creator = current_job();
-    if !shares(offset!(cgroup.task_css_set)) {
-        let home = job_of_task(child);
-        if home.as_ref().map(|job| job.id) != creator.as_ref().map(|job| job.id) {
-            if let Some(mut home) = home {
-                admit(&mut home, child, 1);
-            }
-            return 0;
-        }
+    let Some(mut job) = job_of_task(child) else { return 0 };
+    if !shares(offset!(cgroup.task_css_set)) && current_job().is_none_or(|creator| creator.id != job.id) {
+        admit(&mut job, child, 1);
+        return 0;
     }
-    let Some(mut job) = creator else { return 0 };
     add_tasks(&mut job, 1);
     if shares(offset!(task.signal)) {
         atomic_add(&mut job.counters.threads, 1);

@@ -35,6 +35,8 @@ static LAST_SEEN: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
 static NEWBORN: JobCounters = JobCounters { from_birth: 1, ..JobCounters::ZERO };
 
+/// Unwrap an `Option<Job>` at once. If it is kept, the compiler may load the undefined `id` of a `None`, which the
+/// verifier of Linux 5.10 refuses.
 pub struct Job {
     pub id: u64,
     pub counters: &'static mut JobCounters,
