@@ -3,6 +3,10 @@
 use std::{env, path::PathBuf, process::Command};
 
 fn main() {
+    // Clippy makes no binary to embed them in.
+    if cfg!(clippy) {
+        return println!("cargo::rustc-env=SLOTGUARD_PROBES=/dev/null");
+    }
     println!("cargo::rerun-if-changed=../ebpf");
     println!("cargo::rerun-if-changed=../common");
 
