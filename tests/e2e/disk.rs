@@ -34,10 +34,11 @@ fn agrees(agent: &Agent, id: &str, [nameless_bytes, nameless_files]: [u64; 2]) -
     job["disk"].clone()
 }
 
+/// Without reflinks, since `du` counts a shared block for each file.
 #[test]
 fn random_operations_agree_with_du_on_ext4_xfs_and_tmpfs() {
     sh("mkdir -p /mnt/{ext4,xfs,tmpfs}; mount -t tmpfs none /mnt/tmpfs; \
-        truncate -s 1G /var/xfs.img; mkfs.xfs -qf /var/xfs.img; mount /var/xfs.img /mnt/xfs; mkdir /mnt/{ext4,xfs,tmpfs}/{in,out}");
+        truncate -s 1G /var/xfs.img; mkfs.xfs -qf -m reflink=0 /var/xfs.img; mount /var/xfs.img /mnt/xfs; mkdir /mnt/{ext4,xfs,tmpfs}/{in,out}");
     let agent = start_agent("");
     let mut jobs = [("ext4", 1), ("xfs", 2), ("tmpfs", 3)]
         .map(|(id, seed)| Job::start(id, &format!("exec workload churn /mnt/{id}/in /mnt/{id}/out {seed}")));
@@ -51,6 +52,37 @@ fn random_operations_agree_with_du_on_ext4_xfs_and_tmpfs() {
     assert!(jobs.iter().all(|job| oracle(&job.id)[0] > 10 * MEBIBYTE));
     drop((jobs, agent));
     sh("umount /mnt/xfs /mnt/tmpfs; rm -r /var/xfs.img /mnt/ext4");
+}
+
+#[test]
+fn blocks_that_reflinks_share_count_once_until_they_are_overwritten() {
+    sh("mkdir -p /mnt/clones; truncate -s 1G /var/clones.img; mkfs.xfs -qf /var/clones.img; \
+        mount /var/clones.img /mnt/clones; mkdir /mnt/clones/in");
+    let limit = pattern("", "scratch = '/mnt/{id}/in'\ndisk = '25MiB'");
+    let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{limit}"));
+    let mut job = Job::shell("clones");
+    job.ask("cd /mnt/clones/in");
+    for (step, files, mebibytes) in [
+        ("head -c 10M /dev/zero > 0; sync 0", 1, 10),
+        ("cp --reflink 0 1", 2, 10),
+        ("for n in {2..9}; do cp --reflink 0 $n; done; exec 5< 9; rm 0 9", 9, 10),
+        ("dd if=/dev/zero of=1 bs=1M count=10 conv=notrunc,fsync status=none", 9, 20),
+    ] {
+        job.ask(step);
+        let view = agent.wait_for_job(&job.id, |view| {
+            view["disk"]["files"] == files
+                && view["disk"]["bytes"].as_u64().map(|bytes| bytes / MEBIBYTE) == Some(mebibytes)
+        });
+        assert_eq!((&view["verdict"], &view["disk"]["method"]), (&Value::Null, &"events".into()));
+    }
+    job.ask("dd if=/dev/zero of=2 bs=1M count=10 conv=notrunc,fsync status=none &");
+    assert_eq!(agent.wait_for_end(&job.id)["verdict"]["rule"], "disk_limit");
+    drop((job, agent));
+
+    let script = "cd /mnt/clones/run; head -c 20M /dev/zero > 0; for n in {1..9}; do cp --reflink 0 $n; done";
+    let run = run("--disk 100MiB --scratch /mnt/clones/run", script);
+    assert_eq!((run.code, run.job["disk"]["bytes"].as_u64().unwrap() / MEBIBYTE), (0, 20), "{}", run.job);
+    sh("umount /mnt/clones; rm /var/clones.img");
 }
 
 #[test]

@@ -81,11 +81,12 @@ impl Engine {
         let lost = self.probes.lost().get(Probe::Files.name()).copied().unwrap_or(0);
         let has_lost_more = std::mem::replace(&mut self.file_events_lost, lost) != lost;
         let mut devices = BTreeSet::new();
-        for meter in self.jobs.values_mut().filter_map(|job| job.disk.as_mut()) {
+        for job in self.jobs.values_mut() {
+            let Some(meter) = &mut job.disk else { continue };
             if has_lost_more {
                 meter.note_lost_events();
             }
-            meter.start_round(now, devices.insert(meter.device), is_last);
+            meter.start_round(now, job.meter.sample.disk.limit_bytes, devices.insert(meter.device), is_last);
         }
     }
 

@@ -1,9 +1,10 @@
-//! The only calls that touch a job's files. None follows a link, crosses a mount or opens anything but a directory.
+//! The only calls that touch a job's files. None follows a link, crosses a mount or opens a FIFO or a device.
 
 use std::{
     ffi::CStr,
+    fs::File,
     mem::MaybeUninit,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
 };
 
 use rustix::{
@@ -12,6 +13,8 @@ use rustix::{
 };
 
 pub const FOR_LISTING: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOATIME).union(OFlags::CLOEXEC);
+const CONFINED: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS).union(ResolveFlags::NO_XDEV);
+pub const WITHOUT_OPENING: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Node {
@@ -55,14 +58,25 @@ pub fn open(start: impl AsFd, names: &[&CStr], inode: u64) -> Option<OwnedFd> {
     // This many of the longest names fit in one path.
     const NAMES_IN_A_PATH: usize = 15;
 
-    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
     let mut reached: Option<OwnedFd> = None;
     for part in if names.is_empty() { &[c"."] } else { names }.chunks(NAMES_IN_A_PATH) {
         let path = part.iter().map(|name| name.to_bytes()).collect::<Vec<_>>().join(&b'/');
         let from = reached.as_ref().map_or(start.as_fd(), AsFd::as_fd);
-        reached = Some(fs::openat2(from, path, FOR_LISTING, Mode::empty(), confined).ok()?);
+        reached = Some(fs::openat2(from, path, FOR_LISTING, Mode::empty(), CONFINED).ok()?);
     }
     reached.filter(|directory| measure_self(directory).is_some_and(|node| node.inode == inode))
+}
+
+pub fn open_file(directory: impl AsFd, name: &CStr) -> Option<File> {
+    open_if_regular(fs::openat2(directory, name, WITHOUT_OPENING, Mode::empty(), CONFINED).ok()?)
+}
+
+/// `place` is from `O_PATH`, so the job cannot put something else there between the look and the opening.
+pub fn open_if_regular(place: OwnedFd) -> Option<File> {
+    let kind = FileType::from_raw_mode(status(&place, c"", AtFlags::EMPTY_PATH)?.stx_mode.into());
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOATIME | OFlags::CLOEXEC;
+    let open = || fs::open(format!("/proc/self/fd/{}", place.as_raw_fd()), flags, Mode::empty()).ok();
+    (kind == FileType::RegularFile).then(open)?.map(File::from)
 }
 
 /// Opens the parent, if it is still the one with that inode.

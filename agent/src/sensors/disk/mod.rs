@@ -5,9 +5,11 @@
 
 mod directory;
 mod drift;
+mod extents;
 mod follower;
 mod ledger;
 mod root;
+mod sharing;
 mod survey;
 mod tally;
 mod unlinked;
@@ -99,7 +101,7 @@ impl DiskMeter {
     }
 
     /// The probes' epoch must have moved on since the last change was noted, or a later write could go unreported.
-    pub fn start_round(&mut self, now: Instant, is_prompt: bool, is_last: bool) {
+    pub fn start_round(&mut self, now: Instant, limit_bytes: Option<u64>, is_prompt: bool, is_last: bool) {
         let State::Idle(survey) = &self.state else { return };
         let has_news = !self.pending.is_empty() || self.lost_events || is_last;
         let pause = if is_prompt { PROMPT_ROUND_EVERY } else { IDLE_ROUND_EVERY };
@@ -108,7 +110,7 @@ impl DiskMeter {
         }
         let State::Idle(mut survey) = std::mem::replace(&mut self.state, State::Failed) else { return };
         let changes = std::mem::take(&mut self.pending).into_iter().collect();
-        let news = News { changes, lost_events: std::mem::take(&mut self.lost_events), is_last };
+        let news = News { changes, lost_events: std::mem::take(&mut self.lost_events), is_last, limit_bytes };
         self.last_round = now;
         self.state = State::Busy(in_background(move || {
             survey.round(news);

@@ -21,6 +21,7 @@ use crate::{
 const EXT4: u32 = 0xef53;
 const XFS: u32 = 0x5846_5342;
 const TMPFS: u32 = 0x0102_1994;
+const BTRFS: u32 = 0x9123_683e;
 
 pub struct Root {
     pub handle: OwnedFd,
@@ -32,6 +33,7 @@ pub struct Root {
     /// Elsewhere, files change with no event on this machine, or inode numbers do not name them.
     pub suits_a_ledger: bool,
     pub preallocates: bool,
+    pub has_reflinks: bool,
 }
 
 impl Root {
@@ -54,6 +56,7 @@ impl Root {
             inner_path: mounts::inner_path(&mounts::of(namespace_of), status.stx_mnt_id, &seen_at),
             suits_a_ledger: [EXT4, XFS, TMPFS].contains(&kind),
             preallocates: kind == XFS,
+            has_reflinks: [XFS, BTRFS].contains(&kind),
         })
     }
 

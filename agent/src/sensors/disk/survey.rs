@@ -10,6 +10,7 @@ use slotguard_common::file_event::UNLINKED_IN_USE;
 use super::{
     follower::Follower,
     root::Root,
+    sharing::{Sharing, Usage},
     tally::{Tally, Total},
     unlinked::Unlinked,
 };
@@ -26,6 +27,7 @@ pub struct News {
     pub lost_events: bool,
     /// The job has ended, so this reading waits for no pause.
     pub is_last: bool,
+    pub limit_bytes: Option<u64>,
 }
 
 enum Means {
@@ -50,6 +52,7 @@ pub struct Survey {
     has_events: bool,
     means: Means,
     unlinked: Unlinked,
+    sharing: Sharing,
     next_check: Instant,
     /// The last two whole readings. After a blurred one, only what both saw is held against the job.
     wholes: [u64; 2],
@@ -71,6 +74,7 @@ impl Survey {
             check_interval: config.check_interval,
             has_events,
             unlinked: Unlinked::default(),
+            sharing: Sharing::default(),
             next_check: Instant::now() + config.check_interval,
             wholes: [0; 2],
             reading: Disk::default(),
@@ -82,18 +86,22 @@ impl Survey {
     }
 
     pub fn has_work(&self) -> bool {
-        self.unlinked.has_work() || !matches!(&self.means, Means::Events(follower) if !follower.has_work())
+        self.unlinked.has_work()
+            || self.sharing.has_work()
+            || !matches!(&self.means, Means::Events(follower) if !follower.has_work())
     }
 
     /// Whether another round now would add nothing to the reading.
     pub fn is_complete(&self) -> bool {
-        match &self.means {
+        let is_counted = match &self.means {
             Means::Events(follower) => follower.is_complete(),
             Means::Walks(tally) => tally.last.is_some() && !tally.is_walking(),
-        }
+        };
+        is_counted && !self.sharing.has_work()
     }
 
     pub fn round(&mut self, news: News) {
+        let has_changes = !news.changes.is_empty() || news.lost_events;
         let (now, root) = (Instant::now(), &self.root);
         self.unlinked.needs_search |=
             news.changes.iter().any(|change| change.is(UNLINKED_IN_USE) && !self.unlinked.has(change.event.inode));
@@ -142,18 +150,32 @@ impl Survey {
         *self.reading.walks.get_or_insert(0) += u64::from(walk_ended);
         self.reading.space = root.space();
         if let Some(total) = total {
+            let total = self.with_unlinked(total);
+            if self.root.has_reflinks {
+                let usage = Usage {
+                    bytes: total.bytes,
+                    is_over_the_limit: news.limit_bytes.is_some_and(|limit| total.bytes > limit),
+                    has_changed: has_changes || walk_ended,
+                    is_last: news.is_last,
+                };
+                self.sharing.round(&self.root, &self.unlinked, usage, now);
+            }
             self.take_reading(total, view);
         }
         self.choose_means();
     }
 
-    fn take_reading(&mut self, mut total: Total, view: View) {
+    fn with_unlinked(&self, mut total: Total) -> Total {
         let is_named = |inode| matches!(&self.means, Means::Events(follower) if follower.ledger.has_file(inode));
         for file in self.unlinked.files().filter(|file| !is_named(file.inode)) {
             total.bytes += file.bytes;
             total.speculative_bytes += self.root.speculative_bytes(file);
             total.files += 1;
         }
+        total
+    }
+
+    fn take_reading(&mut self, total: Total, view: View) {
         let asked_for = total.bytes.saturating_sub(total.speculative_bytes);
         match view {
             View::Sharp => self.wholes = [asked_for; 2],
@@ -161,9 +183,10 @@ impl Survey {
             View::Partial => {}
         }
         let reading = &mut self.reading;
-        (reading.bytes, reading.files) = (Some(total.bytes), Some(total.files));
+        (reading.bytes, reading.files) =
+            (Some(total.bytes.saturating_sub(self.sharing.repeated_bytes)), Some(total.files));
         reading.peak_bytes = reading.peak_bytes.max(reading.bytes);
-        reading.sure_bytes = Some(asked_for.min(self.wholes[0]).min(self.wholes[1]));
+        reading.sure_bytes = Some(self.sharing.confirm(asked_for.min(self.wholes[0]).min(self.wholes[1])));
     }
 
     fn choose_means(&mut self) {

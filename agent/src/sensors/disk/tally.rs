@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     directory,
+    extents::Extents,
     root::Root,
     walker::{Step, Walker},
 };
@@ -30,6 +31,7 @@ pub struct Tally {
     walker: Option<Walker>,
     so_far: Total,
     linked: HashSet<u64>,
+    extents: Option<Extents>,
     rests_until: Option<Instant>,
     pub last: Option<Total>,
 }
@@ -45,12 +47,24 @@ impl Tally {
 
     /// True if a walk ended in this round.
     pub fn round(&mut self, root: &Root, now: Instant) -> bool {
-        if self.walker.is_none() && self.rests_until.is_none_or(|until| now >= until) {
-            self.walker = root.walker();
+        self.start(root, now, None);
+        self.advance(root, now).is_some()
+    }
+
+    /// False while it walks or rests. The walk adds each file to `extents`.
+    pub fn start(&mut self, root: &Root, now: Instant, extents: Option<Extents>) -> bool {
+        let may_start = self.walker.is_none() && self.rests_until.is_none_or(|until| now >= until);
+        if may_start {
+            (self.walker, self.extents) = (root.walker(), extents);
             self.so_far =
                 Total { bytes: directory::measure_self(&root.handle).unwrap_or_default().bytes, ..Total::default() };
         }
-        let Some(walker) = &mut self.walker else { return false };
+        may_start
+    }
+
+    /// Gives what the walk has found, if it ends in this round.
+    pub fn advance(&mut self, root: &Root, now: Instant) -> Option<(Total, Option<Extents>)> {
+        let walker = self.walker.as_mut()?;
         for _ in 0..ENTRIES_PER_ROUND {
             match walker.step() {
                 Step::Entry { name, node, .. } => {
@@ -65,6 +79,11 @@ impl Tally {
                     } else {
                         share = node.links.max(1).into();
                     }
+                    if let Some(extents) = self.extents.as_mut().filter(|_| !node.is_directory && node.bytes > 0)
+                        && let Some(file) = walker.open_file(&name)
+                    {
+                        extents.add_file(file);
+                    }
                     self.so_far.files += u64::from(!node.is_directory);
                     self.so_far.bytes += node.bytes / share;
                     self.so_far.speculative_bytes += root.speculative_bytes(node) / share;
@@ -73,16 +92,17 @@ impl Tally {
                 // Part of a tree is still a lower bound.
                 Step::Done | Step::Lost => {
                     let rest = REST_PER_ENTRY.saturating_mul(self.so_far.entries.try_into().unwrap_or(u32::MAX));
+                    let found = (self.so_far, self.extents.take());
                     *self = Self {
                         last: Some(self.so_far),
                         rests_until: Some(now + rest.min(LONGEST_REST)),
                         ..Self::default()
                     };
-                    return true;
+                    return Some(found);
                 }
             }
         }
-        false
+        None
     }
 
     /// Whether the last walk saw the tree at one moment, near enough.

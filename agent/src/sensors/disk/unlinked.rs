@@ -3,13 +3,13 @@
 use std::{
     cell::LazyCell,
     collections::HashMap,
-    fs,
+    fs::{self, File},
     io::ErrorKind,
     path::{Path, PathBuf},
     time::Instant,
 };
 
-use rustix::fs::{AtFlags, CWD, Statx};
+use rustix::fs::{AtFlags, CWD, Mode, Statx};
 
 use super::{
     directory::{self, Node},
@@ -40,6 +40,14 @@ impl Unlinked {
 
     pub fn files(&self) -> impl Iterator<Item = Node> {
         self.files.values().map(|(_, node)| *node)
+    }
+
+    pub fn open_files(&self, root: &Root) -> impl Iterator<Item = File> {
+        self.files.values().filter_map(|(link, node)| {
+            let place = rustix::fs::open(link, directory::WITHOUT_OPENING, Mode::empty()).ok()?;
+            let status = directory::status(&place, c"", AtFlags::EMPTY_PATH)?;
+            (is_unlinked(root, &status) && status.stx_ino == node.inode).then(|| directory::open_if_regular(place))?
+        })
     }
 
     pub fn round(&mut self, root: &Root, job: &Cgroup) {
@@ -80,9 +88,11 @@ impl Unlinked {
 }
 
 fn unlinked_status(root: &Root, link: &Path) -> Option<Statx> {
-    directory::status(CWD, link, AtFlags::empty()).filter(|status| {
-        status.stx_nlink == 0
-            && mounts::device(status.stx_dev_major, status.stx_dev_minor) == root.device
-            && !Node::from(*status).is_directory
-    })
+    directory::status(CWD, link, AtFlags::empty()).filter(|status| is_unlinked(root, status))
+}
+
+fn is_unlinked(root: &Root, status: &Statx) -> bool {
+    status.stx_nlink == 0
+        && mounts::device(status.stx_dev_major, status.stx_dev_minor) == root.device
+        && !Node::from(*status).is_directory
 }

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, CString},
+    fs::File,
     os::fd::OwnedFd,
 };
 
@@ -67,6 +68,11 @@ impl Walker {
         }
         self.0.extend(Self::new(opened, inode).0);
         true
+    }
+
+    /// Opens the file that the last step gave.
+    pub fn open_file(&self, name: &CStr) -> Option<File> {
+        directory::open_file(self.0.last()?.listing.as_ref()?.fd().ok()?, name)
     }
 
     fn ascend(&mut self) -> Step {
