@@ -9,6 +9,7 @@ mod enforce;
 mod engine;
 mod export;
 mod model;
+mod paths;
 mod placement;
 mod policy;
 mod scheduler;

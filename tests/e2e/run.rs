@@ -45,6 +45,21 @@ fn a_running_agent_lists_runs_and_they_share_no_cpu() {
 }
 
 #[test]
+fn root_writes_through_nothing_that_a_job_has_planted() {
+    sh("echo kept > /etc/victim; rm -rf /tmp/planted; install -d -o ada /tmp/planted; cd /tmp/planted; \
+        setpriv --reuid ada sh -c 'ln -s /etc/victim r.json; ln -s /etc/victim t; ln -s /etc out; ln -s /etc/victim slotguard.1'");
+    let run =
+        |flags: &str, command| attempt(&format!("cd /tmp/planted; slotguard run --user ada {flags} -- {command}"));
+    let planting = run("--report r.json --trace t", "sh -c 'ln -sf /etc/victim r.json; ln -sf /etc/victim t'");
+    assert!(planting.status.success() && sh("cd /tmp/planted; cat r.json").contains("\"owner\": \"ada\""));
+    for flags in ["--report out/victim", "--trace out/victim", "--scratch out/adas"] {
+        let refusal = run(flags, "true");
+        assert!(String::from_utf8_lossy(&refusal.stderr).contains("a link that a job could have planted"), "{flags}");
+    }
+    assert_eq!(sh("slotguard generate /tmp/planted; cat /etc/victim; ls -d /etc/adas || true"), "kept");
+}
+
+#[test]
 fn without_privileges_one_line_says_what_is_needed() {
     for (command, code) in [("agent", 1), ("doctor", 1), ("run true", 125)] {
         let output = attempt(&format!("setpriv --reuid ada slotguard {command}"));

@@ -1,8 +1,10 @@
-use std::{fs, path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
-use clap_complete::Shell;
+use clap_complete::{Generator, Shell};
+
+use crate::paths::{self, Output};
 
 /// Write the man pages and shell completions
 #[derive(clap::Args)]
@@ -13,11 +15,24 @@ pub struct Arguments {
 }
 
 pub fn execute(Arguments { directory }: Arguments) -> Result<ExitCode> {
-    fs::create_dir_all(&directory).with_context(|| format!("cannot create {}", directory.display()))?;
-    let mut command = super::Command::command();
-    clap_mangen::generate_to(command.clone(), &directory)?;
+    let directory =
+        paths::make_directory(&directory, None).with_context(|| format!("cannot create {}", directory.display()))?;
+    let write = |name: String, text: Vec<u8>| Ok(Output::create(&directory.join(name))?.file.write_all(&text)?);
+    let mut command = super::Command::command().disable_help_subcommand(true);
+    command.build();
+    write_man_pages(&command, &write)?;
     for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
-        clap_complete::generate_to(shell, &mut command, "slotguard", &directory)?;
+        let mut text = Vec::new();
+        clap_complete::generate(shell, &mut super::Command::command(), "slotguard", &mut text);
+        write(shell.file_name("slotguard"), text)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn write_man_pages(command: &clap::Command, write: &dyn Fn(String, Vec<u8>) -> Result<()>) -> Result<()> {
+    let (page, mut text) = (clap_mangen::Man::new(command.clone()), Vec::new());
+    page.render(&mut text)?;
+    write(page.get_filename(), text)?;
+    let mut listed = command.get_subcommands().filter(|below| !below.is_hide_set());
+    listed.try_for_each(|below| write_man_pages(below, write))
 }

@@ -1,19 +1,13 @@
-use std::{
-    ffi::OsString,
-    fs::File,
-    io::Write,
-    num::NonZeroU32,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{ffi::OsString, io::Write, num::NonZeroU32, path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::unistd::User;
 
 use crate::{
     config::{Config, parse_size},
     engine::single::{self, Outcome},
     model::{JobSpec, Mode, Request, Scratch},
+    paths::{self, Output},
 };
 
 pub const FAILED: u8 = 125;
@@ -60,10 +54,9 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     super::require_root("run")?;
     let find_user = |name: &String| User::from_name(name)?.with_context(|| format!("there is no user {name:?}"));
     let user = arguments.user.as_ref().map(find_user).transpose()?;
-    // Opened first: a bad path should not cost a whole run, and the job could put a link there.
-    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
-    let report = arguments.report.as_ref().map(create).transpose()?;
-    let trace = arguments.trace.as_ref().map(create).transpose()?;
+    // Opened first: a bad path should not cost a whole run.
+    let mut report = arguments.report.as_deref().map(Output::create).transpose()?;
+    let trace = arguments.trace.as_deref().map(Output::create).transpose()?;
     let request = Request {
         cpus: Some(arguments.cpus.get()),
         memory_bytes: arguments.memory,
@@ -72,27 +65,23 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         disk_stated: arguments.disk.is_some(),
     };
     let scratch = arguments.scratch.or(arguments.disk.map(|_| ".".into()));
+    let owner = user.as_ref().map(|user| (user.uid.as_raw(), user.gid.as_raw()));
     let scratch = scratch.map(|path| {
-        prepare_scratch(&path, user.as_ref()).with_context(|| format!("cannot use {} as scratch", path.display()))
+        paths::make_directory(&path, owner).with_context(|| format!("cannot use {} as scratch", path.display()))
     });
-    let job = JobSpec { request, scratch: scratch.transpose()?, ..JobSpec::default() };
+    let job = JobSpec { request, scratch: scratch.transpose()?.map(Scratch::Path), ..JobSpec::default() };
 
-    let (outcome, job) = single::run(config, job, user, &arguments.command, trace).await?;
-    if let Some(mut report) = report {
-        writeln!(report, "{}", serde_json::to_string_pretty(&job)?).context("cannot write the report")?;
+    let trace_file = trace.as_ref().map(|trace| trace.file.try_clone()).transpose()?;
+    let (outcome, job) = single::run(config, job, user, &arguments.command, trace_file).await?;
+    if let Some(report) = &mut report {
+        writeln!(report.file, "{}", serde_json::to_string_pretty(&job)?).context("cannot write the report")?;
+    }
+    for error in report.into_iter().chain(trace).filter_map(|output| output.restore().err()) {
+        tracing::warn!("the job has removed the report or the trace, and it cannot be put back: {error:#}");
     }
     Ok(match outcome {
         _ if job.eviction.is_some() => STOPPED_BY_RULE.into(),
         Outcome::Exited(code) => code.into(),
         Outcome::NotStarted(error) => super::not_started(&arguments.command[0], &error),
     })
-}
-
-fn prepare_scratch(path: &Path, user: Option<&User>) -> Result<Scratch> {
-    if !path.try_exists()? {
-        std::fs::create_dir_all(path)?;
-        std::os::unix::fs::lchown(path, user.map(|user| user.uid.as_raw()), user.map(|user| user.gid.as_raw()))?;
-    }
-    ensure!(path.is_dir(), "it is not a directory");
-    Ok(Scratch::Path(path.canonicalize()?))
 }

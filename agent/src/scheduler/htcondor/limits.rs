@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Write,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::Duration,
@@ -15,6 +16,7 @@ use super::{ads, tools};
 use crate::{
     config::{CommandLine, Config, Licence, Volume},
     export::classad::GROWTH_PREFIX,
+    paths::Output,
     policy::pool_limits,
 };
 
@@ -101,8 +103,9 @@ impl Keeper {
         }
         // HTCondor skips names that start with a dot.
         let partial = self.file.with_file_name(".slotguard-limits.partial");
-        fs::write(&partial, text)?;
-        fs::set_permissions(&partial, fs::Permissions::from_mode(0o644))?;
+        let mut file = Output::create(&partial)?.file;
+        file.write_all(text.as_bytes())?;
+        file.set_permissions(fs::Permissions::from_mode(0o644))?;
         Ok(fs::rename(partial, &self.file)?)
     }
 }
