@@ -119,8 +119,8 @@ fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) ->
     lines.iter().map(|(name, literal)| format!("{name} = {literal}\n")).collect()
 }
 
-/// A record that changes no slot, and makes the startd update the collector.
-pub const PUSH: &str = "SlotMergeConstraint = false\n- push update:true\n";
+/// A record that makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
+pub const PUSH: &str = "SlotMergeConstraint = true\n- push update:true\n";
 
 const SLOT_ATTRIBUTES: [&str; 12] = [
     "SlotguardJob",
