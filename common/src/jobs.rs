@@ -7,8 +7,8 @@ pub const MAX_NUMA_NODES: usize = 64;
 /// File systems counted apart for one job. The rest add up under [`OTHER_DEVICES`].
 pub const MAX_VOLUMES_PER_JOB: i32 = 64;
 pub const OTHER_DEVICES: u32 = 0;
-/// The swarm at which a 1-CPU job's fork gate closes, unless the site sets another.
-pub const DEFAULT_SWARM_LIMIT: u32 = 132;
+/// Of [`JobCounters`], [`Gate`], [`Process`] and [`VolumeBytes`], which an upgrade carries over to its own maps.
+pub const MAPS_VERSION: u32 = 2;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -34,13 +34,42 @@ pub struct WatchKey {
     pub prefix: [u8; WATCH_PREFIX_LEN],
 }
 
-/// A job's fork gate is closed once its swarm has reached `swarm_limit`. 0 is no limit.
+/// When a job is a fork bomb, and what the kernel does then. The default never closes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Gate {
+    /// A lower `pids.max` counts in its place.
+    pub task_limit: i32,
+    /// 0 is no limit.
     pub swarm_limit: i32,
     /// 1: a closed gate stops whoever forks. 0: it only tells the agent.
     pub armed: u32,
+    /// Changes with the other fields, which opens the gate again.
+    pub serial: u32,
+}
+
+pub mod closure_cause {
+    pub const TASKS: u32 = 1;
+    pub const MEMORY: u32 = 2;
+    pub const SWARM: u32 = 3;
+}
+
+/// The job at the moment that its gate last closed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Closure {
+    /// One of [`closure_cause`], or 0 if it never has.
+    pub cause: u32,
+    pub serial: u32,
+    pub tasks: i32,
+    pub copies: i32,
+}
+
+impl Closure {
+    #[inline(always)]
+    pub fn closes(&self, gate: &Gate) -> bool {
+        self.cause != 0 && self.serial == gate.serial
+    }
 }
 
 /// Written by the probes alone.
@@ -55,6 +84,8 @@ pub struct JobCounters {
     pub turned_back: u64,
     /// Processes that ended by a signal or with a code other than 0.
     pub failed_exits: u64,
+    /// Those of them that a fault or an abort ended.
+    pub crashes: u64,
     /// A coarse time of the job's last call on a socket.
     pub socket_mark: u32,
     pub has_set_affinity: u32,
@@ -63,10 +94,10 @@ pub struct JobCounters {
     pub family: FamilyCounters,
     pub volumes: i32,
     pub first_pid: u32,
-    /// The highest swarm limit whose crossing the agent was told of.
-    pub reported_limit: i32,
+    pub closure: Closure,
     /// 1 if the probes saw the job's first process arrive, so that every counter is complete.
     pub from_birth: u32,
+    pub unused: u32,
     /// Wrapping counts of the times the job was found running on each node.
     pub node_samples: [u32; MAX_NUMA_NODES],
 }
@@ -78,15 +109,17 @@ impl JobCounters {
         refused: 0,
         turned_back: 0,
         failed_exits: 0,
+        crashes: 0,
         socket_mark: 0,
         has_set_affinity: 0,
         live: 0,
         peak: 0,
-        family: FamilyCounters { records: 0, brood: 0, brood_peak: 0, swarm: 0, swarm_peak: 0, generations: 0 },
+        family: FamilyCounters { records: 0, brood: 0, swarm: 0, generations: 0 },
         volumes: 0,
         first_pid: 0,
-        reported_limit: 0,
+        closure: Closure { cause: 0, serial: 0, tasks: 0, copies: 0 },
         from_birth: 0,
+        unused: 0,
         node_samples: [0; MAX_NUMA_NODES],
     };
 }
@@ -98,9 +131,7 @@ pub struct FamilyCounters {
     /// [`Process`] entries that the job holds.
     pub records: i32,
     pub brood: i32,
-    pub brood_peak: i32,
     pub swarm: i32,
-    pub swarm_peak: i32,
     /// The longest line of copies of copies.
     pub generations: i32,
 }

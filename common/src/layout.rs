@@ -8,6 +8,8 @@ pub const ABSENT: u32 = u32::MAX;
 pub struct Layout {
     pub cgroup: CgroupLayout,
     pub task: TaskLayout,
+    pub pids: PidsLayout,
+    pub alarm: AlarmLayout,
     pub file: FileLayout,
     pub names: NameLayout,
     pub fault: FaultLayout,
@@ -28,6 +30,9 @@ pub struct CgroupLayout {
     pub ancestor_ids: u32,
     pub task_css_set: u32,
     pub css_set_cgroup: u32,
+    /// In a controller's state, such as a `mem_cgroup`.
+    pub state_cgroup: u32,
+    pub state_parent: u32,
     /// No offset: 1 if probes may call `bpf_get_current_ancestor_cgroup_id`.
     pub has_ancestor_helper: u32,
 }
@@ -51,6 +56,23 @@ pub struct TaskLayout {
     pub fs_cwd: u32,
     /// [`ABSENT`] where probes cannot read a task's registers.
     pub regs_stack_pointer: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PidsLayout {
+    /// [`ABSENT`] in a kernel without the controller.
+    pub css_set_state: u32,
+    pub current: u32,
+    pub max: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AlarmLayout {
+    pub task_tgid: u32,
+    pub task_signal: u32,
+    pub signal_is_set: u32,
 }
 
 #[repr(C)]

@@ -1,4 +1,4 @@
-//! Tells a fork bomb from honest work by the shape of the process tree, in constant work for each event.
+//! Tells how much of a process tree is multiplying, in constant work for each event.
 //!
 //! A *breeder* is a process that has forked. A breeder gains *rank* over its parent when a sibling breeds at the same
 //! time, and only if it is a copy of its ancestors; a different command starts again from rank 0. So a chain has rank
@@ -158,6 +158,12 @@ pub fn exit<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64) -> b
     is_news.unwrap_or(false)
 }
 
+/// Whether the process lies below a branching, so that the job does not end with it.
+#[inline(always)]
+pub fn is_one_of_many<F: Family>(family: &F, key: u64) -> bool {
+    family.with(key, |process| process.in_brood != 0 || process.rank != 0).unwrap_or(false)
+}
+
 #[inline(always)]
 fn become_breeder<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64, process: &mut Process) {
     process.has_forked = 1;
@@ -201,12 +207,6 @@ fn enrol<F: Family>(counters: &mut FamilyCounters, process: &mut Process, in_bro
 fn count<F: Family>(counters: &mut FamilyCounters, brood: i32, swarm: i32) {
     F::add(&mut counters.brood, brood);
     F::add(&mut counters.swarm, swarm);
-    if counters.brood > counters.brood_peak {
-        counters.brood_peak = counters.brood;
-    }
-    if counters.swarm > counters.swarm_peak {
-        counters.swarm_peak = counters.swarm;
-    }
 }
 
 #[inline(always)]

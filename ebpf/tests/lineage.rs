@@ -1,12 +1,16 @@
-//! Plays process trees through the kernel's lineage logic, under seeded random schedules.
+//! Plays process trees through the kernel's lineage logic and fork gate, under seeded random schedules.
 
 use std::{cell::RefCell, collections::HashMap};
 
-use slotguard_common::{FamilyCounters, Process};
-use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
+use slotguard_common::{Closure, FamilyCounters, Gate, Process, closure_cause};
+use slotguard_ebpf::{
+    bomb::{self, Tasks},
+    lineage::{self, Family, ForkSite, Image},
+};
 
-const DEFAULT_SWARM_LIMIT: i32 = slotguard_common::DEFAULT_SWARM_LIMIT as i32;
-const SEEDS: std::ops::Range<u64> = 0..40;
+const CAP: i32 = 4096;
+const GATE: Gate = Gate { task_limit: CAP, swarm_limit: 0, armed: 1, serial: 0 };
+const SEEDS: std::ops::Range<u64> = 0..10;
 
 #[derive(Default)]
 struct Table(RefCell<HashMap<u64, Process>>);
@@ -38,6 +42,8 @@ struct Step {
     children: u32,
     exec: Exec,
     then_exits: bool,
+    /// Where in its code it forks, or 0 if unknown.
+    stack: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -49,30 +55,40 @@ enum Exec {
 }
 
 fn forks(children: u32, exec: Exec) -> Step {
-    Step { children, exec, then_exits: false }
+    Step { children, exec, then_exits: false, stack: 0 }
 }
 
-/// Runs until the tree is complete or the gate would close, and gives the peak population if it closed.
-fn play(seed: u64, step_at: impl Fn(usize) -> Step) -> Option<usize> {
+/// The tree when it was complete, or when the gate closed.
+struct Outcome {
+    closure: Closure,
+    family: FamilyCounters,
+    tasks: i32,
+    peak: i32,
+}
+
+/// Each new process does what `step_at` says for its depth. With `most` processes alive, the tree stops growing.
+fn play(seed: u64, gate: Gate, most: i32, mut step_at: impl FnMut(usize) -> Step) -> Outcome {
     let (table, mut counters, mut random) =
         (Table::default(), FamilyCounters::default(), fastrand::Rng::with_seed(seed));
     lineage::found(&table, &mut counters, 1, 1);
     lineage::exec(&table, &mut counters, 1, Image { program: 1, command: 1 });
-    let (mut alive, mut runnable, mut next, mut peak) = (vec![1], vec![(1, 0, 0)], 2, 1);
-    while !runnable.is_empty() && counters.swarm_peak < DEFAULT_SWARM_LIMIT {
+    let (mut alive, mut runnable, mut next, mut peak) = (vec![1], vec![(1, 0, step_at(0))], 2, 1);
+    let mut closure = Closure::default();
+    while !runnable.is_empty() && closure.cause == 0 && next < 20 * CAP as u64 {
         let index = random.usize(..runnable.len());
-        let (key, depth, made) = runnable[index];
-        let step = step_at(depth);
-        if made == step.children {
+        let (key, depth, step) = runnable[index];
+        let tasks = Tasks { current: alive.len() as i32, max: i32::MAX };
+        closure = bomb::at_a_fork(&gate, &counters, || tasks);
+        if step.children == 0 || tasks.current == most {
             runnable.swap_remove(index);
-            if step.then_exits {
+            if step.then_exits && closure.cause == 0 {
                 lineage::exit(&table, &mut counters, key);
                 alive.retain(|&other| other != key);
             }
             continue;
         }
-        runnable[index].2 += 1;
-        lineage::fork(&table, &mut counters, key, next, ForkSite::default());
+        runnable[index].2.children -= 1;
+        lineage::fork(&table, &mut counters, key, next, ForkSite { stack: step.stack, faults: 0 });
         let program = table.with(key, |parent| parent.program).unwrap();
         let image = match step.exec {
             Exec::Never => None,
@@ -82,11 +98,10 @@ fn play(seed: u64, step_at: impl Fn(usize) -> Step) -> Option<usize> {
         };
         image.into_iter().for_each(|image| lineage::exec(&table, &mut counters, next, image));
         alive.push(next);
-        runnable.push((next, depth + 1, 0));
-        (next, peak) = (next + 1, peak.max(alive.len()));
-        assert!(peak < 5000, "seed {seed}: it grows unnoticed");
+        runnable.push((next, depth + 1, step_at(depth + 1)));
+        (next, peak) = (next + 1, peak.max(alive.len() as i32));
     }
-    let closed = counters.swarm_peak >= DEFAULT_SWARM_LIMIT;
+    let outcome = Outcome { closure, family: counters, tasks: alive.len() as i32, peak };
 
     random.shuffle(&mut alive);
     for key in alive {
@@ -94,27 +109,82 @@ fn play(seed: u64, step_at: impl Fn(usize) -> Step) -> Option<usize> {
         assert_eq!(is_news, [true, false], "seed {seed}");
     }
     assert_eq!((table.0.borrow().len(), counters.records, counters.brood, counters.swarm), (0, 0, 0, 0), "seed {seed}");
-    closed.then_some(peak)
+    outcome
 }
 
-#[test]
-fn bombs_close_the_gate_early() {
-    // With no echo, many children each look like pools of pools for three levels, so those bombs can get further.
-    for (children, most) in [(2, 512), (3, 512), (u32::MAX, 768), (10, 768)] {
-        for exec in [Exec::Never, Exec::Itself] {
-            for (seed, then_exits) in SEEDS.zip([false, true].into_iter().cycle()) {
-                let peak = play(seed, |_| Step { children, exec, then_exits });
-                assert!(peak.is_some_and(|peak| peak <= most), "{children} children, seed {seed}: {peak:?}");
-            }
-        }
+fn levels(steps: &[Step]) -> impl Fn(usize) -> Step {
+    |depth| steps.get(depth).copied().unwrap_or(forks(0, Exec::Never))
+}
+
+fn each_bomb(mut check: impl FnMut(u64, Step)) {
+    for (children, exec) in [2, 3, 10, u32::MAX].into_iter().flat_map(|n| [(n, Exec::Never), (n, Exec::Itself)]) {
+        SEEDS.for_each(|seed| check(seed, Step { then_exits: seed % 2 == 1, ..forks(children, exec) }));
     }
 }
 
 #[test]
-fn honest_trees_leave_it_open() {
-    let pool = |width| forks(width, Exec::Never);
-    let [make, tool] = [Exec::OtherArguments, Exec::OtherProgram].map(|exec| move |width| forks(width, exec));
-    for (name, levels) in [
+fn no_tree_under_its_cap_closes_the_gate() {
+    let mut largest_swarm = 0;
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let most = if seed % 3 == 0 { CAP * 9 / 10 } else { random.i32(2..=CAP * 9 / 10) };
+        let (deepest, widest, variety) = (random.usize(1..16), 2 << random.u32(..6), random.usize(1..=4));
+        let outcome = play(seed, GATE, most, |depth| Step {
+            children: if depth < deepest { random.u32(1..=widest) } else { 0 },
+            exec: [Exec::Never, Exec::Itself, Exec::OtherArguments, Exec::OtherProgram][random.usize(..variety)],
+            then_exits: random.u64(..4) < seed % 4,
+            stack: random.u32(..2),
+        });
+        assert_eq!(outcome.closure, Closure::default(), "seed {seed}, {} tasks", outcome.peak);
+        largest_swarm = largest_swarm.max(outcome.family.swarm);
+    }
+    assert!(largest_swarm > CAP / 2, "no tree had a bomb's shape: {largest_swarm}");
+}
+
+#[test]
+fn a_bomb_closes_the_gate_at_its_cap() {
+    each_bomb(|seed, step| {
+        let closure = play(seed, GATE, CAP, |_| step).closure;
+        assert_eq!(
+            (closure.cause, closure.tasks),
+            (closure_cause::TASKS, CAP),
+            "{} children, seed {seed}",
+            step.children
+        );
+    });
+}
+
+#[test]
+fn a_job_that_meets_its_cap_without_multiplying_is_no_bomb() {
+    let [pool, tool] = [Exec::Never, Exec::OtherProgram].map(|exec| move |width| forks(width, exec));
+    for steps in [vec![pool(5000)], vec![pool(80); 2], vec![pool(1); 5000], vec![tool(2000), pool(3), tool(1)]] {
+        let outcome = play(1, GATE, CAP, levels(&steps));
+        let out_of_memory = bomb::out_of_memory(&GATE, &outcome.family, Tasks { current: CAP, max: CAP });
+        assert_eq!((outcome.peak, outcome.closure.cause, out_of_memory.cause), (CAP, 0, 0));
+    }
+}
+
+#[test]
+fn running_out_of_memory_convicts_a_swarm_and_not_a_few_workers() {
+    let cause = |gate, tasks| {
+        let outcome = play(1, gate, tasks, |_| forks(2, Exec::Never));
+        bomb::out_of_memory(&gate, &outcome.family, Tasks { current: outcome.tasks, max: CAP }).cause
+    };
+    assert_eq!([cause(GATE, 31), cause(GATE, 100), cause(Gate::default(), 100)], [0, closure_cause::MEMORY, 0]);
+}
+
+#[test]
+fn a_swarm_limit_stops_bombs_early_and_spares_pools_and_builds() {
+    let gate = Gate { swarm_limit: 132, ..GATE };
+    each_bomb(|seed, step| {
+        let closure = play(seed, gate, CAP, |_| step).closure;
+        // With no echo, many children each look like pools of pools for three levels, so those bombs can get further.
+        let most = if step.children <= 3 { 512 } else { 768 };
+        assert!(closure.cause == closure_cause::SWARM && closure.tasks <= most, "seed {seed}: {closure:?}");
+    });
+    let [pool, make, tool] =
+        [Exec::Never, Exec::OtherArguments, Exec::OtherProgram].map(|exec| move |width| forks(width, exec));
+    for (name, steps) in [
         ("a pool", vec![pool(1000)]),
         ("a pool of pools", vec![pool(30), pool(30)]),
         ("three levels of pools", vec![pool(10), pool(10), pool(10)]),
@@ -123,9 +193,8 @@ fn honest_trees_leave_it_open() {
         ("recursive make", vec![make(4), make(4), make(4), make(4), tool(2), tool(2)]),
         ("a pilot's payloads", vec![tool(2), tool(8), tool(1), pool(8), pool(8)]),
     ] {
-        for seed in SEEDS.take(8) {
-            assert_eq!(play(seed, |depth| levels.get(depth).copied().unwrap_or(pool(0))), None, "{name}, seed {seed}");
-        }
+        SEEDS
+            .for_each(|seed| assert_eq!(play(seed, gate, CAP, levels(&steps)).closure.cause, 0, "{name}, seed {seed}"));
     }
 }
 

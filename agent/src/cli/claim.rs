@@ -44,5 +44,5 @@ pub async fn execute(Arguments { name, timeout: patience, command }: Arguments) 
         eprintln!("slotguard: no {name:?} came free in time");
         return Ok(TIMED_OUT.into());
     };
-    outcome.map(|()| super::replace_with(&command))
+    outcome.map(|()| super::replace_with(&command, |_| {}))
 }

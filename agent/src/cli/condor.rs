@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::{
     config::{Config, DEFAULT_ADS_PER_MINUTE},
+    enforce::environment,
     export::classad::Audience,
     model::Mode,
     scheduler::htcondor::{drop_in, limits::Keeper, relay, wrapper},
@@ -71,7 +72,11 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
         Command::Config { config, access_point: true, .. } => {
             super::print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
         }
-        Command::Wrap { command } => Ok(super::replace_with(&wrapper::prepare(command).await?)),
+        Command::Wrap { command } => {
+            let words = wrapper::prepare(command).await?;
+            let cpus = rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |mask| mask.count() as usize);
+            Ok(super::replace_with(&words, |command| environment::prepare(command, cpus)))
+        }
         Command::Config { config, mode, .. } => {
             let mut config = Config::load(config.as_deref())?;
             config.mode = mode.unwrap_or(config.mode);

@@ -22,7 +22,7 @@ use std::{
     ffi::OsString,
     io::{ErrorKind, Write},
     os::unix::process::CommandExt,
-    process::ExitCode,
+    process::{self, ExitCode},
 };
 
 use anyhow::{Result, ensure};
@@ -127,8 +127,10 @@ fn print_json(value: &impl serde::Serialize) -> Result<ExitCode> {
 }
 
 /// Returns only if the command cannot be run.
-fn replace_with(command: &[OsString]) -> ExitCode {
-    not_started(&command[0], &std::process::Command::new(&command[0]).args(&command[1..]).exec())
+fn replace_with(words: &[OsString], prepare: impl FnOnce(&mut process::Command)) -> ExitCode {
+    let mut command = process::Command::new(&words[0]);
+    prepare(command.args(&words[1..]));
+    not_started(&words[0], &command.exec())
 }
 
 fn not_started(program: &OsString, error: &std::io::Error) -> ExitCode {

@@ -3,7 +3,6 @@
 use std::{num::NonZeroU32, time::Duration};
 
 use serde::Deserialize;
-use slotguard_common::DEFAULT_SWARM_LIMIT;
 
 use super::units;
 use crate::model::{Action, Kind};
@@ -24,17 +23,14 @@ pub struct Rules {
 #[serde(default, deny_unknown_fields)]
 pub struct ForkBomb {
     pub action: Action,
-    pub swarm: NonZeroU32,
+    /// Convicts by shape alone, and so convicts large recursive scripts too.
+    pub swarm: Option<NonZeroU32>,
     pub swarm_per_extra_cpu: u32,
 }
 
 impl Default for ForkBomb {
     fn default() -> Self {
-        Self {
-            action: Action::Hold,
-            swarm: const { NonZeroU32::new(DEFAULT_SWARM_LIMIT).unwrap() },
-            swarm_per_extra_cpu: 32,
-        }
+        Self { action: Action::Hold, swarm: None, swarm_per_extra_cpu: 32 }
     }
 }
 

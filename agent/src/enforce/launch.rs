@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use nix::unistd::{self, User};
 use rustix::process::Pid;
 
-use super::cgroup;
+use super::{cgroup, environment};
 use crate::sensors::{Cgroup, CgroupTree};
 
 /// Removed when dropped.
@@ -45,6 +45,7 @@ impl OwnCgroup {
         let mut members = File::options().write(true).open(self.directory.join("cgroup.procs"))?;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
+        environment::prepare(&mut command, self.cgroup.effective("cpus").map_or(usize::MAX, |cpus| cpus.len()));
         let mut credentials = None;
         if let Some(user) = user {
             command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);

@@ -1,6 +1,7 @@
 //! The only code that changes a job. In watch mode it changes nothing, unless an admin says so.
 
 pub mod cgroup;
+pub mod environment;
 pub mod journal;
 pub mod launch;
 mod migration;

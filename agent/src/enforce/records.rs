@@ -34,10 +34,13 @@ pub struct Record {
     pub at_once: bool,
     pub evicting_since: Option<u64>,
     pub pardoned: bool,
+    /// The breaker has kept it from an eviction.
+    pub spared: bool,
     /// Its own CPUs, without those that it borrows.
     pub cpuset: Option<Cpuset>,
     /// It has set its affinity or pinned memory, so it stays where it is.
     pub anchored: bool,
+    pub ran_unplaced: bool,
     pub moved_at: Option<u64>,
     /// The task limit that a throttle set.
     pub throttled_tasks: Option<u64>,

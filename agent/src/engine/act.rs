@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use slotguard_common::Gate;
 use tracing::warn;
 
 use super::{Engine, decide::OURSELVES, job::Job};
 use crate::{
     enforce::{Ending, Walls},
-    model::{Action, Event, Limits, Mode, Rule},
+    model::{Event, Limits, Mode, Rule},
     policy,
     scheduler::{Eviction, Standing},
     sensors::clock,
@@ -25,25 +24,15 @@ impl Engine {
         if self.config.mode == Mode::Enforce && job.is_being_set_up() {
             job.look_again = Some(Instant::now() + SET_UP_POLL);
         }
-        let gate = self.gate(&limits, job.known_since.is_some() || job.meter.from_birth);
-        let swarm = job.meter.sample.shape.map_or(0, |shape| shape.swarm);
+        let is_stopped = job.gate.is_some_and(|gate| gate.armed == 1)
+            && job.meter.sample.shape.is_some_and(|shape| shape.bomb.is_some());
         let wanted = Walls {
-            frozen: job.is_evicted_at_once() || (gate.armed == 1 && swarm >= limits.swarm),
+            frozen: job.is_evicted_at_once() || is_stopped,
             ending: self.follow_eviction(job),
             ..if self.config.mode == Mode::Enforce { self.standing_walls(job, &limits) } else { Walls::default() }
         };
 
         // Thawed before the record says so, and frozen after, so that an agent that dies in between leaves no job frozen.
-        let was_armed = job.gate.map_or(self.config.mode == Mode::Enforce, |gate| gate.armed == 1);
-        if job.gate.replace(gate) != Some(gate) {
-            // A job that the probes have no room for has no gate, and is counted as unprobed.
-            let _ = self.probes.set_gate(job.id, gate);
-            // The earlier gate may have stopped a job that turns out to be larger, or a pilot.
-            let was_stopped = was_armed && swarm >= self.config.rules.fork_bomb.swarm.get().min(limits.swarm);
-            if was_stopped && !wanted.frozen && job.standing != Standing::Suspended {
-                self.enforcer.release(&cgroup);
-            }
-        }
         if !wanted.frozen && job.record.frozen_at.is_some() {
             self.enforcer.release(&cgroup);
         }
@@ -59,15 +48,6 @@ impl Engine {
         if job.record != job.saved {
             self.records.save(job.id, &job.record);
             job.saved = job.record.clone();
-        }
-    }
-
-    /// A job that ran before the agent may be a pilot with payloads under way, so its gate may not stop it yet.
-    pub(super) fn gate(&self, limits: &Limits, may_stop: bool) -> Gate {
-        let armed = may_stop && limits.on_fork_bomb.evicts() && self.config.mode == Mode::Enforce;
-        match limits.on_fork_bomb {
-            Action::Off => Gate::default(),
-            _ => Gate { swarm_limit: limits.swarm as i32, armed: armed.into() },
         }
     }
 

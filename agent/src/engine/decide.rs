@@ -24,13 +24,15 @@ impl Engine {
         census.latest = census.call.collect().or(census.latest).filter(|_| interval.is_some());
         if interval.is_some_and(|interval| census.taken_at.is_none_or(|then| now - then >= interval)) {
             let cgroup = cgroup.clone();
-            census.call.start(move || census::take(&cgroup));
+            let alarms = self.probes.list_alarms();
+            census.call.start(move || census::take(&cgroup, alarms));
             census.taken_at = Some(now);
         }
         let waits_for_claim = job.record.claims.iter().any(|claim| claim.state != ClaimState::Held);
         let is_paused = job.standing == Standing::Suspended || waits_for_claim;
         let memory_high = job.walls.as_ref().and_then(|walls| walls.memory_high);
-        let pulse = Pulse::of(sample, clock::uptime().as_secs_f64(), is_paused, memory_high, census.latest);
+        let is_placed = job.record.cpuset.is_some();
+        let pulse = Pulse::of(sample, clock::uptime().as_secs_f64(), is_paused, is_placed, memory_high, census.latest);
         job.history.observe(&pulse, rules, limits);
         if let Some(trace) = &mut self.trace
             && let Err(error) = writeln!(trace, "{}", serde_json::to_string(&pulse).expect("a pulse is plain data"))
@@ -42,7 +44,9 @@ impl Engine {
 
     pub(super) fn decide(&mut self, job: &mut Job) {
         let usable = job.meter.sample.numa.cpus.as_ref().map_or(self.floor.cpus.len(), |cpus| cpus.len());
-        let limits = job.limits.insert(policy::limits(&job.config, &job.spec, usable as u32, job.record.pardoned));
+        let limits = policy::limits(&job.config, &job.spec, usable as u32, job.record.pardoned);
+        self.set_gate(job, &limits);
+        let limits = job.limits.insert(limits);
         // No verdict rests on a guess about who the job is.
         if job.known_since.is_none() {
             return;
@@ -55,8 +59,9 @@ impl Engine {
             job.announced.retain(|(rule, _)| *rule == Rule::Admin && by_admin);
         }
         let mut current = job.case(self.crowded_out.contains(&job.id)).as_ref().map(policy::judge).unwrap_or_default();
-        for verdict in current.iter_mut().filter(|verdict| verdict.rule.is_about_progress() && !job.is_condemned()) {
-            self.pass_the_breaker(verdict);
+        let is_condemned = job.is_condemned();
+        for verdict in current.iter_mut().filter(|verdict| verdict.rule.is_about_progress() && !is_condemned) {
+            self.pass_the_breaker(job, verdict);
         }
         let verdicts = policy::carry_over(&job.record.verdicts, current);
         if verdicts != job.record.verdicts {
@@ -64,15 +69,18 @@ impl Engine {
             self.outbox.note_change();
             self.announce(job, OURSELVES);
         }
+        let bomb = job.meter.sample.shape.and_then(|shape| shape.bomb);
+        let throttled_tasks = job.record.throttled_tasks.or(bomb.map(|bomb| bomb.tasks.into()));
+        job.record.throttled_tasks = throttled_tasks.filter(|_| job.is_throttled_for(Rule::ForkBomb));
     }
 
-    pub(super) fn pass_the_breaker(&mut self, verdict: &mut Verdict) {
+    pub(super) fn pass_the_breaker(&mut self, job: &mut Job, verdict: &mut Verdict) {
         let now = clock::uptime().as_secs();
         let was_open = self.node.breaker.is_open(now);
-        if !verdict.action.evicts() || self.node.breaker.admits(&self.config.breaker, now) {
+        if !verdict.action.evicts() || self.node.breaker.admits(&self.config.breaker, job.record.spared, now) {
             return;
         }
-        if !was_open {
+        if !std::mem::replace(&mut job.record.spared, true) && !was_open {
             warn!("the breaker is open: too many jobs made no progress within an hour, so such jobs are only reported");
         }
         verdict.action = Action::Report;
@@ -115,9 +123,6 @@ impl Engine {
                 "{}",
                 verdict.reason
             );
-            if (verdict.rule, verdict.action) == (Rule::ForkBomb, Action::Throttle) {
-                job.record.throttled_tasks = job.meter.sample.forks.live;
-            }
             if verdict.rule == Rule::Hung && is_first_of_its_rule && job.history.is_stuck(&job.config.rules) {
                 self.node.hangs.note_hang(clock::uptime().as_secs());
             }

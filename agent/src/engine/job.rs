@@ -137,6 +137,10 @@ impl Job {
         self.evictions().any(|verdict| verdict.rule.is_urgent() || self.record.at_once)
     }
 
+    pub fn has_verdict(&self, rule: Rule) -> bool {
+        self.record.verdicts.iter().any(|verdict| verdict.rule == rule)
+    }
+
     pub fn is_throttled_for(&self, rule: Rule) -> bool {
         self.record.verdicts.iter().any(|verdict| (verdict.rule, verdict.action) == (rule, Action::Throttle))
     }
@@ -167,6 +171,7 @@ impl Job {
             own_cpus: record.cpuset.as_ref().map(|cpuset| cpuset.cpus.clone()),
             borrowed_cpus: self.seating.borrowed.clone(),
             gang: self.seating.gang.clone(),
+            swarming: self.ended.is_none() && self.history.is_swarming(),
             request: self.known_since.map(|_| self.spec.request.clone()).unwrap_or_default(),
             sample: self.meter.sample.clone(),
             verdict: self.verdict().cloned(),

@@ -54,7 +54,8 @@ impl Engine {
                 job.turns_out_anchored(&self.probes);
             }
             let is_capped = job.walls.as_ref().is_some_and(|walls| walls.cpu.cap.is_some());
-            let demand = demand.filter(|_| !job.is_anchored() && !is_capped).unwrap_or(own.len());
+            let keeps_to_its_own = job.is_anchored() || is_capped || job.history.is_swarming();
+            let demand = demand.filter(|_| !keeps_to_its_own).unwrap_or(own.len());
             let barred = job.seating.barred.clone().unwrap_or_default();
             parties.push(Party { own, demand, barred, borrowed: job.seating.borrowed.clone() });
         }

@@ -5,6 +5,7 @@ mod bind;
 mod claims;
 mod decide;
 mod discover;
+mod fork_gate;
 mod job;
 mod lend;
 mod lifecycle;
@@ -156,6 +157,7 @@ impl Engine {
             trace: None,
         };
         engine.write_watches(now);
+        engine.probes.replace_other_builds();
         engine.resume();
         Ok(engine)
     }
@@ -191,7 +193,6 @@ impl Engine {
         (self.next_tick, self.next_scan) = (now, now);
         self.pass(now);
         self.enforcer.settled().await;
-        self.probes.detach_other_builds();
     }
 
     pub fn reconfigure(&mut self, config: Config) {

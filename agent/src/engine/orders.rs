@@ -101,7 +101,7 @@ impl Engine {
         let is_too_late = job.eviction().is_some() && job.standing == Standing::Retiring;
         let record = &mut job.record;
         record.verdicts.clear();
-        (record.pardoned, record.by_admin, record.at_once, record.throttled_tasks) = (true, false, false, None);
+        (record.pardoned, record.by_admin, record.at_once) = (true, false, false);
         job.announced.clear();
         self.review(job);
         self.outbox.note_change();
@@ -133,11 +133,13 @@ impl Engine {
         let action = if self.config.webhook.hold { Action::Hold } else { Action::Requeue };
         let (id, mut verdict) =
             (job.id, Verdict { rule: Rule::Admin, action, reason: format!("admin: the alert {} fired.", alert.name) });
-        self.pass_the_breaker(&mut verdict);
-        let outcome =
-            if self.config.mode == Mode::Watch { "recorded only, in watch mode" } else { verdict.action.name() };
-        self.with_job(id, |engine, job| engine.impose(job, verdict, "alertmanager"));
-        Ok(outcome.into())
+        let taken = self.with_job(id, |engine, job| {
+            engine.pass_the_breaker(job, &mut verdict);
+            engine.impose(job, verdict.clone(), "alertmanager");
+            verdict.action.name()
+        });
+        let outcome = if self.config.mode == Mode::Watch { Some("recorded only, in watch mode") } else { taken };
+        Ok(outcome.context("the job has ended")?.into())
     }
 
     fn wrap(&mut self, cgroup: &str, hints: Hints, reply: Reply) -> bool {

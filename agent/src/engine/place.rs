@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::{Engine, decide::OURSELVES, job::Job, lend::Usage};
 use crate::{
     enforce::Migration,
-    model::{Cpuset, Event, Hints, IdSet, Mode, Topology, Wish},
+    model::{Cpuset, Event, Hints, IdSet, Mode, Source, Topology, Wish},
     placement::{self, Seat},
     scheduler::RUN_PARENT,
     sensors::{self, Watch, census, clock},
@@ -64,6 +64,15 @@ impl Job {
 
     pub(super) fn is_anchored(&self) -> bool {
         self.record.anchored || self.meter.sample.signs.has_set_affinity || !self.spec.gpus.is_empty()
+    }
+
+    /// `run` and the wrapper give it. A job that ran before it was placed has had neither.
+    fn gets_our_environment(&self, has_wrapper: bool) -> bool {
+        match self.spec.identity.source {
+            Source::Run => true,
+            Source::Pattern => false,
+            Source::Htcondor => has_wrapper && !self.record.ran_unplaced,
+        }
     }
 
     /// Looks at every thread, so it is asked only of a job that is about to get other CPUs.
@@ -141,6 +150,7 @@ impl Engine {
             if job.known_since.is_none() && !(is_plain && config.slots.is_empty() && config.gangs.is_empty()) {
                 continue;
             }
+            job.record.ran_unplaced |= !is_placing || (!job.meter.from_birth && job.record.cpuset.is_none());
             job.seating.takes_part = is_placing && takes_part(job, &self.floor.cpus);
             job.seating.gang = config.gang(&job.spec.identity).map(|gang| gang.name.clone());
             match (config.fixed_slot(&job.spec.identity), &job.seating.gang) {
@@ -196,6 +206,7 @@ impl Engine {
             } else {
                 job.spec.wish.filter(|&wish| wish != Wish::SelfManaged)
             };
+            seat.counts_cores |= request.cpus > Some(1) && !job.gets_our_environment(self.config.wrapper.enabled);
             seat.near.add(&topology.cpus_near(&job.spec.gpus));
             seat.held.add(&job.own_cpus());
             job.seating.barred.iter().for_each(|barred| seat.barred.add(barred));

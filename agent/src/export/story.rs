@@ -57,6 +57,9 @@ fn outlook(job: &JobView) -> Vec<String> {
         None if job.verdicts.iter().any(|verdict| verdict.action.evicts()) => {
             Some("The agent is in watch mode, so it is left to run.")
         }
+        None if job.swarming => {
+            Some("Its processes are multiplying. It is a fork bomb only if they reach one of its limits.")
+        }
         None if job.pardoned => Some("An admin has pardoned it, so no rule applies."),
         None if job.pilot => Some("It is a pilot: unless pilots.evict is set, rules only report it."),
         None if job.verdicts.is_empty() => Some("It breaks no rule."),

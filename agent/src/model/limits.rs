@@ -26,7 +26,10 @@ impl Mode {
 pub struct Limits {
     pub cpus: u32,
     pub tasks: u64,
+    /// From this size on, a growing swarm is a suspicion.
     pub swarm: u32,
+    /// The site has made that size a limit.
+    pub swarm_is_a_bomb: bool,
     pub on_fork_bomb: Action,
     pub disk: Option<DiskLimit>,
     /// No rule may do more than this to the job.

@@ -30,6 +30,10 @@ pub struct Signs {
     pub system_cpu_seconds: Option<f64>,
     /// Processes that ended by a signal or with a code other than 0.
     pub failed_exits: Option<u64>,
+    /// Those of them that a fault or an abort ended.
+    pub crashes: Option<u64>,
+    /// Forks that a `pids.max` refused. A `ulimit` refuses others.
+    pub refused_at_a_cap: Option<u64>,
     /// Changes whenever the job has used a socket.
     pub socket_mark: Option<u64>,
     pub has_set_affinity: bool,
@@ -54,12 +58,29 @@ pub struct Forks {
     pub limit: Option<u64>,
 }
 
-/// The highest readings of a job's process tree. The probes' `lineage` module defines the terms.
+/// A job's process tree as it is now. The probes' `lineage` module defines the terms.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shape {
     pub swarm: u32,
     pub brood: u32,
     pub generations: u32,
+    /// Set while its fork gate is closed.
+    pub bomb: Option<Bomb>,
+}
+
+/// A job at the moment that it multiplied into a limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bomb {
+    pub limit: BombLimit,
+    pub tasks: u32,
+    pub copies: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BombLimit {
+    Tasks,
+    Memory,
+    Swarm,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -31,6 +31,8 @@ pub struct JobView {
     pub own_cpus: Option<IdSet>,
     pub borrowed_cpus: IdSet,
     pub gang: Option<String>,
+    /// Many copies of one program are multiplying in it, as in a fork bomb or a large recursive script.
+    pub swarming: bool,
     pub request: Request,
     #[serde(flatten)]
     pub sample: Sample,
@@ -75,6 +77,7 @@ pub enum Probe {
     Jobs,
     Forks,
     ForkGate,
+    MemoryGate,
     Io,
     Aio,
     IoUring,
@@ -84,14 +87,16 @@ pub enum Probe {
     Numa,
     Sockets,
     Affinity,
+    Alarms,
 }
 
 impl Probe {
     /// Each comes after the one that it needs.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 14] = [
         Self::Jobs,
         Self::Forks,
         Self::ForkGate,
+        Self::MemoryGate,
         Self::Io,
         Self::Aio,
         Self::IoUring,
@@ -101,6 +106,7 @@ impl Probe {
         Self::Numa,
         Self::Sockets,
         Self::Affinity,
+        Self::Alarms,
     ];
 
     pub fn name(self) -> &'static str {
@@ -108,6 +114,7 @@ impl Probe {
             Self::Jobs => "jobs",
             Self::Forks => "forks",
             Self::ForkGate => "fork_gate",
+            Self::MemoryGate => "memory_gate",
             Self::Io => "io",
             Self::Aio => "aio",
             Self::IoUring => "io_uring",
@@ -117,6 +124,7 @@ impl Probe {
             Self::Numa => "numa",
             Self::Sockets => "sockets",
             Self::Affinity => "affinity",
+            Self::Alarms => "alarms",
         }
     }
 
@@ -126,6 +134,7 @@ impl Probe {
             Self::Jobs => "jobs are found by polling, so their first moments go uncounted",
             Self::Forks => "forks are not counted and bombs are not recognised; the task cap still holds",
             Self::ForkGate => "a bomb is only slowed in the kernel until the agent freezes it",
+            Self::MemoryGate => "a bomb that runs out of memory before tasks is left to the OOM killer",
             Self::Io => "file I/O is null",
             Self::Aio => "AIO is left out of file I/O",
             Self::IoUring => "io_uring is left out of file I/O",
@@ -135,6 +144,7 @@ impl Probe {
             Self::Numa => "NUMA locality is null",
             Self::Sockets => "no job is found hung or spinning",
             Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
+            Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
         }
     }
 }

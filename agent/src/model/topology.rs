@@ -47,6 +47,10 @@ impl Topology {
         self.memory.keys().copied().collect()
     }
 
+    pub fn most_cores_in_a_domain(&self) -> usize {
+        self.cores.chunk_by(|a, b| a.domain == b.domain).map(<[Core]>::len).max().unwrap_or(0)
+    }
+
     pub fn domains_of<'a>(&'a self, cpus: &'a IdSet) -> impl Iterator<Item = &'a Domain> {
         self.domains.iter().filter(|domain| !domain.cpus.is_disjoint(cpus))
     }

@@ -71,6 +71,11 @@ impl Action {
         self >= Self::Requeue
     }
 
+    /// For readings that an honest job could give too.
+    pub fn short_of_eviction(self) -> Self {
+        if self.evicts() { Self::Report } else { self }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Off => "off",

@@ -24,7 +24,9 @@ const CORE: Level = |core| core.cpus.first().map_or(0, |&cpu| cpu as usize);
 pub fn best(board: &Board, seat: &Seat, is_offered: impl Fn(u32) -> bool) -> Option<IdSet> {
     let is_open = |&cpu: &u32| board.is_free(cpu) && is_offered(cpu) && !seat.barred.contains(&cpu);
     let cores = board.topology.cores.iter();
-    let cores = cores.map(|core| Open { core, free: core.cpus.iter().copied().filter(is_open).collect() });
+    let threads = if seat.counts_cores { 1 } else { usize::MAX };
+    let cores =
+        cores.map(|core| Open { core, free: core.cpus.iter().copied().filter(is_open).take(threads).collect() });
     let cores: Vec<Open> = cores.filter(|core| !core.free.is_empty()).collect();
     let everywhere: Vec<&Open> = cores.iter().collect();
     if room(&everywhere) < seat.cpus {

@@ -21,6 +21,8 @@ pub struct Seat {
     pub cpus: usize,
     pub memory_bytes: u64,
     pub wish: Option<Wish>,
+    /// Nothing can tell its programs to count hardware threads, so each CPU should be on a core of its own.
+    pub counts_cores: bool,
     /// The CPUs next to its GPUs.
     pub near: IdSet,
     /// The CPUs next to the memory that it already has.
@@ -50,7 +52,7 @@ pub fn arrange(topology: &Topology, reserved: &IdSet, seats: &mut [Seat], may_re
     for (index, seat) in seats.iter_mut().enumerate().filter(|(_, seat)| seat.held.len() != seat.cpus) {
         board.give_back(seat);
         arrivals.extend(seat.held.is_empty().then_some(index));
-        seat.held = if seat.cpus < all.len() { resize(&board, seat).unwrap_or_default() } else { IdSet::default() };
+        seat.held = if seat.cpus < all.len() { resize_on_any_threads(&board, seat) } else { IdSet::default() };
         board.take(seat);
     }
     if !may_regroup {
@@ -64,6 +66,12 @@ pub fn arrange(topology: &Topology, reserved: &IdSet, seats: &mut [Seat], may_re
     for index in arrivals.into_iter().chain(running.into_iter().take(REPAIRS_AT_ONCE)) {
         regroup::gather(&mut board, seats, index);
     }
+}
+
+/// Where too few cores are left, threads of one core are still better than none.
+fn resize_on_any_threads(board: &Board, seat: &Seat) -> IdSet {
+    let on_any_threads = || resize(board, &Seat { counts_cores: false, ..seat.clone() });
+    resize(board, seat).or_else(|| seat.counts_cores.then(on_any_threads)?).unwrap_or_default()
 }
 
 /// Keeps what it can of the CPUs that the seat has.

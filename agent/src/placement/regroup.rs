@@ -23,6 +23,7 @@ pub fn is_misplaced(board: &Board, seat: &Seat) -> bool {
         && seat.wish != Some(Wish::Spread)
         && (board.sole_domain(seat).is_none() || is_far)
         && board.usable_cpus.iter().any(|&cpus| cpus >= seat.cpus)
+        && (!seat.counts_cores || board.topology.most_cores_in_a_domain() >= seat.cpus)
 }
 
 /// Changes nothing unless the seat ends up on one domain.

@@ -41,6 +41,13 @@ fn memory_gpus_and_wishes_count() {
 }
 
 #[test]
+fn a_job_that_counts_cores_gets_one_for_each_cpu_while_there_are_any() {
+    let counting = |cpus| Seat { counts_cores: true, ..seat(cpus) };
+    assert_eq!(arranged([2, 2, 6].map(counting)), ["0,2", "1,3", "4,6,8,10,12,14"]);
+    assert_eq!(arranged([holding("0-13", None), counting(2)]), ["0-13", "14-15"]);
+}
+
+#[test]
 fn regrouping_moves_the_cheapest_and_never_the_anchored() {
     assert_eq!(arranged([holding("0-3", Some(9)), holding("8-11", Some(1)), seat(8)]), ["0-3", "4-7", "8-15"]);
     assert_eq!(arranged([holding("0-3", Some(9)), holding("8-11", None), seat(8)]), ["12-15", "8-11", "0-7"]);
@@ -79,7 +86,7 @@ proptest! {
             } else {
                 let wish = [Wish::Socket, Wish::Chiplet, Wish::Spread].get(other).copied();
                 let barred = [other as u32].into_iter().filter(|cpu| cpu % 5 == 0).collect();
-                node.start(Seat { memory_bytes, wish, barred, move_cost: (!is_anchored).then_some(0), ..seat(cpus - 2) });
+                node.start(Seat { memory_bytes, wish, barred, counts_cores: other % 4 == 0, move_cost: (!is_anchored).then_some(0), ..seat(cpus - 2) });
             }
             let after = anchored(&node);
             prop_assert!(before.iter().all(|job| after.contains(job) || (cpus < 3 && job.0 == other)));

@@ -1,38 +1,73 @@
-//! `fork_bomb`: a process tree that multiplies, generation after generation.
+//! `fork_bomb`: a process tree that has multiplied into a limit. The kernel's fork gate finds that moment.
+
+use bytesize::ByteSize;
 
 use super::{Case, UNKNOWN};
-use crate::model::{Check, Limits, Rule, Sample, Verdict};
+use crate::model::{Bomb, BombLimit, Check, Limits, Pulse, Rule, Sample, Verdict};
 
-/// Under a tiny cap, a few nested subshells would otherwise pass for a bomb.
-const SMALLEST_BROOD: u64 = 8;
 const ADVICE: &str = "Look for a script or function that starts itself, or a loop in which the children fork too";
+/// Seconds after a swarm last grew.
+const SUSPICION_LASTS: f64 = 10.0;
+
+/// A large swarm that is still growing. An honest tree looks the same, so this is no verdict.
+#[derive(Clone, Debug, Default)]
+pub struct Suspicion {
+    swarm: u32,
+    until: Option<f64>,
+}
+
+impl Suspicion {
+    pub fn observe(&mut self, pulse: &Pulse, limits: &Limits) {
+        let swarm = pulse.swarm.unwrap_or(0);
+        let has_grown = std::mem::replace(&mut self.swarm, swarm) < swarm;
+        let until = if has_grown { Some(pulse.at + SUSPICION_LASTS) } else { self.until };
+        self.until = until.filter(|&until| swarm >= limits.swarm && pulse.at < until);
+    }
+
+    pub fn stands(&self) -> bool {
+        self.until.is_some()
+    }
+}
 
 pub fn judge(sample: &Sample, limits: &Limits) -> Option<Verdict> {
-    let (shape, peak) = (sample.shape?, sample.forks.peak?);
-    let seen = if shape.swarm >= limits.swarm {
-        format!(
-            "{} copies of one program were multiplying at once, {} generations deep, among {peak} tasks; \
-             the limit for a {}-CPU job is {} copies",
-            shape.swarm, shape.generations, limits.cpus, limits.swarm
-        )
-    } else if peak >= limits.tasks && u64::from(shape.brood) >= (limits.tasks / 4).max(SMALLEST_BROOD) {
-        format!(
-            "the job reached its limit of {} tasks, and {} of them were multiplying copies of one program, \
-             {} generations deep",
-            limits.tasks, shape.brood, shape.generations
-        )
-    } else {
-        return None;
+    let shape = sample.shape?;
+    let (Bomb { limit, tasks, copies }, generations) = (shape.bomb?, shape.generations);
+    let multiplying = format!("multiplying copies of one program, {generations} generations deep");
+    let finding = match limit {
+        BombLimit::Tasks => format!(
+            "the job reached its limit of {tasks} tasks, and {copies} of them were {multiplying}. {ADVICE}; \
+             if the tree is meant, start less of it at once"
+        ),
+        BombLimit::Memory => format!(
+            "the job used up its memory{} with {tasks} tasks, and {copies} of them were {multiplying}. {ADVICE}; \
+             if the tree is meant, request more memory",
+            sample.signs.memory_max.map(|bytes| format!(" of {}", ByteSize(bytes))).unwrap_or_default()
+        ),
+        BombLimit::Swarm => format!(
+            "{copies} copies of one program were multiplying at once, {generations} generations deep, among {tasks} \
+             tasks; the limit for a {}-CPU job is {} copies. {ADVICE}",
+            limits.cpus, limits.swarm
+        ),
     };
-    Some(Verdict { rule: Rule::ForkBomb, action: limits.on_fork_bomb, reason: format!("fork_bomb: {seen}. {ADVICE}.") })
+    Some(Verdict { rule: Rule::ForkBomb, action: limits.on_fork_bomb, reason: format!("fork_bomb: {finding}.") })
 }
 
 pub fn check(case: &Case) -> Check {
+    let limits = case.limits;
+    let copies = case.sample.shape.map(|shape| match shape.bomb {
+        Some(bomb) => bomb.copies,
+        None if limits.swarm_is_a_bomb => shape.swarm,
+        None => shape.brood,
+    });
+    let trend = if case.history.is_swarming() { ", growing" } else { "" };
     Check {
         rule: Rule::ForkBomb,
-        action: case.limits.on_fork_bomb,
-        reading: case.sample.shape.map_or(UNKNOWN.into(), |shape| format!("{} multiplying copies", shape.swarm)),
-        threshold: case.limits.swarm.to_string(),
+        action: limits.on_fork_bomb,
+        reading: copies.map_or(UNKNOWN.into(), |copies| format!("{copies} multiplying copies{trend}")),
+        threshold: match limits.swarm_is_a_bomb {
+            true => limits.swarm.to_string(),
+            false => format!("at {} tasks, or out of memory", limits.tasks),
+        },
     }
 }
 
@@ -41,32 +76,44 @@ mod tests {
     use super::*;
     use crate::{
         config::Config,
-        model::{Forks, JobSpec, Shape},
+        model::{JobSpec, Shape},
     };
 
-    fn reason(peak: u64, shape: Option<Shape>) -> Option<String> {
-        let sample = Sample { forks: Forks { peak: Some(peak), ..Forks::default() }, shape, ..Sample::default() };
-        let limits = Limits { swarm: 100, ..crate::policy::limits(&Config::default(), &JobSpec::default(), 1, false) };
-        judge(&sample, &limits).map(|verdict| verdict.reason)
+    fn limits() -> Limits {
+        crate::policy::limits(&Config::default(), &JobSpec::default(), 1, false)
+    }
+
+    fn reason(limit: Option<BombLimit>) -> Option<String> {
+        let bomb = limit.map(|limit| Bomb { limit, tasks: 600, copies: 590 });
+        let mut sample =
+            Sample { shape: Some(Shape { swarm: 2000, brood: 4000, generations: 9, bomb }), ..Sample::default() };
+        sample.signs.memory_max = Some(64 << 20);
+        judge(&sample, &limits()).map(|verdict| verdict.reason)
     }
 
     #[test]
-    fn a_swarm_at_its_limit_is_a_bomb() {
-        assert_eq!(reason(300, Some(Shape { swarm: 99, brood: 200, generations: 8 })), None);
-        let text = reason(300, Some(Shape { swarm: 100, brood: 200, generations: 8 })).unwrap();
-        assert!(text.starts_with("fork_bomb: 100 copies") && text.contains("1-CPU job is 100"), "{text}");
+    fn only_a_closed_gate_convicts_and_the_reason_names_the_limit() {
+        assert_eq!(reason(None), None);
+        assert_eq!(judge(&Sample::default(), &limits()), None);
+        for (limit, part) in [
+            (BombLimit::Tasks, "its limit of 600 tasks, and 590 of them"),
+            (BombLimit::Memory, "its memory of 64.0 MiB with 600 tasks"),
+            (BombLimit::Swarm, "1-CPU job is 132 copies"),
+        ] {
+            assert!(
+                reason(Some(limit)).is_some_and(|text| text.starts_with("fork_bomb: ") && text.contains(part)),
+                "{part}"
+            );
+        }
     }
 
     #[test]
-    fn at_the_cap_only_a_large_brood_is_a_bomb() {
-        let brood = |brood| Some(Shape { swarm: 0, brood, generations: 3 });
-        assert!(reason(4096, brood(1024)).unwrap().contains("limit of 4096 tasks"));
-        assert_eq!(reason(4096, brood(1023)), None);
-        assert_eq!(reason(4095, brood(4000)), None);
-    }
-
-    #[test]
-    fn an_unknown_shape_is_no_bomb() {
-        assert_eq!(reason(4096, None), None);
+    fn a_suspicion_ends_when_the_swarm_stops_growing_or_shrinks_away() {
+        let mut suspicion = Suspicion::default();
+        let stands = [(0, 131), (1, 200), (10, 200), (11, 200), (12, 256), (13, 100)].map(|(at, swarm)| {
+            suspicion.observe(&Pulse { at: at.into(), swarm: Some(swarm), ..Pulse::default() }, &limits());
+            suspicion.stands()
+        });
+        assert_eq!(stands, [false, true, true, false, true, false]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{cpu_overuse, hung, memory_limit, spinning, task_limit};
+use super::{cpu_overuse, fork_bomb::Suspicion, hung, memory_limit, spinning, task_limit};
 use crate::{
     config::Rules,
     model::{Limits, Pulse},
@@ -77,6 +77,7 @@ pub struct History {
     pub(super) crowded: Streak,
     pub(super) refused: Streak,
     pub(super) thrashing: Streak,
+    suspicion: Suspicion,
 }
 
 /// A little under a whole number of seconds, because pulses come about once a second.
@@ -94,6 +95,11 @@ impl History {
         // A shell that is refused a fork waits for up to 8 s before it tries again.
         self.refused.observe(pulse, step(task_limit.after, 3), task_limit::holds);
         self.thrashing.observe(pulse, step(memory_limit.after, 10), |span| memory_limit::holds(span, rules));
+        self.suspicion.observe(pulse, limits);
+    }
+
+    pub fn is_swarming(&self) -> bool {
+        self.suspicion.stands()
     }
 
     /// How often the job's threads should be looked at, which costs too much to do for every job.

@@ -25,13 +25,22 @@ pub fn stuck_on(history: &History, rules: &Rules) -> Option<Waits> {
     (waits.timer + waits.runnable == 0 && waits != Waits::default()).then_some(waits)
 }
 
+/// The tasks wait only for each other. One that waits for a server, a peer or an admin looks the same whether or not
+/// the answer will come.
+fn is_deadlock(waits: Waits) -> bool {
+    waits.lock + waits.pipe > 0 && waits.outside + waits.uninterruptible + waits.stopped == 0
+}
+
 pub fn judge(case: &Case) -> Option<Verdict> {
     let idle = case.history.idle.lasting(case.rules.hung.after).filter(|_| !case.limits.may_look_hung)?;
     let (action, finding) = match stuck_on(case.history, case.rules) {
+        Some(waits) if is_deadlock(waits) => {
+            (Action::Hold, format!("Its tasks wait on {}. Look for a deadlock", describe(waits)))
+        }
         Some(waits) => (
-            Action::Hold,
+            Action::Report,
             format!(
-                "Its tasks wait on {}. Look for a deadlock, or a file server that does not answer",
+                "Its tasks wait on {}. Something outside the job may yet wake it, so it is left to run",
                 describe(waits)
             ),
         ),
@@ -52,7 +61,8 @@ fn describe(waits: Waits) -> String {
         (waits.pipe, "a pipe"),
         (waits.stopped, "a signal to continue, being stopped"),
         (waits.child, "a child"),
-        (waits.other, "a socket or another event"),
+        (waits.other, "a signal"),
+        (waits.outside, "a socket, or a lock, pipe or event from outside"),
     ];
     let present = kinds.iter().filter(|(tasks, _)| *tasks > 0).map(|(tasks, what)| format!("{what} ({tasks})"));
     present.collect::<Vec<_>>().join(", ")

@@ -7,6 +7,8 @@ use crate::{
 
 /// The kernel refuses a larger `pids.max`.
 const MAX_TASKS: u64 = 4 << 20;
+/// More than three levels of pools or a recursive `make` give a 1-CPU job.
+const SUSPECT_SWARM: u32 = 132;
 
 /// `usable_cpus` stands in for the request of a job that made none.
 pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32, is_pardoned: bool) -> Limits {
@@ -21,7 +23,8 @@ pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32, is_pardoned: boo
     Limits {
         cpus,
         tasks: job.request.tasks.unwrap_or(scaled(config.tasks.max.get(), config.tasks.per_extra_cpu)).min(MAX_TASKS),
-        swarm: scaled(bomb.swarm.get(), bomb.swarm_per_extra_cpu) as u32,
+        swarm: scaled(bomb.swarm.map_or(SUSPECT_SWARM, u32::from), bomb.swarm_per_extra_cpu) as u32,
+        swarm_is_a_bomb: bomb.swarm.is_some(),
         on_fork_bomb: bomb.action.min(hardest),
         disk: disk_limit(config, job, hardest),
         hardest,

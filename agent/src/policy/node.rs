@@ -10,16 +10,18 @@ const HOUR: u64 = 3600;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Breaker {
     evictions: Vec<u64>,
-    /// It stays open while it spares jobs, or a dead server would cost a fresh batch of them every hour.
+    /// It stays open while it spares further jobs, since their cause has not gone.
     open_until: u64,
 }
 
 impl Breaker {
-    /// Whether one more eviction may go ahead.
-    pub fn admits(&mut self, config: &config::Breaker, now: u64) -> bool {
+    /// Whether one more eviction may go ahead. A job that `was_spared` asks again and again, and is no news.
+    pub fn admits(&mut self, config: &config::Breaker, was_spared: bool, now: u64) -> bool {
         self.evictions.retain(|&at| at + HOUR > now);
         if self.is_open(now) || self.evictions.len() >= config.evictions_per_hour {
-            self.open_until = (now + HOUR).next_multiple_of(60);
+            if !was_spared {
+                self.open_until = (now + HOUR).next_multiple_of(60);
+            }
             return false;
         }
         self.evictions.push(now);
@@ -61,8 +63,19 @@ mod tests {
     #[test]
     fn the_breaker_stays_open_until_an_hour_after_the_last_job_it_spared() {
         let (mut breaker, config) = (Breaker::default(), config::Breaker { evictions_per_hour: 2 });
-        let admitted = [0, 60, 3600, 3620, 7000, 10_000, 13_620].map(|now| breaker.admits(&config, now));
+        let admitted = [0, 60, 3600, 3620, 7000, 10_000, 13_620].map(|now| breaker.admits(&config, false, now));
         assert_eq!(admitted, [true, true, true, false, false, false, true]);
+    }
+
+    #[test]
+    fn a_spared_job_that_stays_hung_keeps_no_breaker_open() {
+        for (evictions_per_hour, evicted_at) in [(0, None), (1, Some(3660))] {
+            let (mut breaker, config) = (Breaker::default(), config::Breaker { evictions_per_hour });
+            breaker.admits(&config, false, 0);
+            assert!(!breaker.admits(&config, false, 60));
+            assert_eq!((61..9000).find(|&now| breaker.admits(&config, true, now)), evicted_at);
+            assert_eq!([3659, 3660].map(|now| breaker.is_open(now)), [true, false]);
+        }
     }
 
     #[test]

@@ -31,7 +31,7 @@ fn each_trace(directory: &str, mut check: impl FnMut(&str, &Path, &Config)) {
     let mut traces: Vec<_> =
         fs::read_dir(format!("{TRACES}/{directory}")).unwrap().map(|entry| entry.unwrap().path()).collect();
     traces.sort();
-    assert!(traces.len() >= 10);
+    assert!(!traces.is_empty());
     traces.iter().for_each(|trace| check(trace.file_stem().unwrap().to_str().unwrap(), trace, &config));
 }
 
@@ -42,6 +42,46 @@ fn no_honest_trace_gets_an_evicting_verdict() {
         println!("{name}: {verdict:?}");
         assert!(verdict.is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
     });
+}
+
+#[test]
+fn no_real_program_gets_an_evicting_verdict() {
+    let (hardest, mut count) = (Config::parse(include_str!("../../../tests/programs/rules.toml")).unwrap(), 0);
+    each_trace("programs", |name, trace, config| {
+        for config in [config, &hardest] {
+            assert!(replay(trace, config, |pulse| pulse).is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
+        }
+        count += 1;
+    });
+    assert!(include_str!("../../../docs/rules.md").contains(&format!("{count} real programs")), "{count}");
+}
+
+#[test]
+fn what_an_honest_job_could_do_too_is_only_reported() {
+    each_trace("ambiguous", |name, trace, config| {
+        let (verdict, _) = replay(trace, config, |pulse| pulse).unwrap_or_else(|| panic!("{name} was missed"));
+        assert!(verdict.action == Action::Report && name.starts_with(verdict.rule.name()), "{name}: {verdict:?}");
+    });
+}
+
+#[test]
+fn many_threads_evict_only_a_job_that_takes_cpus_which_it_was_not_given() {
+    each_trace("ambiguous", |name, trace, config| {
+        let evicts = |placed, cpus: f64| {
+            let change = |pulse: Pulse| Pulse { placed, cpu: Some(pulse.at * cpus), ..pulse };
+            replay(trace, config, change).is_some_and(|(verdict, _)| verdict.action.evicts())
+        };
+        let expected = [false, false, name == "cpu_overuse-threads"];
+        assert_eq!([evicts(true, 4.0), evicts(false, 1.0), evicts(false, 4.0)], expected, "{name}");
+    });
+}
+
+#[test]
+fn a_job_at_its_own_ulimit_is_not_at_its_task_limit() {
+    let config = Config::parse("rules.task_limit.after = '12s'").unwrap();
+    let trace = Path::new(TRACES).join("runaway/task_limit-retries.jsonl");
+    assert!(replay(&trace, &config, |pulse| pulse).is_some());
+    assert_eq!(replay(&trace, &config, |pulse| Pulse { refused_at_a_cap: Some(0.0), ..pulse }), None);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::{Case, history::Span, in_words};
 use crate::{
     config::Rules,
-    model::{Check, Rule, Verdict},
+    model::{Check, Pulse, Rule, Verdict},
 };
 
 /// In CPUs. Under what the `throttle` action leaves a job, so that the verdict outlasts its own effect.
@@ -21,16 +21,26 @@ pub fn holds(span: &Span, rules: &Rules) -> Option<bool> {
 }
 
 fn respawns(span: &Span, rules: &Rules) -> Option<bool> {
-    let (started, failed) = (span.change(|pulse| pulse.processes)?, span.change(|pulse| pulse.failed_exits)?);
+    mostly_end_in(|pulse| pulse.failed_exits, span, rules)
+}
+
+fn mostly_end_in(failures: fn(&Pulse) -> Option<f64>, span: &Span, rules: &Rules) -> Option<bool> {
+    let (started, failed) = (span.change(|pulse| pulse.processes)?, span.change(failures)?);
     // One may be running at either end of the span.
     Some(failed >= (span.seconds() / 2.0).max(1.0) && failed + 1.0 >= rules.spinning.failed_processes * started)
 }
 
+/// Only crashes evict. A search with `grep -q` exits with 1 time after time, and `find` lives in system calls.
 pub fn judge(case: &Case) -> Option<Verdict> {
     let span = case.history.spinning.lasting(case.rules.spinning.after)?;
-    let finding = if respawns(span, case.rules) == Some(true) {
+    let mut action = case.rules.spinning.action.short_of_eviction();
+    let finding = if mostly_end_in(|pulse| pulse.crashes, span, case.rules) == Some(true) {
+        action = case.rules.spinning.action;
+        let crashed = span.change(|pulse| pulse.crashes)?;
+        format!("{crashed} of its processes started and crashed. Look for a loop that restarts a crashing program")
+    } else if respawns(span, case.rules) == Some(true) {
         let failed = span.change(|pulse| pulse.failed_exits)?;
-        format!("{failed} of its processes started and failed. Look for a loop that restarts a crashing program")
+        format!("{failed} of its processes started and failed. Look for a loop that retries a command without waiting")
     } else {
         let share = 100.0 * span.change(|pulse| pulse.system_cpu)? / span.change(|pulse| pulse.cpu)?;
         format!("{share:.0}% of the time went to system calls. Look for a loop that retries one without waiting")
@@ -40,7 +50,7 @@ pub fn judge(case: &Case) -> Option<Verdict> {
         in_words(span.seconds()),
         in_words(case.rules.spinning.after.as_secs_f64())
     );
-    Some(Verdict { rule: Rule::Spinning, action: case.rules.spinning.action, reason })
+    Some(Verdict { rule: Rule::Spinning, action, reason })
 }
 
 pub fn check(case: &Case) -> Check {

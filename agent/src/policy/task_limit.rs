@@ -3,9 +3,9 @@
 use super::{Case, history::Span, in_words};
 use crate::model::{Check, Rule, Verdict};
 
-/// A job's own `ulimit` refuses forks too, below the cap.
+/// A sub-cgroup's cap refuses forks too, below the job's.
 pub fn holds(span: &Span) -> Option<bool> {
-    Some(span.change(|pulse| pulse.refused)? > 0.0 && span.to.peak_tasks_share >= Some(1.0))
+    Some(span.change(|pulse| pulse.refused_at_a_cap)? > 0.0 && span.to.peak_tasks_share >= Some(1.0))
 }
 
 pub fn judge(case: &Case) -> Option<Verdict> {
@@ -16,7 +16,7 @@ pub fn judge(case: &Case) -> Option<Verdict> {
         "task_limit: {refused} forks were refused in {}, at the job's limit of {} tasks. \
          Start fewer processes and threads at once, or request more CPUs.",
         in_words(span.seconds()),
-        case.limits.tasks
+        case.sample.forks.limit.unwrap_or(case.limits.tasks)
     );
     Some(Verdict { rule: Rule::TaskLimit, action: rule.action, reason })
 }

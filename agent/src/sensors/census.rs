@@ -1,56 +1,89 @@
 //! What a job's threads are doing, from `/proc`. Can block, so it runs off the engine's loop.
 
-use std::fs;
+use std::{
+    cell::LazyCell,
+    collections::HashSet,
+    fs::{self, File},
+    io::Read,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+};
 
 use procfs::process::Process;
 
-use super::Cgroup;
+use super::{
+    Cgroup,
+    waiting::{self, Wait},
+};
 use crate::model::Waits;
 
-pub fn take(job: &Cgroup) -> Waits {
-    let mut waits = Waits::default();
-    for thread in job.threads() {
-        let read = |file: &str| fs::read(format!("/proc/{thread}/task/{thread}/{file}")).unwrap_or_default();
+/// The link of a descriptor in `/proc` has these permissions as it is open for reading and for writing.
+const READING: u32 = 0o400;
+const WRITING: u32 = 0o200;
+
+/// `alarms` is from [`super::Probes::list_alarms`].
+pub fn take(job: &Cgroup, alarms: Option<File>) -> Waits {
+    let (mut waits, processes) = (Waits::default(), job.processes());
+    let locks = LazyCell::new(|| fs::read_to_string("/proc/locks").unwrap_or_default());
+    let open_files = LazyCell::new(|| open_files(&processes));
+    for (pid, thread) in processes.iter().flat_map(|&pid| entries(pid, "task").map(move |thread| (pid, thread))) {
+        let read = |file: &str| fs::read(thread.join(file)).unwrap_or_default();
         // The name before it can hold any byte.
         let stat = read("stat");
         let state = stat.rsplit(|&byte| byte == b')').next().and_then(|rest| rest.get(1));
         let text = |file| String::from_utf8_lossy(&read(file)).into_owned();
+        let has_other_end = |descriptor, access| {
+            fs::read_link(thread.join(format!("fd/{descriptor}")))
+                .is_ok_and(|pipe| open_files.contains(&(pipe, access)))
+        };
+        let holds_its_lock = || waiting::lock_holder(&locks, pid).is_some_and(|holder| processes.contains(&holder));
         *match state {
             Some(b'R') => &mut waits.runnable,
             Some(b'D') => &mut waits.uninterruptible,
             Some(b'T' | b't') => &mut waits.stopped,
-            Some(b'S') => sleeper(&mut waits, &text("syscall"), &text("wchan")),
+            Some(b'S') => match waiting::classify(&text("syscall"), &text("wchan")) {
+                Wait::Timer => &mut waits.timer,
+                Wait::Lock => &mut waits.lock,
+                Wait::FileLock if holds_its_lock() => &mut waits.lock,
+                Wait::FifoOpen => &mut waits.pipe,
+                Wait::PipeRead { descriptor } if has_other_end(descriptor, WRITING) => &mut waits.pipe,
+                Wait::PipeWrite { descriptor } if has_other_end(descriptor, READING) => &mut waits.pipe,
+                Wait::Child => &mut waits.child,
+                Wait::Signal => &mut waits.other,
+                Wait::Outside | Wait::FileLock | Wait::PipeRead { .. } | Wait::PipeWrite { .. } => &mut waits.outside,
+            },
             _ => continue,
         } += 1;
+    }
+    if waits.timer + waits.runnable == 0 {
+        waits.timer = with_signal_timers(&processes, alarms);
     }
     waits
 }
 
-/// `call` is a system call's number and its arguments. Whatever cannot be told is taken to end by itself.
-fn sleeper<'a>(waits: &'a mut Waits, call: &str, channel: &str) -> &'a mut u32 {
-    let mut words = call.split_whitespace();
-    let Some(number) = words.next().and_then(|number| number.parse().ok()) else { return &mut waits.timer };
-    let arguments: Vec<u64> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
-    let no_time_at = |index: usize| arguments.get(index) == Some(&0);
-    match number {
-        _ if channel.contains("pipe") || channel.contains("fifo") || channel == "wait_for_partner" => &mut waits.pipe,
-        libc::SYS_futex if no_time_at(3) => &mut waits.lock,
-        libc::SYS_flock | libc::SYS_fcntl | libc::SYS_semop => &mut waits.lock,
-        libc::SYS_semtimedop if no_time_at(3) => &mut waits.lock,
-        libc::SYS_wait4 | libc::SYS_waitid => &mut waits.child,
-        libc::SYS_read | libc::SYS_readv | libc::SYS_write | libc::SYS_writev if !channel.contains("timerfd") => {
-            &mut waits.other
+fn entries(pid: i32, directory: &str) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(format!("/proc/{pid}/{directory}")).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Each file's name, with each way in which it is open.
+fn open_files(processes: &[i32]) -> HashSet<(PathBuf, u32)> {
+    let mut files = HashSet::new();
+    for link in processes.iter().flat_map(|&pid| entries(pid, "fd")) {
+        if let (Ok(file), Ok(status)) = (fs::read_link(&link), link.symlink_metadata()) {
+            let ways = [READING, WRITING].into_iter().filter(|way| status.permissions().mode() & way != 0);
+            files.extend(ways.map(|way| (file.clone(), way)));
         }
-        libc::SYS_recvfrom | libc::SYS_recvmsg | libc::SYS_accept | libc::SYS_accept4 => &mut waits.other,
-        libc::SYS_rt_sigsuspend => &mut waits.other,
-        libc::SYS_ppoll if no_time_at(2) => &mut waits.other,
-        libc::SYS_pselect6 if no_time_at(4) => &mut waits.other,
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_poll if arguments.get(2).is_some_and(|&milliseconds| (milliseconds as i32) < 0) => &mut waits.other,
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_pause => &mut waits.other,
-        _ => &mut waits.timer,
     }
+    files
+}
+
+/// How many of the processes a timer may wake by a signal, whatever they wait on. One that cannot be read counts.
+fn with_signal_timers(processes: &[i32], alarms: Option<File>) -> u32 {
+    let mut listed = Vec::new();
+    let is_listed = alarms.is_some_and(|mut alarms| alarms.read_to_end(&mut listed).is_ok());
+    let with_alarms: HashSet<i32> = listed.as_chunks().0.iter().map(|&pid| i32::from_ne_bytes(pid)).collect();
+    let has_posix_timer = |pid| !fs::read(format!("/proc/{pid}/timers")).is_ok_and(|timers| timers.is_empty());
+    processes.iter().filter(|&&pid| !is_listed || with_alarms.contains(&pid) || has_posix_timer(pid)).count() as u32
 }
 
 /// Whether the job has memory that cannot move: locked, or pinned for a device.
@@ -63,36 +96,4 @@ pub fn has_pinned_memory(job: &Cgroup) -> bool {
 pub fn start_time(pid: i32) -> Option<u64> {
     let stat = Process::new(pid).and_then(|process| process.stat()).ok()?;
     (stat.state != 'Z' || stat.num_threads > 1).then_some(stat.starttime)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        /// Taking a timer for a lock could evict an honest job.
-        #[test]
-        fn a_timed_wait_cut_or_garbled_anywhere_is_a_timer(timeout in 1_u64 << 60.., cut in 0_usize..60, rest in "[ g-w]*") {
-            let call = format!("{} 0x5 0x80 0x2 {timeout:#x} 0x0", libc::SYS_futex);
-            let cut = cut.clamp(call.find(' ').unwrap(), call.len());
-            let mut waits = Waits::default();
-            *sleeper(&mut waits, &format!("{}{rest}", &call[..cut]), "futex_wait") += 1;
-            prop_assert_eq!(waits, Waits { timer: 1, ..Waits::default() });
-        }
-    }
-
-    #[test]
-    fn a_wait_with_a_time_limit_is_a_timer() {
-        let mut waits = Waits::default();
-        for timeout in ["0x0", "0x7ffd10"] {
-            *sleeper(&mut waits, &format!("{} 0x5 0x80 0x2 {timeout} 0x0", libc::SYS_futex), "futex_wait") += 1;
-        }
-        *sleeper(&mut waits, &format!("{} 0x3", libc::SYS_read), "anon_pipe_read") += 1;
-        *sleeper(&mut waits, "running", "0") += 1;
-        assert_eq!(waits, Waits { lock: 1, timer: 2, pipe: 1, ..Waits::default() });
-    }
 }

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use slotguard_common::{JobCounters, OTHER_DEVICES, VolumeBytes};
+use slotguard_common::{JobCounters, OTHER_DEVICES, VolumeBytes, closure_cause};
 
 use super::{Cgroup, Probes, locality::RecentCpu, mounts, probes::SAMPLES_PER_SECOND};
-use crate::model::{Io, Probe, Sample, Shape, VolumeIo};
+use crate::model::{Bomb, BombLimit, Io, Probe, Sample, Shape, VolumeIo};
 
 /// How much a reading takes in. Each includes those before it, and costs far more.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -60,10 +60,11 @@ impl Meter {
             let signs = &mut self.sample.signs;
             signs.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
             signs.failed_exits = probes.is_up(Probe::Forks).then_some(counters.failed_exits);
+            signs.crashes = probes.is_up(Probe::Forks).then_some(counters.crashes);
             signs.has_set_affinity = counters.has_set_affinity == 1;
             self.first_pid = Some(counters.first_pid).filter(|&pid| pid != 0);
             self.from_birth = counters.from_birth == 1;
-            self.read_forks(probes, &counters);
+            self.read_forks(probes, job, &counters);
             if probes.is_up(Probe::Numa) {
                 self.read_numa(&counters.node_samples[..probes.numa_nodes], now);
             }
@@ -110,6 +111,7 @@ impl Meter {
         let whole = |total: Option<f64>| total.map(|total| total as u64);
         let sample = &mut self.sample;
         sample.forks.refused = sample.forks.refused.max(whole(refused));
+        sample.signs.refused_at_a_cap = whole(refused);
         sample.cpu_seconds = cpu;
         (sample.block.read_bytes, sample.block.write_bytes) = (whole(read), whole(written));
         let pressure = &mut sample.pressure;
@@ -141,7 +143,7 @@ impl Meter {
         }
     }
 
-    fn read_forks(&mut self, probes: &Probes, counters: &JobCounters) {
+    fn read_forks(&mut self, probes: &Probes, job: u64, counters: &JobCounters) {
         let forks = &mut self.sample.forks;
         if probes.is_up(Probe::ForkGate) {
             forks.refused = forks.refused.max(Some(counters.refused + counters.turned_back));
@@ -151,10 +153,19 @@ impl Meter {
             if self.from_birth {
                 forks.peak = forks.peak.max(counters.peak.try_into().ok());
             }
-            let family = &counters.family;
-            let [swarm, brood, generations] =
-                [family.swarm_peak, family.brood_peak, family.generations].map(|count| count.max(0) as u32);
-            self.sample.shape = Some(Shape { swarm, brood, generations });
+            let (family, closure, count) = (&counters.family, &counters.closure, |count: i32| count.max(0) as u32);
+            let is_closed = closure.cause != 0 && probes.gate(job).is_some_and(|gate| closure.closes(&gate));
+            let limit = match closure.cause {
+                closure_cause::TASKS => BombLimit::Tasks,
+                closure_cause::MEMORY => BombLimit::Memory,
+                _ => BombLimit::Swarm,
+            };
+            self.sample.shape = Some(Shape {
+                swarm: count(family.swarm),
+                brood: count(family.brood),
+                generations: count(family.generations),
+                bomb: is_closed.then_some(Bomb { limit, tasks: count(closure.tasks), copies: count(closure.copies) }),
+            });
         }
     }
 

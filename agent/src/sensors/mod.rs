@@ -12,10 +12,11 @@ pub mod mounts;
 pub mod node;
 mod probes;
 pub mod topology;
+mod waiting;
 
 pub use background::Background;
 pub use cgroup::Cgroup;
 pub use cgroup_tree::{CgroupTree, Watch};
 pub use disk::DiskMeter;
 pub use meter::{CgroupTotals, Depth, Meter};
-pub use probes::{Change, KernelEvent, Probes, detach_all as detach_probes};
+pub use probes::{Change, GateChange, KernelEvent, Probes, detach_all as detach_probes};

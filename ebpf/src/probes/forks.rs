@@ -1,7 +1,7 @@
-//! Counts a job's tasks, follows the shape of its process tree, and stops a bomb at its next fork.
+//! Counts a job's tasks, and follows the shape of its process tree.
 //!
 //! Hooks: the tracepoints `task_newtask` or `sched_wakeup_new`, `sched_process_exec`, `sched_process_exit`,
-//! `sched_process_free` and `cgroup_attach_task`, and entry to and exit from `kernel_clone`.
+//! `sched_process_free` and `cgroup_attach_task`.
 //!
 //! A kernel that preempts programs skips some of their calls. A skipped exec or exit would make honest work look like
 //! a bomb, so the first is made up for at the process's next fork, and the second when the kernel frees it.
@@ -10,26 +10,27 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::generated::{bpf_get_current_task_btf, bpf_probe_read_user, bpf_send_signal, bpf_task_pt_regs},
-    macros::{btf_tracepoint, fentry, fexit, map},
+    helpers::generated::{bpf_get_current_task_btf, bpf_probe_read_user, bpf_task_pt_regs},
+    macros::{btf_tracepoint, map},
     maps::HashMap,
-    programs::{BtfTracePointContext, FEntryContext, FExitContext},
+    programs::BtfTracePointContext,
 };
 use slotguard_common::{ABSENT, Process, job_event, lost};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
-    jobs::{GATES, Job, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
+    gate,
+    jobs::{Job, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
     kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
 };
 
-const EAGAIN: i32 = 11;
-const SIGSTOP: u32 = 19;
+/// A bit for each of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+const CRASHES: u64 = 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 11;
 
 #[map]
 static PROCESSES: HashMap<u64, Process> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
 
-struct Processes;
+pub struct Processes;
 
 impl Family for Processes {
     #[inline(always)]
@@ -55,7 +56,7 @@ impl Family for Processes {
 
 /// An entry can outlive its process, so the key holds more than the process id, which is reused.
 #[inline(always)]
-fn process_key(task: Address, job: u64) -> u64 {
+pub fn process_key(task: Address, job: u64) -> u64 {
     let started: u64 = task.follow(offset!(task.group_leader)).get(offset!(task.start_time));
     u64::from(task.get::<u32>(offset!(task.tgid))) << 32 | u64::from((started ^ job) as u32)
 }
@@ -124,26 +125,6 @@ fn admit(job: &mut Job, task: Address, threads: i32) {
     lineage::found(&Processes, &mut job.counters.family, job.id, process_key(task, job.id));
 }
 
-/// Tells the agent once when the gate closes. Returns whether whoever forks now must be stopped.
-#[inline(always)]
-fn gate_stops(job: &mut Job) -> bool {
-    let Some(gate) = entry(&GATES, &job.id) else { return false };
-    if gate.swarm_limit == 0 || job.counters.family.swarm_peak < gate.swarm_limit {
-        return false;
-    }
-    if job.counters.reported_limit != gate.swarm_limit {
-        job.counters.reported_limit = gate.swarm_limit;
-        tell_agent(job_event::GATE_CLOSED, job.id, 0, Address(0));
-    }
-    gate.armed != 0
-}
-
-#[inline(always)]
-fn stop_current_process() {
-    // SAFETY: the helper takes an integer, and refuses kernel threads and init.
-    unsafe { bpf_send_signal(SIGSTOP) };
-}
-
 /// Reads no clone flags, which `sched_wakeup_new` does not give.
 #[btf_tracepoint]
 fn task_created(ctx: BtfTracePointContext) -> i32 {
@@ -175,9 +156,7 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
     };
     lineage::fork(&Processes, &mut job.counters.family, parent, process_key(child, job.id), site);
     // This is the only brake on kernels that refuse `fork_entered`.
-    if gate_stops(&mut job) {
-        stop_current_process();
-    }
+    gate::stop_if_a_bomb(&mut job);
     0
 }
 
@@ -212,8 +191,10 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
         let task = current_task();
         if live_threads(task) == 0 {
             lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id));
-            if task.get::<u32>(offset!(task.exit_code)) != 0 {
+            let status: u32 = task.get(offset!(task.exit_code));
+            if status != 0 {
                 atomic_add(&mut job.counters.failed_exits, 1);
+                atomic_add(&mut job.counters.crashes, CRASHES >> (status & 0x3f) & 1);
             }
         }
         if job.counters.live == 0 {
@@ -249,29 +230,6 @@ fn task_moved(ctx: BtfTracePointContext) -> i32 {
         && PROCESSES.get_ptr(process_key(task, job.id)).is_none()
     {
         admit(&mut job, task, live_threads(task));
-    }
-    0
-}
-
-/// With a signal pending, the kernel abandons the fork before it makes anything, and starts it again if the process
-/// is ever continued. The process sees no error, so it cannot exit on one and pass for a completed job.
-#[fentry]
-fn fork_entered(_: FEntryContext) -> i32 {
-    if let Some(mut job) = current_job()
-        && gate_stops(&mut job)
-    {
-        atomic_add(&mut job.counters.turned_back, 1);
-        stop_current_process();
-    }
-    0
-}
-
-#[fexit]
-fn fork_returned(ctx: FExitContext) -> i32 {
-    if ctx.arg::<i32>(1) == -EAGAIN
-        && let Some(job) = current_job()
-    {
-        atomic_add(&mut job.counters.refused, 1);
     }
     0
 }

@@ -27,8 +27,8 @@ pub fn is_followed(settings: &Settings, device: u32) -> bool {
 }
 
 #[inline(always)]
-fn job_on_shared_volume(key: &FileKey) -> Option<Job> {
-    is_followed(SETTINGS.get(0)?, key.device).then(current_job)?
+fn is_on_shared_volume(key: &FileKey) -> bool {
+    SETTINGS.get(0).is_some_and(|settings| is_followed(settings, key.device))
 }
 
 #[inline(always)]
@@ -59,7 +59,10 @@ pub fn resized(inode: Address, added: u64) {
 #[inline(never)]
 pub fn removed(inode: Typed) {
     let key = file_key(inode);
-    let Some(job) = job_on_shared_volume(&key) else { return };
+    if !is_on_shared_volume(&key) {
+        return;
+    }
+    let Some(job) = current_job() else { return };
     let freed = filled(&key).unwrap_or_else(|| inode.get(offset!(file.inode_size)));
     let _ = FILLED.remove(key);
     charge(job, inode, (freed as i64).wrapping_neg());
@@ -73,7 +76,7 @@ fn opening(ctx: FEntryContext) -> i32 {
     let inode = file.follow(offset!(file.inode));
     if file.get::<u32>(offset!(file.mode)) & FOR_WRITING != 0 && file_type(inode) == REGULAR_FILE {
         let key = file_key(inode);
-        if job_on_shared_volume(&key).is_some() {
+        if is_on_shared_volume(&key) && current_job().is_some() {
             let _ = FILLED.insert(key, inode.get::<u64>(offset!(file.inode_size)), BPF_ANY.into());
         }
     }

@@ -113,7 +113,7 @@ fn ancestor_id(cgroup: Address, level: u8) -> u64 {
 }
 
 #[inline(always)]
-fn cgroup_id(cgroup: Address) -> u64 {
+pub fn cgroup_id(cgroup: Address) -> u64 {
     cgroup.follow(offset!(cgroup.node)).get(offset!(cgroup.node_id))
 }
 

@@ -4,9 +4,11 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "core has no atomic add for the BPF target")]
 
+mod alarms;
 mod bursts;
 mod files;
 mod forks;
+mod gate;
 mod growth;
 mod habits;
 mod io;

@@ -1,4 +1,4 @@
-//! Looks up field offsets and function arities in the kernel's BTF.
+//! Looks up field offsets, enumerators and function arities in the kernel's BTF.
 //!
 //! aya keeps its own parse private. This one indexes the bytes in place and copies nothing.
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
 const RESTRICT: u32 = 11;
 const FUNC: u32 = 12;
@@ -58,7 +59,7 @@ impl<'a> Btf<'a> {
             let body;
             (body, rest) = rest[12..].split_at_checked(len).context("truncated BTF")?;
             btf.types.push(Type { kind, count, has_bitfields: info >> 31 == 1, refers_to, body });
-            if matches!(kind, STRUCT | FUNC) && name != 0 {
+            if matches!(kind, STRUCT | ENUM | FUNC) && name != 0 {
                 btf.named.entry((kind, btf.string(name))).or_insert(btf.types.len() as u32);
             }
         }
@@ -75,6 +76,13 @@ impl<'a> Btf<'a> {
             })
         });
         Ok(field.with_context(|| format!("this kernel has no field {structure}.{path}"))?.0)
+    }
+
+    pub fn enumerator(&self, enumeration: &str, name: &str) -> Result<u32> {
+        let found = self.named.get(&(ENUM, enumeration.as_bytes())).and_then(|&id| self.get(id));
+        let is_it = |item: &&[u8]| word(item, 0).is_some_and(|own| self.string(own) == name.as_bytes());
+        let value = found.and_then(|found| word(found.body.chunks(8).find(is_it)?, 1));
+        value.with_context(|| format!("this kernel has no {name}"))
     }
 
     pub fn arity(&self, function: &str) -> Option<usize> {
@@ -114,7 +122,8 @@ mod tests {
 
     use super::*;
 
-    /// `struct outer { int a; union { struct { int a; int b; } inner; }; }` and `int f(int, int)`.
+    /// `struct outer { int a; union { struct { int a; int b; } inner; }; }`, `int f(int, int)`
+    /// and `enum f { a = 3, b = 4 }`.
     fn sample() -> Vec<u8> {
         let strings = b"\0outer\0a\0b\0inner\0f\0";
         let (outer, a, b, inner, f) = (1, 7, 9, 11, 17);
@@ -125,6 +134,7 @@ mod tests {
             &[outer, STRUCT << 24 | 2, 16, a, 1, 0, 0, 3, 64],
             &[0, 13 << 24 | 2, 1, 0, 1, 0, 1],
             &[f, FUNC << 24, 5],
+            &[f, ENUM << 24 | 2, 4, a, 3, b, 4],
         ];
         let len = 4 * types.concat().len() as u32;
         let words = [&[24, 0, len, len, strings.len() as u32], &types.concat()[..]].concat();
@@ -139,6 +149,7 @@ mod tests {
         assert_eq!(btf.offset("outer", "inner.b").unwrap(), 12);
         assert_eq!(btf.offset("outer", "b").unwrap_err().to_string(), "this kernel has no field outer.b");
         assert_eq!((btf.arity("f"), btf.arity("outer")), (Some(2), None));
+        assert_eq!(["b", "inner"].map(|name| btf.enumerator("f", name).ok()), [Some(4), None]);
     }
 
     proptest! {

@@ -7,6 +7,7 @@ use crate::model::Probe;
 
 /// Prime, so that sampling does not fall in step with periodic work.
 pub const SAMPLES_PER_SECOND: u64 = 19;
+pub const ALARM_LISTER: &str = "alarm_listed";
 
 #[derive(Clone, Copy)]
 pub enum Hook {
@@ -15,8 +16,10 @@ pub enum Hook {
     Entry(&'static str, usize),
     Exit(&'static str, usize),
     CpuClock,
+    /// Runs when the agent asks.
+    EachTask,
 }
-use Hook::{CpuClock, Entry, Exit, Tracepoint};
+use Hook::{CpuClock, EachTask, Entry, Exit, Tracepoint};
 
 impl Hook {
     /// Kernels with fast SRCU may preempt a tracepoint's program and skip it meanwhile, which would hide a bomb's forks.
@@ -38,6 +41,7 @@ impl fmt::Display for Hook {
             Entry(function, _) => write!(f, "fentry/{function}"),
             Exit(function, _) => write!(f, "fexit/{function}"),
             CpuClock => write!(f, "perf_event/cpu-clock"),
+            EachTask => write!(f, "iter/task"),
         }
     }
 }
@@ -59,6 +63,7 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
             ("task_freed", Tracepoint("sched_process_free")),
         ],
         Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
+        Probe::MemoryGate => &[("memory_exhausted", Entry("mem_cgroup_out_of_memory", 3))],
         Probe::Io => &[
             ("file_read", Exit("vfs_read", 4)),
             ("file_written", Exit("vfs_write", 4)),
@@ -92,14 +97,15 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
             &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
         }
         Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
+        Probe::Alarms => &[(ALARM_LISTER, EachTask)],
     }
 }
 
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
-        Probe::ForkGate => Some(Probe::Forks),
+        Probe::ForkGate | Probe::MemoryGate => Some(Probe::Forks),
         Probe::Aio | Probe::IoUring | Probe::Files => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
-        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity => None,
+        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity | Probe::Alarms => None,
     }
 }

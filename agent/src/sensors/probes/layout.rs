@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use slotguard_common::{
-    ABSENT, AioLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, TaskLayout, UringLayout,
+    ABSENT, AioLayout, AlarmLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, PidsLayout, TaskLayout,
+    UringLayout,
 };
 
 use super::btf::Btf;
@@ -12,7 +13,18 @@ use crate::model::Probe;
 pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
     match probe {
         Probe::Jobs => layout.cgroup = cgroup(btf)?,
-        Probe::Forks => (layout.cgroup, layout.task, layout.file) = (cgroup(btf)?, task(btf)?, file(btf)?),
+        Probe::Forks => {
+            (layout.cgroup, layout.task, layout.file) = (cgroup(btf)?, task(btf)?, file(btf)?);
+            layout.pids = pids(btf).unwrap_or(PidsLayout { css_set_state: ABSENT, ..PidsLayout::default() });
+        }
+        Probe::Alarms => {
+            let timer = |field| btf.offset("signal_struct", &format!("real_timer.{field}"));
+            layout.alarm = AlarmLayout {
+                task_tgid: btf.offset("task_struct", "tgid")?,
+                task_signal: btf.offset("task_struct", "signal")?,
+                signal_is_set: timer("is_queued").or_else(|_| timer("state"))?,
+            }
+        }
         Probe::Io => (layout.file, layout.names) = (file(btf)?, names(btf)?),
         Probe::Aio => {
             layout.aio = AioLayout {
@@ -38,7 +50,7 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 area_file: btf.offset("vm_area_struct", "vm_file")?,
             }
         }
-        Probe::ForkGate | Probe::Growth | Probe::Numa | Probe::Sockets | Probe::Affinity => {}
+        Probe::ForkGate | Probe::MemoryGate | Probe::Growth | Probe::Numa | Probe::Sockets | Probe::Affinity => {}
     }
     Ok(())
 }
@@ -63,7 +75,17 @@ fn cgroup(btf: &Btf) -> Result<CgroupLayout> {
         ancestor_ids,
         task_css_set: btf.offset("task_struct", "cgroups")?,
         css_set_cgroup: btf.offset("css_set", "dfl_cgrp")?,
+        state_cgroup: btf.offset("cgroup_subsys_state", "cgroup")?,
+        state_parent: btf.offset("cgroup_subsys_state", "parent")?,
         has_ancestor_helper: has_helpers_of_5_15(btf).into(),
+    })
+}
+
+fn pids(btf: &Btf) -> Result<PidsLayout> {
+    Ok(PidsLayout {
+        css_set_state: btf.offset("css_set", "subsys")? + 8 * btf.enumerator("cgroup_subsys_id", "pids_cgrp_id")?,
+        current: btf.offset("pids_cgroup", "counter")?,
+        max: btf.offset("pids_cgroup", "limit")?,
     })
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     programs::{
-        BtfTracePoint, FEntry, FExit, PerfEvent, Program, ProgramError,
+        BtfTracePoint, FEntry, FExit, Iter, PerfEvent, Program, ProgramError,
         links::FdLink,
         perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
     },
@@ -93,8 +93,8 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
 }
 
 fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf, pins: Option<&Pins>) -> Result<()> {
-    // Before Linux 5.15 a perf event has no link to pin.
-    let pins = pins.filter(|_| probe != Probe::Numa || aya::features().bpf_perf_link());
+    // An iterator has no link to pin, and before Linux 5.15 neither has a perf event.
+    let pins = pins.filter(|_| probe != Probe::Alarms && (probe != Probe::Numa || aya::features().bpf_perf_link()));
     pins.inspect(|pins| pins.detach(probe));
     let (programs, mut links) = (hooks::programs(probe), pins.map(|_| Vec::new()));
     let outcome = programs.iter().try_for_each(|&(name, hook)| {
@@ -149,6 +149,7 @@ fn attach(
         Hook::Tracepoint(name) => attach_to!(BtfTracePoint, name),
         Hook::Entry(function, _) => attach_to!(FEntry, function),
         Hook::Exit(function, _) => attach_to!(FExit, function),
+        Hook::EachTask => <&mut Iter>::try_from(program)?.load("task", btf)?,
         Hook::CpuClock => {
             let program: &mut PerfEvent = program.try_into()?;
             program.load()?;

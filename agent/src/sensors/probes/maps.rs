@@ -32,6 +32,15 @@ pub enum KernelEvent {
     Emptied { job: u64 },
 }
 
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum GateChange {
+    #[default]
+    None,
+    Opened,
+    /// Its processes must be continued.
+    OpenedOnStoppedJob,
+}
+
 pub struct Maps {
     settings: Array<MapData, Settings>,
     epochs: u32,
@@ -116,16 +125,32 @@ impl Maps {
         match self.jobs.insert(job, counters, BPF_NOEXIST) {
             Err(error) if self.counters(job).is_none() => Err(error.into()),
             Err(_) => Ok(()),
-            Ok(()) => self.change_settings(|_| {}),
+            Ok(()) => self.note_new_jobs(),
         }
+    }
+
+    /// The probes remember which cgroups are no jobs, until the settings change.
+    pub fn note_new_jobs(&mut self) -> Result<()> {
+        self.change_settings(|_| {})
     }
 
     pub fn registered(&self) -> Vec<u64> {
         self.jobs.keys().flatten().collect()
     }
 
-    pub fn set_gate(&mut self, job: u64, gate: Gate) -> Result<()> {
-        Ok(self.gates.insert(job, gate, 0)?)
+    /// A gate that differs from the job's present one starts open, so nothing is held against the job under new terms.
+    pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<GateChange> {
+        let old = self.gates.get(&job, 0).unwrap_or_default();
+        if old == (Gate { serial: old.serial, ..gate }) && !must_open {
+            return Ok(GateChange::None);
+        }
+        self.gates.insert(job, Gate { serial: old.serial.wrapping_add(1), ..gate }, 0)?;
+        let had_stopped_it = old.armed == 1 && self.counters(job).is_some_and(|counters| counters.closure.closes(&old));
+        Ok(if had_stopped_it { GateChange::OpenedOnStoppedJob } else { GateChange::Opened })
+    }
+
+    pub fn gate(&self, job: u64) -> Option<Gate> {
+        self.gates.get(&job, 0).ok()
     }
 
     pub fn counters(&self, job: u64) -> Option<JobCounters> {

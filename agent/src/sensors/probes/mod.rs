@@ -8,15 +8,21 @@ mod loader;
 mod maps;
 mod pins;
 mod skips;
+mod upgrade;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs::File};
 
 use anyhow::Result;
-use aya::Ebpf;
+use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
 
-pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::KernelEvent, pins::detach_all};
+pub use self::{
+    file_maps::Change,
+    hooks::SAMPLES_PER_SECOND,
+    maps::{GateChange, KernelEvent},
+    pins::detach_all,
+};
 use self::{file_maps::FileMaps, maps::Maps, pins::Pins, skips::Skips};
 use super::Watch;
 use crate::{
@@ -40,7 +46,7 @@ struct Loaded {
     skips: Skips,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     /// Dropping this detaches the programs that are not pinned.
-    _programs: Ebpf,
+    programs: Ebpf,
 }
 
 impl Probes {
@@ -51,7 +57,7 @@ impl Probes {
         let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
             let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
-            Ok((Some(Loaded { maps, files, skips, log, _programs: ebpf }), statuses))
+            Ok((Some(Loaded { maps, files, skips, log, programs: ebpf }), statuses))
         });
         let (loaded, statuses) = attempt.unwrap_or_else(|error| {
             (None, wanted.iter().map(|&probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).collect())
@@ -75,25 +81,42 @@ impl Probes {
         self.loaded.as_ref().map(|loaded| &loaded.maps)
     }
 
-    fn change(&mut self, change: impl FnOnce(&mut Maps) -> Result<()>) -> Result<()> {
-        self.loaded.as_mut().map_or(Ok(()), |loaded| change(&mut loaded.maps))
+    fn change<T: Default>(&mut self, change: impl FnOnce(&mut Maps) -> Result<T>) -> Result<T> {
+        self.loaded.as_mut().map_or(Ok(T::default()), |loaded| change(&mut loaded.maps))
     }
 
     pub fn watch(&mut self, watches: &[(Watch, Gate)]) -> Result<()> {
         self.change(|maps| maps.watch(watches))
     }
 
-    /// For when this build's probes have every job.
-    pub fn detach_other_builds(&self) {
-        self.pins.iter().for_each(Pins::detach_other_builds);
+    /// Takes over the jobs of an earlier agent's probes, and detaches those. The watches must be set first.
+    pub fn replace_other_builds(&mut self) {
+        let Some(pins) = &self.pins else { return };
+        for old in pins.other_builds() {
+            if let Err(error) = upgrade::carry_over(&old, pins).and(old.remove()) {
+                tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
+            }
+        }
+        let _ = self.change(Maps::note_new_jobs);
     }
 
     pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {
         self.change(|maps| maps.register(job, from_birth))
     }
 
-    pub fn set_gate(&mut self, job: u64, gate: Gate) -> Result<()> {
-        self.change(|maps| maps.set_gate(job, gate))
+    pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<GateChange> {
+        self.change(|maps| maps.set_gate(job, gate, must_open))
+    }
+
+    pub fn gate(&self, job: u64) -> Option<Gate> {
+        self.maps()?.gate(job)
+    }
+
+    /// Reading it gives the id of each process on the node whose alarm is set, four bytes each.
+    pub fn list_alarms(&mut self) -> Option<File> {
+        let lister: &mut Iter = self.loaded.as_mut()?.programs.program_mut(hooks::ALARM_LISTER)?.try_into().ok()?;
+        let link = lister.attach().ok()?;
+        lister.take_link(link).ok()?.into_file().ok()
     }
 
     pub fn forget(&mut self, job: u64) {

@@ -1,6 +1,6 @@
 //! Keeps the probes' maps and links in the BPF file system, so that they go on working while no agent runs.
 //!
-//! Each build of the probes has a directory of its own, so an agent never reads maps of another layout.
+//! Each build of the probes has a directory of its own, whose name starts with the version of its maps' layout.
 
 use std::{
     fs,
@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use aya::programs::links::FdLink;
+use slotguard_common::MAPS_VERSION;
 
 use crate::model::Probe;
 
@@ -24,7 +25,7 @@ impl Pins {
         ensure!(file_system == Ok(BPF_FS_MAGIC), "no BPF file system is mounted on /sys/fs/bpf");
         let mut hasher = DefaultHasher::new();
         build.hash(&mut hasher);
-        let directory = Path::new(ROOT).join(format!("{:016x}", hasher.finish()));
+        let directory = Path::new(ROOT).join(format!("v{MAPS_VERSION}-{:016x}", hasher.finish()));
         fs::create_dir_all(&directory).with_context(|| format!("cannot create {}", directory.display()))?;
         Ok(Self(directory))
     }
@@ -58,10 +59,19 @@ impl Pins {
         }
     }
 
-    pub fn detach_other_builds(&self) {
-        for build in fs::read_dir(ROOT).into_iter().flatten().flatten().filter(|build| build.path() != self.0) {
-            let _ = fs::remove_dir_all(build.path());
-        }
+    pub fn other_builds(&self) -> Vec<Self> {
+        let builds = fs::read_dir(ROOT).into_iter().flatten().flatten().map(|build| Self(build.path()));
+        builds.filter(|build| build.0 != self.0).collect()
+    }
+
+    /// The first version put none in the name.
+    pub fn version(&self) -> u32 {
+        let stated = || self.0.file_name()?.to_str()?.strip_prefix('v')?.split_once('-')?.0.parse().ok();
+        stated().unwrap_or(1)
+    }
+
+    pub fn remove(self) -> Result<()> {
+        fs::remove_dir_all(&self.0).with_context(|| format!("cannot remove {}", self.0.display()))
     }
 }
 

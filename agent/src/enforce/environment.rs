@@ -1,0 +1,23 @@
+//! What a job must be told at its start, to run in a cpuset as it would on the whole machine.
+
+use std::process::Command;
+
+use crate::{model::IdSet, sensors::topology};
+
+/// Open MPI starts one rank for each core that it may use, and refuses to start more. These make it count hardware
+/// threads, as the scheduler does, and start as many ranks as it is asked to.
+const OPEN_MPI: [(&str, &str); 4] = [
+    // Up to version 4.
+    ("OMPI_MCA_hwloc_base_use_hwthreads_as_cpus", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    // From version 5.
+    ("PRTE_MCA_prte_set_default_slots", "hwthreads"),
+    ("PRTE_MCA_rmaps_default_mapping_policy", ":hwtcpus:oversubscribe"),
+];
+
+/// `cpus` is how many the job may use. Its own values stay.
+pub fn prepare(command: &mut Command, cpus: usize) {
+    if topology::online_cpus().parse::<IdSet>().is_ok_and(|online| cpus < online.len()) {
+        command.envs(OPEN_MPI.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
+    }
+}

@@ -1,0 +1,126 @@
+//! The fork gate: stops a bomb at its task limit or its memory limit, with no help from the agent.
+//!
+//! Hooks: entry to and exit from `kernel_clone`, and entry to `mem_cgroup_out_of_memory`.
+
+use aya_ebpf::{
+    helpers::generated::bpf_send_signal,
+    macros::{fentry, fexit},
+    programs::{FEntryContext, FExitContext},
+};
+use slotguard_common::{ABSENT, Closure, Gate, job_event};
+use slotguard_ebpf::{
+    bomb::{self, Tasks},
+    lineage,
+};
+
+use crate::{
+    forks::{Processes, process_key},
+    jobs::{GATES, Job, cgroup_id, current_job, is_unified, tell_agent},
+    kernel::{Address, Struct, atomic_add, current_task, entry, offset},
+};
+
+const EAGAIN: i32 = 11;
+const SIGKILL: u32 = 9;
+const SIGSTOP: u32 = 19;
+/// How many sub-cgroups with task limits of their own are passed on the way up to the job's.
+const MAX_DEPTH: usize = 8;
+
+#[inline(always)]
+fn is_of_job(controller_state: Address, job: u64) -> bool {
+    let cgroup = controller_state.follow(offset!(cgroup.state_cgroup));
+    cgroup_id(cgroup) == job && is_unified(cgroup)
+}
+
+/// The address of the job's `pids_cgroup`, or 0.
+#[inline(never)]
+fn pids_controller(job: u64) -> u64 {
+    if offset!(pids.css_set_state) == ABSENT {
+        return 0;
+    }
+    let mut state = current_task().follow(offset!(cgroup.task_css_set)).follow(offset!(pids.css_set_state));
+    for _ in 0..MAX_DEPTH {
+        if is_of_job(state, job) {
+            return state.0;
+        }
+        state = state.follow(offset!(cgroup.state_parent));
+    }
+    0
+}
+
+/// The controller's count has the zombies too, and is right for a job that the probes met late.
+#[inline(always)]
+fn tasks(job: &Job) -> Tasks {
+    match Address(pids_controller(job.id)) {
+        Address(0) => Tasks { current: job.counters.live, max: i32::MAX },
+        pids => Tasks {
+            current: pids.get::<i64>(offset!(pids.current)) as i32,
+            max: pids.get::<i64>(offset!(pids.max)) as i32,
+        },
+    }
+}
+
+/// Whether the gate is closed and armed. Tells the agent when it closes.
+#[inline(always)]
+fn is_barred(job: &mut Job, judge: impl FnOnce(&Gate, &Job) -> Closure) -> bool {
+    let Some(gate) = entry(&GATES, &job.id) else { return false };
+    if !job.counters.closure.closes(gate) {
+        let closure = judge(gate, job);
+        if closure.cause == 0 {
+            return false;
+        }
+        job.counters.closure = closure;
+        tell_agent(job_event::GATE_CLOSED, job.id, 0, Address(0));
+    }
+    gate.armed != 0
+}
+
+#[inline(always)]
+fn signal_current_process(signal: u32) {
+    // SAFETY: the helper takes an integer, and refuses kernel threads and init.
+    unsafe { bpf_send_signal(signal) };
+}
+
+/// For a process that forks. Tells whether it was stopped.
+#[inline(always)]
+pub fn stop_if_a_bomb(job: &mut Job) -> bool {
+    let is_barred = is_barred(job, |gate, job| bomb::at_a_fork(gate, &job.counters.family, || tasks(job)));
+    if is_barred {
+        signal_current_process(SIGSTOP);
+    }
+    is_barred
+}
+
+/// With a signal pending, the kernel abandons the fork before it makes anything, and starts it again if the process
+/// is ever continued. The process sees no error, so it cannot exit on one and pass for a completed job.
+#[fentry]
+fn fork_entered(_: FEntryContext) -> i32 {
+    if let Some(mut job) = current_job()
+        && stop_if_a_bomb(&mut job)
+    {
+        atomic_add(&mut job.counters.turned_back, 1);
+    }
+    0
+}
+
+#[fexit]
+fn fork_returned(ctx: FExitContext) -> i32 {
+    if ctx.arg::<i32>(1) == -EAGAIN
+        && let Some(job) = current_job()
+    {
+        atomic_add(&mut job.counters.refused, 1);
+    }
+    0
+}
+
+/// The OOM killer would end the whole job, with no word of a bomb. It stands down for a process that is dying already.
+#[fentry]
+fn memory_exhausted(ctx: FEntryContext) -> i32 {
+    if let Some(mut job) = current_job()
+        && is_of_job(Address(ctx.arg(0)), job.id)
+        && is_barred(&mut job, |gate, job| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
+        && lineage::is_one_of_many(&Processes, process_key(current_task(), job.id))
+    {
+        signal_current_process(SIGKILL);
+    }
+    0
+}
