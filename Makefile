@@ -2,30 +2,39 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PYTHON := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard/python/bin
-SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh) $(addprefix tests/guest/,build-image build-systemtap fetch-kernel kernels run)
-IN_GUEST := cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"'
-# With each program at a fixed address, the emulator reuses its translations. The bombs keep a real node's random ones.
-IN_QUICK_GUEST := GUEST_BOOT=norandmaps $(IN_GUEST)
+SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
+	$(addprefix tests/guest/,build-image build-systemtap fetch-kernel keep-hooks kernels run)
+# $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
+in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
+	--test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
+# CONDOR=25 takes the guest with current HTCondor.
+export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
-.PHONY: build package test lint unit-test guest guest-test soak-test kernel-test install-test guest-shell demo bench traces
+.PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test
+.PHONY: kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
 	$(call say,building $(TARGET)/release/slotguard with the probes inside)
-	cargo build --locked --release --workspace $(ALSO_BUILD)
+	cargo build --locked --release --workspace
 
 package: build
 	@scripts/setup package
 	@scripts/package
 
-# The guest's image is mostly waiting for packages, so it is built meanwhile. Building the tests with the binaries
-# saves compiling the agent twice.
+check: lint unit-test
+
+# The guest's image is mostly waiting for packages, so it is built meanwhile.
 test:
 	@scripts/setup guest
 	@tests/guest/build-image > /dev/null 2>&1 &
-	@$(MAKE) --no-print-directory lint unit-test guest-test ALSO_BUILD='--bins --tests'
+	@$(MAKE) --no-print-directory check guest-test
+
+test-all: test
+	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
+	@$(MAKE) --no-print-directory programs-test kernel-test soak-test
 
 lint:
 	@scripts/setup build lint
@@ -34,34 +43,44 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
-	cargo clippy --locked --release --workspace --all-targets --test guest --test soak -- -D warnings
+	cargo clippy --locked --release --workspace --all-targets --test guest --test programs --test soak -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 
-unit-test: build
-	@scripts/setup lint
+unit-test:
+	@scripts/setup build lint
 	$(call say,running the tests that need no guest)
-	cargo test --locked --release --workspace
+	cargo test --locked --release --workspace --tests
 	$(PYTHON)/python dashboards/test_model.py
 
 guest: build
 	@scripts/setup guest
 
-# TEST=name runs only the tests whose names contain it. Otherwise the bombs, whose peaks depend on the emulator's speed,
-# run alone; then the pool's tests, which mostly wait for HTCondor, get a second guest beside the rest.
-SECOND_GUEST := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
+# TEST=name runs only the tests whose names contain it. Otherwise the pool's tests, which take as long as the rest, get a
+# second guest.
+POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
+IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
 guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
-	$(IN_GUEST) --test guest -- --test-threads=1 $(or $(TEST),bombs::)
-ifndef TEST
-	$(IN_QUICK_GUEST) --test guest -- --test-threads=1 $(SECOND_GUEST) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
-	$(IN_QUICK_GUEST) --test guest -- --test-threads=1 $(addprefix --skip=,bombs:: $(SECOND_GUEST)); rest=$$?; \
+ifdef TEST
+	GUEST_QUICK=1 $(call in_guest,guest) $(TEST)
+else
+	$(IN_POOL_GUEST) $(POOL_TESTS) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
+	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS)); rest=$$?; \
 	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
 endif
 
+pool-test: guest package
+	$(call say,running the tests that need HTCondor in the guest)
+	$(IN_POOL_GUEST) $(or $(TEST),package:: $(POOL_TESTS))
+
+programs-test: guest
+	$(call say,running real programs as jobs in the guest)
+	GUEST_IMAGE=programs GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,programs) $(TEST)
+
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)
-	$(IN_QUICK_GUEST) --test soak -- --test-threads=1 $(TEST)
+	GUEST_BOOT=norandmaps $(call in_guest,soak) $(TEST)
 
 # KERNELS="6.1 no-lsm" runs only those.
 kernel-test: guest
@@ -80,7 +99,7 @@ demo: guest
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
-CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk wrapper lending pool)
+CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk wrapper lending pool bomb)
 COUNTED := $(filter calls jobs agent disk wrapper,$(CASES))
 TIMED := $(filter lending pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
@@ -92,8 +111,10 @@ else
 	$(if $(filter placement,$(CASES)),cargo bench --locked --workspace --bench placement)
 	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
 	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
+	$(if $(filter bomb,$(CASES)),GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
 endif
 
 # TRACE=name records only those whose names contain it.
 traces: guest
 	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces $(TRACE)
+	GUEST_OUTPUT=tests/traces $(MAKE) --no-print-directory programs-test TEST=$(TRACE)

@@ -1,77 +1,113 @@
-//! Fork bombs are stopped early, and nothing of them is left.
+//! Fork bombs are stopped at their task limit or their memory limit, and nothing of them is left.
 
+use serde_json::Value;
 use slotguard_tests::{
-    agent::{Run, run},
-    shell::sh,
+    agent::{Agent, run},
+    job::{Job, pattern},
+    shell::{sh, wait_until, write_script},
 };
 
-fn stopped(flags: &str, script: &str) -> (u64, Run) {
+/// The soak tests run a bomb into the default cap, which takes an emulator a minute.
+const CAP: u64 = 200;
+
+fn reason(job: &Value) -> &str {
+    assert_eq!(job["verdict"]["rule"], "fork_bomb", "{job}");
+    job["verdict"]["reason"].as_str().unwrap()
+}
+
+fn stopped_at_the_cap(keys: &str, scripts: &[&str]) {
+    let limits = pattern("", &format!("cpus = 1\ntasks = {CAP}"));
+    let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{keys}{limits}"));
+    for (number, script) in scripts.iter().enumerate() {
+        write_script("/tmp/bomb", script);
+        let mut bomb = Job::start(&format!("bomb{number}"), "read -r; echo; exec /tmp/bomb 2> /dev/null");
+        wait_until("its cap", || bomb.read("pids.max") == CAP.to_string());
+        bomb.ask("");
+        let job = agent.wait_for_end(&bomb.id);
+        assert!(reason(&job).contains(&format!("its limit of {CAP} tasks")), "{script}: {job}");
+        assert!(bomb.is_gone(), "{script}");
+    }
+}
+
+fn stopped(flags: &str, script: &str) -> Value {
     let run = run(flags, script);
-    assert_eq!(
-        (run.code, &run.job["verdict"]["rule"]),
-        (137, &"fork_bomb".into()),
-        "{script}: {}\n{}",
-        run.job,
-        run.stderr
-    );
+    assert_eq!(run.code, 137, "{script}: {}\n{}", run.job, run.stderr);
     assert_eq!(sh("pgrep -cu ada || true; find /sys/fs/cgroup/slotguard -mindepth 1 -type d"), "0", "{script}");
-    let peak = run.job["forks"]["peak"].as_u64().unwrap();
-    println!("peak {peak:4}  {script}");
-    (peak, run)
-}
-
-fn stopped_early(flags: &str, scripts: &[&str]) {
-    let peaks: Vec<u64> = scripts.iter().map(|script| stopped(flags, script).0).collect();
-    assert!(peaks.iter().all(|&peak| peak <= 512), "{peaks:?}");
+    run.job
 }
 
 #[test]
-fn c_bombs_peak_at_512_tasks_or_fewer() {
-    stopped_early(
-        "",
-        &["workload bomb loop", "workload bomb sessions", "workload bomb binary", "workload bomb orphans"],
-    );
+fn c_bombs_are_stopped_also_in_a_sub_cgroup() {
+    let hide = "d=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); mkdir -p $d/a/b; echo $$ > $d/a/b/cgroup.procs; \
+                echo +pids | tee $d/{,a/}cgroup.subtree_control > /dev/null && workload bomb loop";
+    let styles =
+        ["workload bomb loop", "workload bomb sessions", "workload bomb binary", "workload bomb orphans", hide];
+    stopped_at_the_cap("", &styles);
 }
 
 #[test]
-fn shell_bombs_peak_at_512_tasks_or_fewer() {
-    stopped_early(
+fn shell_bombs_are_stopped_also_if_they_exec_themselves() {
+    stopped_at_the_cap(
         "",
         &[
             ":(){ :|:& };:; sleep 300",
             "set -m; f(){ f & f & wait; }; f",
-            "f(){ for _ in {1..10}; do f & done; wait; }; f",
+            "f(){ for _ in 1 2 3 4; do f & done; wait; }; f",
+            "$0 & $0 & wait",
+            "setsid $0 & setsid $0 & wait",
         ],
     );
 }
 
 #[test]
-fn bombs_that_exec_themselves_peak_at_512_tasks_or_fewer() {
-    stopped_early("", &["$0 & $0 & wait", "setsid $0 & setsid $0 & wait"]);
-}
-
-#[test]
-fn a_sub_cgroup_is_no_hiding_place() {
-    let hide = "d=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/a/b; mkdir -p $d; echo $$ > $d/cgroup.procs";
-    stopped_early("", &[&format!("set -e; {hide}; workload bomb loop")]);
-}
-
-#[test]
 fn the_tracepoint_alone_stops_a_bomb() {
-    sh("echo \"probes.disable = ['fork_gate']\" > /tmp/bare.toml");
-    stopped_early("--config /tmp/bare.toml", &["workload bomb loop", ":(){ :|:& };:; sleep 300"]);
+    stopped_at_the_cap("probes.disable = ['fork_gate']", &["workload bomb loop", ":(){ :|:& };:; sleep 300"]);
 }
 
 #[test]
 fn a_slow_bomb_that_reaches_the_cap_is_a_bomb() {
-    let (peak, run) = stopped("--tasks 100", "workload bomb slow");
-    assert_eq!(peak, 100);
-    assert!(run.job["verdict"]["reason"].as_str().unwrap().contains("its limit of 100 tasks"));
+    let job = stopped("--tasks 100", "workload bomb slow");
+    assert!(reason(&job).contains("its limit of 100 tasks") && job["forks"]["peak"] == 100, "{job}");
 }
 
 #[test]
-fn thresholds_grow_with_cpus() {
-    let (_, run) = stopped("--cpus 2", "workload bomb loop");
-    assert!(run.job["verdict"]["reason"].as_str().unwrap().contains("2-CPU job is 164"), "{}", run.job);
-    assert_eq!(run.job["forks"]["limit"], 4608);
+fn a_bomb_that_runs_out_of_memory_first_is_a_bomb() {
+    for script in ["workload bomb loop", "f(){ f & f & wait; }; f"] {
+        let job = stopped("--memory 32M", script);
+        assert!(reason(&job).contains("used up its memory of 32.0 MiB"), "{job}");
+    }
+}
+
+#[test]
+fn a_swarm_limit_stops_a_bomb_early_and_grows_with_cpus() {
+    sh("echo 'rules.fork_bomb.swarm = 132' > /tmp/swarm.toml");
+    let job = stopped("--cpus 2 --config /tmp/swarm.toml", "workload bomb binary");
+    assert!(reason(&job).contains("2-CPU job is 164") && job["forks"]["peak"].as_u64() <= Some(512), "{job}");
+    assert_eq!(job["forks"]["limit"], 4608);
+}
+
+#[test]
+fn a_switch_to_enforce_judges_a_job_on_what_it_does_now() {
+    let config = |mode| {
+        let jobs = pattern("", "cpus = 1\ntasks = 100");
+        let throttled = "[[overrides]]\nslots = ['slowed']\nrules.fork_bomb.action = 'throttle'";
+        let slowed = pattern("slowed", "name = 'slowed'\ncpus = 1\ntasks = 100");
+        format!("mode = '{mode}'\nhtcondor.enabled = false\n{throttled}{slowed}{jobs}")
+    };
+    let agent = Agent::start(&config("watch"));
+    let mut jobs = ["held", "slowed"].map(Job::shell);
+    for job in &mut jobs {
+        agent.wait_for_job(&job.id, |_| true);
+        job.ask("workload tree 2 2 2 2 2 2 2");
+        wait_until("its verdict", || sh(&format!("slotguard history {}", job.id)).contains("fork_bomb"));
+    }
+    agent.reload(&config("enforce"));
+    for job in &mut jobs {
+        wait_until("its cap", || job.read("pids.max") == "100");
+        job.ask("workload tree 2 2 2 2");
+        let view = agent.wait_for_job(&job.id, |view| view["forks"]["processes"].as_u64() > Some(280));
+        assert_eq!((&view["verdict"], &view["forks"]["refused"]), (&Value::Null, &0.into()), "{view}");
+    }
+    jobs[0].ask("workload bomb loop &");
+    assert!(reason(&agent.wait_for_end("held")).contains("its limit of 100 tasks"));
 }

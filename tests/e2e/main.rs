@@ -1,5 +1,6 @@
 //! End-to-end tests, run one at a time in the guest by `make guest-test`.
 
+mod alerts;
 mod bombs;
 mod counting;
 mod daemon;

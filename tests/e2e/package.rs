@@ -16,7 +16,7 @@ impl Drop for Restore {
                 String::from_utf8_lossy(&attempt("journalctl -u slotguard -n 40; slotguard doctor").stdout)
             );
         }
-        attempt("systemctl stop prometheus; dpkg --purge slotguard; install /share/bin/slotguard /usr/bin/");
+        attempt("systemctl stop prometheus condor; dpkg --purge slotguard; install /share/bin/slotguard /usr/bin/");
     }
 }
 

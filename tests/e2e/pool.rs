@@ -8,7 +8,7 @@ use slotguard_tests::{
     shell::{sh, succeeds, wait_for, wait_until},
 };
 
-const ENFORCE: &str = "mode = 'enforce'\n";
+const ENFORCE: &str = "mode = 'enforce'\ntasks = { max = 200, per_extra_cpu = 10 }\n";
 
 #[test]
 fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
@@ -22,7 +22,7 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     agent.end_by(Signal::KILL);
 
     let agent = Agent::start(ENFORCE);
-    let next = pool.submit("next", "request_cpus = 4", "sleep 15");
+    let next = pool.submit("next", "request_cpus = 4", "until [ -e /home/ada/next-seen ]; do sleep 1; done");
     agent.wait_for_job(&bomb, |job| job["verdict"] == frozen["verdict"]);
     // The relay publishes the verdict and is then stopped again, so the record goes stale on the slot.
     sh(&format!(
@@ -35,6 +35,8 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     let job = agent.wait_for_job(&next, |_| true);
     assert_eq!((&job["slot"], &job["verdict"]), (&frozen["slot"], &Value::Null));
     assert!(job["forks"]["peak"].as_u64() <= Some(2), "{job}");
+    // Several of the startd's policy evaluations, which leave no trace to wait for.
+    sh("sleep 5; touch /home/ada/next-seen");
     pool.wait_until_completed(&next);
     sh(&format!("kill -CONT {relay}"));
     assert!(!succeeds("pgrep workload"));
@@ -46,7 +48,7 @@ fn identity_comes_from_the_startd_even_for_a_job_that_exits_at_once() {
     let pool = Pool::start("");
     let forge = "rm -f .job.ad .machine.ad; echo 'Cpus = 64' | tee .machine.ad > .job.ad; sleep 300";
     let forger = pool.submit("forger", "request_cpus = 2\naccounting_group = glidein", forge);
-    let job = agent.wait_for_job(&forger, |job| job["placed"] == true && job["forks"]["limit"] == 4608);
+    let job = agent.wait_for_job(&forger, |job| job["placed"] == true && job["forks"]["limit"] == 210);
     assert_eq!(
         (&job["request"]["cpus"], &job["group"], &job["pilot"]),
         (&2.into(), &"glidein.ada".into(), &true.into())
@@ -76,10 +78,23 @@ fn requeue_sends_a_bomb_back_to_the_queue() {
 }
 
 #[test]
+fn a_bomb_with_little_memory_is_held_as_a_bomb_and_one_large_process_is_not() {
+    let _agent = Agent::start("mode = 'enforce'");
+    let pool = Pool::start("MODIFY_REQUEST_EXPR_REQUESTMEMORY = RequestMemory");
+    let [bomb, large] = [("bomb", "f(){ f & f & wait; }; f"), ("large", "workload spin 200 9")]
+        .map(|(name, script)| pool.submit(name, "request_memory = 48\nrequirements = NumJobStarts =?= 0", script));
+    let reason = pool.wait_until_held(&bomb);
+    assert!(reason.contains("fork_bomb: the job used up its memory of 48.0 MiB"), "{reason}");
+    wait_until("the OOM killer", || sh("slotguard history").contains(&format!("  {large}  ")));
+    assert!(!sh(&format!("slotguard history {large}")).contains("fork_bomb"));
+    wait_until("both to go", || !succeeds("pgrep -u ada"));
+}
+
+#[test]
 fn watch_mode_on_static_slots_records_and_changes_nothing() {
-    let agent = Agent::start("htcondor.poll_interval = '3s'");
+    let agent = Agent::start("htcondor.poll_interval = '3s'\ntasks.max = 200");
     let pool = Pool::start("SLOT_TYPE_1 = cpus=1\nNUM_SLOTS_TYPE_1 = 4\nSLOT_TYPE_1_PARTITIONABLE = false");
-    let bomb = pool.submit("bomb", "", "ulimit -u 500; workload bomb binary");
+    let bomb = pool.submit("bomb", "", "ulimit -u 300; workload bomb binary");
     let job = agent.wait_for_job(&bomb, |job| job["forks"]["refused"].as_u64() > Some(0) && !job["verdict"].is_null());
     assert_eq!(
         (&job["verdict"]["action"], &job["eviction"], &job["state"]),
@@ -87,8 +102,7 @@ fn watch_mode_on_static_slots_records_and_changes_nothing() {
     );
     assert!(!job["slot"].as_str().unwrap().contains('_'), "{job}");
     wait_until("the verdict in the slot ad", || succeeds("condor_status -af SlotguardVerdict | grep fork_bomb"));
-    // Several of the startd's policy evaluations.
-    sh("sleep 8");
+    pool.wait_until_completed(&pool.submit("later", "", "true"));
     let cgroup = format!("/sys/fs/cgroup{}", job["cgroup"].as_str().unwrap());
     assert_eq!(
         sh(&format!(
@@ -101,7 +115,7 @@ fn watch_mode_on_static_slots_records_and_changes_nothing() {
     sh(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
 }
 
-/// Debian has one version of HTCondor, so a real job is moved to where the others would have put it.
+/// A real job is moved to where other versions of HTCondor would have put it.
 #[test]
 fn a_job_is_unguarded_without_a_cgroup_and_found_in_the_other_layouts() {
     let agent = Agent::start(&format!("{ENFORCE}htcondor.poll_interval = '3s'\nscrape_interval = '1s'"));
@@ -117,7 +131,7 @@ fn a_job_is_unguarded_without_a_cgroup_and_found_in_the_other_layouts() {
     ] {
         sh(&format!("d=/sys/fs/cgroup{cgroup}/{inner}; mkdir -p $d; pgrep -u ada -x sleep > $d/cgroup.procs"));
         agent.wait_for_job(&id, |job| {
-            job["cgroup"] == *cgroup && job["forks"]["limit"] == 4096 && job["forks"]["live"] == 1
+            job["cgroup"] == *cgroup && job["forks"]["limit"] == 200 && job["forks"]["live"] == 1
         });
     }
     sh("pkill -u ada -x sleep");

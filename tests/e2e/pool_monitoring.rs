@@ -1,6 +1,5 @@
 //! The demo's scenario, as Prometheus, the dashboards and `top` see it.
 
-use slotguard_dashboards::{RULE_TESTS, RULES};
 use slotguard_tests::{
     agent::Agent,
     job::{Job, pattern},
@@ -12,8 +11,10 @@ use slotguard_tests::{
 
 #[test]
 fn a_bomb_is_held_honest_jobs_complete_and_every_panel_has_data() {
-    let config =
-        format!("probes.disable = ['aio']\n{}", pattern("job", "owner = 'bob'\nscratch = '/usr/sbin'\ndisk = '1KiB'"));
+    let config = format!(
+        "probes.disable = ['aio']\ntasks.max = 600\n{}",
+        pattern("job", "owner = 'bob'\nscratch = '/usr/sbin'\ndisk = '1KiB'")
+    );
     let agent = Agent::start(&config);
     let monitoring = Monitoring::start("");
     let watched = Job::shell("job-watched");
@@ -41,11 +42,4 @@ fn a_bomb_is_held_honest_jobs_complete_and_every_panel_has_data() {
     });
     let empty: Vec<_> = queries.iter().enumerate().filter(|(index, _)| !first[*index] && !second[*index]).collect();
     assert!(queries.len() > 30 && empty.is_empty(), "{empty:#?}");
-}
-
-#[test]
-fn each_alert_fires_when_it_should_and_only_then() {
-    std::fs::write("/tmp/rules.yml", RULES).unwrap();
-    std::fs::write("/tmp/rules.test.yml", RULE_TESTS).unwrap();
-    assert!(sh("promtool test rules /tmp/rules.test.yml 2>&1 | cat").trim_end().ends_with("SUCCESS"));
 }

@@ -2,13 +2,33 @@
 
 use rustix::process::Signal;
 use slotguard_tests::{
-    agent::{Agent, CONFIG},
+    agent::{Agent, CONFIG, run},
+    job::{Job, pattern},
     pool::Pool,
     shell::{sh, succeeds, wait_until, write_script},
 };
 
 const OPEN_ANYWAY: &str = "/etc/condor/config.d/99-test.conf";
 const CPUS: &str = "grep Cpus_allowed_list /proc/$$/status | cut -f2";
+
+#[test]
+fn open_mpi_starts_as_many_ranks_as_it_does_without_a_cpuset() {
+    assert_eq!(sh("cat /sys/devices/system/cpu/smt/active"), "1", "`make pool-test` gives this test its guest");
+    let agent = Agent::start(&format!("mode = 'enforce'{}", pattern("", "cpus = 2")));
+    let pool = Pool::start("");
+    let script = format!("set -e; export PATH HOME=$PWD; {CPUS}; mpirun -np 2 true");
+    let ids =
+        [("one", 1), ("two", 2)].map(|(name, cpus)| pool.submit(name, &format!("request_cpus = {cpus}"), &script));
+    ids.iter().for_each(|id| pool.wait_until_completed(id));
+    assert!(["0-1", "2-3"].contains(&&*pool.output("two")) && pool.output("one").len() == 1);
+    wait_until("their CPUs to be free", || agent.jobs().is_empty());
+
+    let run = run("--cpus 2", "mpirun --bind-to core echo rank");
+    assert_eq!((run.code, &*run.stdout), (0, "rank\nrank\n"), "{}", run.stderr);
+    let mut unwrapped = Job::shell("unwrapped");
+    agent.wait_for_job(&unwrapped.id, |job| job["own_cpus"] == *unwrapped.read("cpuset.cpus"));
+    unwrapped.ask("mpirun --allow-run-as-root -np 2 true < /dev/null");
+}
 
 #[test]
 fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {

@@ -11,8 +11,39 @@ fn config(keys: &str) -> String {
     format!("htcondor.enabled = false\n{keys}\n{}", pattern("job", "name = 'slot'\nowner = 'ada'"))
 }
 
-fn is_gone(job: &Job) -> bool {
-    job.read("cgroup.events").contains("populated 0")
+#[test]
+fn only_a_job_whose_tasks_wait_for_each_other_is_evicted_as_hung() {
+    let agent = Agent::start(&config("mode = 'enforce'\nrules.hung = { after = '6s', action = 'hold' }"));
+    let python = |lines: &str| format!("exec python3 -S -c 'import _signal as signal, _thread, os; {lines}'");
+    let deadlock = "lock = _thread.allocate_lock(); lock.acquire(); lock.acquire()";
+    let outsider = std::fs::File::create("/tmp/shared.lock").unwrap();
+    outsider.lock().unwrap();
+    sh("rm -f /tmp/fifo; mkfifo /tmp/fifo");
+    let waiting = [
+        ("timeout", "timeout 600 cat /tmp/fifo".into()),
+        ("alarm", python("signal.alarm(600); signal.pause()")),
+        ("interval-timer", python(&format!("signal.setitimer(signal.ITIMER_REAL, 600, 600); {deadlock}"))),
+        ("socket", "workload listen".into()),
+        ("input", "cat | wc".into()),
+        ("shared-lock", "flock /tmp/shared.lock true | cat".into()),
+        ("stopped", "kill -STOP $$".into()),
+    ];
+    let deadlocked = [
+        ("cancelled-alarm", python(&format!("signal.alarm(600); signal.alarm(0); {deadlock}"))),
+        ("fifo", "cat /tmp/fifo | wc".into()),
+        ("own-lock", "flock /tmp/own.lock flock /tmp/own.lock true".into()),
+        ("full-pipe", python("os.write(os.pipe()[1], bytes(1 << 20))")),
+    ];
+    let start = |(name, script): (&str, String)| Job::start(&format!("job-{name}"), &script);
+    let (waiting, deadlocked) = (waiting.map(start), deadlocked.map(start));
+    for job in &deadlocked {
+        assert_eq!(agent.wait_for_end(&job.id)["verdict"]["rule"], "hung");
+    }
+    for job in &waiting {
+        assert!(!job.is_gone(), "{}", job.id);
+        let view = agent.wait_for_job(&job.id, |view| view["verdict"]["rule"] == "hung");
+        assert!(view["verdict"]["action"] == "report" && !agent.log().contains("breaker"), "{view}");
+    }
 }
 
 #[test]
@@ -26,7 +57,7 @@ fn a_deadlock_is_evicted_until_the_breaker_opens_and_quiet_work_never_is() {
         Job::start("job-sends", "exec 7<> <(:); while :; do echo > /dev/udp/127.0.0.1/9; read -t 3 -u 7 || :; done"),
     ];
     let first = Job::start("job-first", "workload deadlock");
-    wait_until("the eviction", || is_gone(&first));
+    wait_until("the eviction", || first.is_gone());
     let explained =
         wait_for("the journal", || Some(sh("slotguard explain job-first")).filter(|text| text.contains(": ended")));
     for part in ["Verdict (requeue) hung:", "a lock (2)", "no progress for", "under slotguard's eviction"] {
@@ -69,7 +100,7 @@ fn only_an_admin_evicts_and_can_do_so_in_watch_mode() {
     assert!(refusal("slotguard evict slot --reason x").contains("matches 2 jobs"));
 
     sh("rm -f /tmp/asked; slotguard evict job-a --reason $'bad\\e[2J'; slotguard evict job-b --reason frozen --now");
-    wait_until("both to go", || is_gone(&stubborn) && is_gone(&nested));
+    wait_until("both to go", || stubborn.is_gone() && nested.is_gone());
     sh("test -e /tmp/asked");
     let history = |user: &str| sh(&format!("setpriv --reuid {user} slotguard history"));
     assert!(

@@ -39,7 +39,7 @@ fn fifty_kills_harm_no_job_and_lose_no_count() {
         if round == 25 {
             bomb.ask("");
             wait_until("the gate to hold the bomb", || succeeds("pgrep -x workload && ! pgrep -x workload -r R,S,D"));
-            assert!(bomb.read("pids.peak").parse::<u32>().unwrap() <= 512);
+            assert_eq!(bomb.read("pids.peak"), "4096");
         }
         agent = Agent::spawn(&config);
         sleep(Duration::from_millis(random.u64(..start_up * 3 / 2)));
@@ -54,17 +54,22 @@ fn fifty_kills_harm_no_job_and_lose_no_count() {
 }
 
 #[test]
-fn probes_with_other_map_layouts_take_over() {
+fn another_build_of_the_probes_takes_over_with_the_counts() {
     let agent = Agent::start(&config(""));
     let mut job = Job::shell("job-a");
     counts(&agent, &job);
+    job.ask("head -c 5000 /dev/zero > /tmp/before");
+    agent.wait_for_job(&job.id, |view| view["io"]["write_bytes"] == 5000);
+    let before = counts(&agent, &job);
     let (cpus, old) = (job.read("cpuset.cpus"), sh("ls /sys/fs/bpf/slotguard"));
     agent.end_by(Signal::TERM);
-    let agent = Agent::start(&config("probes.max_jobs = 77"));
+    let agent = Agent::start(&config("probes.max_jobs = 77\ntasks.max = 200"));
     let new = sh("ls /sys/fs/bpf/slotguard");
     assert!(new != old && new.lines().count() == 1, "{new}");
-    job.ask("/bin/true");
-    agent.wait_for_job(&job.id, |view| view["forks"]["processes"].as_u64() > Some(0) && view["own_cpus"] == *cpus);
+    assert_eq!(counts(&agent, &job), before);
+    job.ask("head -c 70 /dev/zero > /tmp/after");
+    let view = agent.wait_for_job(&job.id, |view| view["io"]["write_bytes"] == 5070);
+    assert!(view["forks"]["processes"].as_u64() > Some(before[0]) && view["own_cpus"] == *cpus, "{view}");
     job.ask("workload bomb loop &");
     wait_until("the bomb to go", || {
         job.read("pids.current") == "1" && job.read("cgroup.events").contains("populated 0")

@@ -31,6 +31,19 @@ fn ten_thousand_short_jobs_are_all_seen_and_leave_nothing() {
 }
 
 #[test]
+fn a_tree_of_nine_tenths_of_the_default_cap_is_a_suspicion_for_a_while_and_no_more() {
+    let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", "cpus = 1")));
+    let mut job = Job::shell("job-tree");
+    wait_until("its cap", || job.read("pids.max") == "4096");
+    job.ask("workload tree 2 2 2 2 2 2 2 2 13 &");
+    agent.wait_for_job(&job.id, |view| view["swarming"] == true);
+    job.ask("wait $!");
+    let view = agent.wait_for_job(&job.id, |view| view["swarming"] == false);
+    assert!(view["forks"]["peak"].as_u64() > Some(3686) && view["forks"]["refused"] == 0, "{view}");
+    assert!(!sh("slotguard history").contains("fork_bomb"));
+}
+
+#[test]
 fn a_job_past_the_maximum_is_capped_counted_and_named_in_the_log() {
     let agent = Agent::start(&format!(
         "mode = 'enforce'\nhtcondor.enabled = false\nprobes.max_jobs = 2\n{}",

@@ -76,6 +76,16 @@ impl Agent {
         wait_for(&format!("job {id}"), || self.jobs().into_iter().find(|job| job["id"] == id && ready(job)))
     }
 
+    /// The job as the journal has it at its end.
+    #[track_caller]
+    pub fn wait_for_end(&self, id: &str) -> Value {
+        wait_for(&format!("the end of job {id}"), || {
+            let history: Value = serde_json::from_str(&sh("slotguard history --json")).unwrap();
+            let is_it = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
+            Some(history["entries"].as_array()?.iter().rfind(is_it)?["job"].clone())
+        })
+    }
+
     pub fn metrics(&self) -> String {
         sh("curl -fsS http://127.0.0.1:9765/metrics")
     }

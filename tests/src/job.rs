@@ -47,6 +47,10 @@ impl Job {
         answer.trim_end().into()
     }
 
+    pub fn is_gone(&self) -> bool {
+        self.read("cgroup.events").contains("populated 0")
+    }
+
     pub fn read(&self, file: &str) -> String {
         std::fs::read_to_string(format!("/sys/fs/cgroup/jobs/{}/{file}", self.id)).unwrap_or_default().trim_end().into()
     }

@@ -10,6 +10,7 @@ use crate::{
 /// A site with a long retirement time, and timers short enough for a test.
 const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
      STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\n";
+const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 
 /// Emptied when dropped. The daemons stay up for the next test, which restarts them only if it must.
@@ -18,8 +19,15 @@ pub struct Pool;
 impl Pool {
     /// With the drop-in for the config of the agent that was last started.
     pub fn start(extra_config: &str) -> Self {
-        let site = format!("{SITE}{extra_config}\n");
-        let drop_in = sh(&format!("slotguard condor config --config {CONFIG}")) + "\n";
+        Self::configured(extra_config, sh(&format!("slotguard condor config --config {CONFIG}")) + "\n")
+    }
+
+    pub fn without_slotguard() -> Self {
+        Self::configured("", String::new())
+    }
+
+    fn configured(extra_config: &str, drop_in: String) -> Self {
+        let site = format!("{SITE}EVENT_LOG = {EVENTS}\n{extra_config}\n");
         let files = [("/etc/condor/config.d/50-site.conf", site), (DROP_IN, drop_in)];
         let old = files.each_ref().map(|(path, _)| fs::read_to_string(path).unwrap_or_default()).concat();
         let new = files.each_ref().map(|(_, text)| text.clone()).concat();
@@ -66,19 +74,29 @@ impl Pool {
 
     #[track_caller]
     pub fn wait_until_held(&self, id: &str) -> String {
-        wait_until(&format!("job {id} to be held"), || self.job(id, "JobStatus") == "5");
+        self.wait_for_status(id, "012", "5");
         self.job(id, "HoldReason")
     }
 
     #[track_caller]
     pub fn wait_until_completed(&self, id: &str) {
-        wait_until(&format!("job {id} to complete"), || self.job(id, "JobStatus") == "4");
+        self.wait_for_status(id, "005", "4");
         assert_eq!(self.job(id, "ExitCode NumJobStarts"), "0 1", "job {id}");
     }
 
     #[track_caller]
     pub fn wait_until_running(&self, id: &str) {
-        wait_until(&format!("job {id} to run"), || self.job(id, "JobStatus") == "2");
+        self.wait_for_status(id, "001", "2");
+    }
+
+    /// The event log costs far less to ask than the schedd.
+    #[track_caller]
+    fn wait_for_status(&self, id: &str, event: &str, status: &str) {
+        let (cluster, process) = id.split_once('.').unwrap();
+        let line = format!("{event} ({cluster:0>3}.{process:0>3}.");
+        wait_until(&format!("job {id} to have status {status}"), || {
+            fs::read_to_string(EVENTS).is_ok_and(|events| events.contains(&line)) && self.job(id, "JobStatus") == status
+        });
     }
 
     pub fn output(&self, name: &str) -> String {
@@ -95,7 +113,7 @@ impl Drop for Pool {
             eprintln!("--- pool\n{}", String::from_utf8_lossy(&state.stdout));
         }
         attempt(
-            "pkill -CONT -u condor; condor_rm -all; for _ in {1..60}; do pgrep -x condor_starter || break; sleep 1; done",
+            "pkill -CONT -u condor; condor_rm -all; for _ in {1..120}; do pgrep -x condor_starter || break; sleep 0.5; done",
         );
     }
 }

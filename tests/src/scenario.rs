@@ -22,7 +22,7 @@ fn show(command: &str) -> String {
 
 /// Gives the I/O job and the filler.
 pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
-    say("submitting a compile, an I/O job, a fork bomb and a disk filler with condor_submit");
+    say("submitting a compile, an I/O job, a fork bomb, a disk filler and a merge sort with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
     let sources = "for n in 1 2 3 4 5 6; do echo \"int f$n(void) { return $n; }\" > f$n.c; done";
@@ -31,11 +31,16 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     let io = pool.submit("io", "request_disk = 1G", &copy);
     let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
     let filler = pool.submit("filler", "request_disk = 20M", "while :; do head -c 8M /dev/zero >> log; done");
+    // Each of the 256 leaves waits for a line, which comes when the last has started.
+    let sort = "half() { if (($1)); then half $(($1 - 1)) & half $(($1 - 1)) & wait; else echo >&3; read -ru 4; fi; }\n\
+                mkfifo here gate; exec 3<> here 4<> gate\n\
+                { for _ in {1..256}; do read -ru 3; done; printf '\\n%.0s' {1..256} >&4; } & half 8";
+    let sort = pool.submit("merge-sort", "", sort);
 
     say("waiting for the bomb to be stopped");
     let stopped = agent.wait_for_job(&bomb, |job| job["verdict"]["rule"] == "fork_bomb");
     show("slotguard status");
-    assert!(stopped["forks"]["peak"].as_u64().unwrap() <= 512, "{stopped}");
+    assert!(stopped["forks"]["peak"].as_u64() <= stopped["forks"]["limit"].as_u64(), "{stopped}");
 
     say("waiting for the honest jobs' work");
     agent.wait_for_job(&compile, |job| {
@@ -62,15 +67,17 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     assert!(pool.wait_until_held(&filler).contains("disk_limit: the job holds"));
     let reason = pool.wait_until_held(&bomb);
     assert!(show("condor_q -allusers -hold -wide").contains("fork_bomb"));
-    assert!(reason.contains("the limit for a 1-CPU job is"), "{reason}");
+    assert!(reason.contains("multiplying copies of one program"), "{reason}");
     assert_eq!(pool.job(&bomb, "HoldReasonCode HoldReasonSubCode"), "21 701");
     wait_until("the last of the bomb", || sh("pgrep -cx 'bomb|condor_exec.exe' -r T || true") == "0");
 
     say("the honest jobs complete");
     sh(&format!("touch {FINISH}"));
-    pool.wait_until_completed(&compile);
-    pool.wait_until_completed(&io);
-    show("condor_history -limit 2 -af:jh Cmd ExitCode");
+    [&compile, &io, &sort].into_iter().for_each(|id| pool.wait_until_completed(id));
+    show("condor_history -limit 3 -af:jh Cmd ExitCode");
+    let sorted = agent.wait_for_end(&sort);
+    println!("\nThe merge sort had {} tasks at once, and no verdict.", sorted["forks"]["peak"]);
+    assert!(sorted["forks"]["peak"].as_u64() >= Some(511) && sorted["verdict"].is_null(), "{sorted}");
     show(&format!("slotguard explain {bomb}"));
     wait_until("no process of any job to be left", || sh("pgrep -cu ada || true") == "0");
     [io, filler]

@@ -30,11 +30,13 @@ pub fn succeeds(script: &str) -> bool {
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let began = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        sleep(Duration::from_millis(500).max(start.elapsed() / 20));
+        // A look takes the emulator's time from whatever it waits for.
+        sleep((began.elapsed() * 3).clamp(Duration::from_millis(200), Duration::from_secs(2)));
     }
 }
 

@@ -10,7 +10,8 @@ fn main() {
     let keeps_running = std::env::args().any(|word| word == "--keep");
     say("starting the agent in enforce mode, and HTCondor with slotguard's drop-in");
     let listen = if keeps_running { "listen = '0.0.0.0:9765'" } else { "" };
-    let agent = Agent::start(&format!("mode = 'enforce'\nrules.hung.after = '90s'\n{listen}"));
+    // An emulator takes minutes to reach the default cap.
+    let agent = Agent::start(&format!("mode = 'enforce'\ntasks.max = 1000\nrules.hung.after = '90s'\n{listen}"));
     let pool = Pool::start("");
     scenario::play(&agent, &pool);
     if keeps_running {

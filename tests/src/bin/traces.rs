@@ -6,8 +6,10 @@ use slotguard_tests::shell::{attempt, sh, wait_until};
 
 const SECONDS: u64 = 26;
 
+/// An ambiguous workload may be honest or not, and its readings cannot tell.
+///
 /// The file's name, flags for `slotguard run`, and a script.
-const WORKLOADS: [[&str; 3]; 27] = [
+const WORKLOADS: [[&str; 3]; 30] = [
     ["honest/computation", "", "workload spin 20 999"],
     ["honest/long-sleep", "", "sleep 999"],
     ["honest/a-line-now-and-then", "", "while :; do echo step >> log; sleep 7; done"],
@@ -23,23 +25,26 @@ const WORKLOADS: [[&str; 3]; 27] = [
     ["honest/one-burst-at-the-cap", "--tasks 20", "workload refusals 30; sleep 999"],
     ["honest/three-threads", "", "workload threads 3"],
     ["honest/page-cache", "--memory 64M", "while :; do head -c 200M /dev/zero > data; done"],
+    ["ambiguous/hung-timeout-on-a-fifo", "", "mkfifo pipe; timeout 600 cat pipe"],
+    ["ambiguous/hung-alarm", "", "python3 -Sc 'import _signal; _signal.alarm(600); _signal.pause()'"],
+    ["ambiguous/hung-stopped", "", "kill -STOP $$"],
+    ["ambiguous/hung-socket", "", "workload listen"],
+    ["ambiguous/hung-frozen-file-system", "", "touch /mnt/frozen/file"],
+    ["ambiguous/spinning-retries", "", "until ls /absent 2> /dev/null; do :; done"],
+    ["ambiguous/spinning-system-calls", "", "workload retry"],
+    ["ambiguous/cpu_overuse-threads", "", "workload threads 32"],
     ["runaway/hung-deadlock", "", "workload deadlock; :"],
     ["runaway/spinning-segfaults", "", "ulimit -c 0; while :; do sh -c 'kill -SEGV $$'; done 2> /dev/null"],
     ["runaway/hung-pipe", "", "mkfifo pipe; cat pipe | wc -l"],
-    ["runaway/hung-stopped", "", "kill -STOP $$"],
-    ["runaway/spinning-respawn", "", "until ls /absent 2> /dev/null; do :; done"],
     ["runaway/hung-file-lock", "", "flock lock flock lock true"],
-    ["runaway/hung-socket", "", "workload listen"],
-    ["runaway/spinning-system-calls", "", "workload retry"],
-    ["runaway/hung-frozen-file-system", "", "touch /mnt/frozen/file"],
-    ["runaway/cpu_overuse-threads", "", "workload threads 32"],
+    ["runaway/hung-full-pipe", "", "python3 -Sc 'import os; os.write(os.pipe()[1], bytes(1 << 20))'"],
     ["runaway/task_limit-retries", "--tasks 20", "workload greed"],
     ["runaway/memory_limit-thrashing", "--memory 128M", "workload spin 100 999"],
 ];
 
 fn main() {
     sh(
-        "mkdir -p /share/out/{honest,runaway} /mnt/frozen; truncate -s 32M /tmp/disk; mkfs.ext4 -qF /tmp/disk; mount /tmp/disk /mnt/frozen",
+        "mkdir -p /share/out/{honest,ambiguous,runaway} /mnt/frozen; truncate -s 32M /tmp/disk; mkfs.ext4 -qF /tmp/disk; mount /tmp/disk /mnt/frozen",
     );
     fs::write("/tmp/rules.toml", include_str!("../../traces/rules.toml").replace("hold", "report")).unwrap();
     let wanted = std::env::args().nth(1).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! `make bench`. On the guest's instruction clock, a nanosecond is one instruction.
 
 mod agent;
+mod bomb;
 mod lending;
 mod overhead;
 mod pool;
@@ -29,6 +30,7 @@ enum Case {
     Wrapper,
     Lending,
     Pool,
+    Bomb,
 }
 
 fn main() {
@@ -41,6 +43,7 @@ fn main() {
             Case::Agent => agent::with_many_jobs(),
             Case::Disk => agent::with_many_files(),
             Case::Wrapper => agent::wrapper(),
+            Case::Bomb => bomb::harm_to_a_neighbour(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }
