@@ -18,7 +18,7 @@ say = @printf '==> %s\n' '$(1)'
 build:
 	@scripts/setup build
 	$(call say,building $(TARGET)/release/slotguard with the probes inside)
-	cargo build --locked --release --workspace
+	cargo build --locked --release --workspace $(ALSO_BUILD)
 
 package: build
 	@scripts/setup package
@@ -26,11 +26,12 @@ package: build
 
 check: lint unit-test
 
-# The guest's image is mostly waiting for packages, so it is built meanwhile.
+# The guest's image is mostly waiting for packages, so it is built meanwhile. Building the tests with the binaries
+# saves compiling the agent twice.
 test:
 	@scripts/setup guest
 	@tests/guest/build-image > /dev/null 2>&1 &
-	@$(MAKE) --no-print-directory check guest-test
+	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --tests'
 
 test-all: test
 	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
@@ -50,7 +51,7 @@ lint:
 unit-test:
 	@scripts/setup build lint
 	$(call say,running the tests that need no guest)
-	cargo test --locked --release --workspace --tests
+	cargo test --locked --release --workspace
 	$(PYTHON)/python dashboards/test_model.py
 
 guest: build

@@ -28,7 +28,8 @@ fn the_ads_follow_writes_and_deletes_and_an_unstated_request_is_held_only_when_s
     let steps = "after() { until [ -e /home/ada/step$1 ]; do sleep 1; done; }\n\
                  after 1; head -c 30M /dev/zero > /tmp/private; after 2; rm /tmp/private; after 3";
     let stated = pool.submit("stated", "request_disk = 1G\ntransfer_input_files = input", steps);
-    let unstated = pool.submit("unstated", "", "head -c 20M /dev/zero > data; sleep 600");
+    // From HTCondor 25.2, a job that states no request gets 1 GiB.
+    let unstated = pool.submit("unstated", "", "fallocate -l 1200M data; sleep 600");
     wait_for_mebibytes(&stated, 10);
     sh("touch /home/ada/step1");
     wait_for_mebibytes(&stated, 40);

@@ -72,6 +72,7 @@ fn explain_names_the_cause_when_htcondor_ends_a_job() {
     sh(&format!("condor_vacate -addr '{startd}'"));
     explained(&vacated, "slotguard did not end it: HTCondor evicted it on condor_vacate");
     let drained = start("drained", "");
-    sh(&format!("condor_drain -resume-on-completion '{startd}'"));
+    sh(&format!("condor_drain '{startd}'"));
     explained(&drained, "slotguard did not end it: HTCondor evicted it to drain the machine");
+    sh(&format!("condor_drain -cancel '{startd}'"));
 }

@@ -21,6 +21,7 @@ fn open_mpi_starts_as_many_ranks_as_it_does_without_a_cpuset() {
         [("one", 1), ("two", 2)].map(|(name, cpus)| pool.submit(name, &format!("request_cpus = {cpus}"), &script));
     ids.iter().for_each(|id| pool.wait_until_completed(id));
     assert!(["0-1", "2-3"].contains(&&*pool.output("two")) && pool.output("one").len() == 1);
+    assert_eq!(sh("cat /home/ada/{one,two}.err"), "");
     wait_until("their CPUs to be free", || agent.jobs().is_empty());
 
     let run = run("--cpus 2", "mpirun --bind-to core echo rank");
@@ -37,7 +38,7 @@ fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
     let pool = Pool::start("USER_JOB_WRAPPER = /usr/local/bin/site\nASSIGN_CPU_AFFINITY = true");
     let small = pool.submit("small", "", "sleep 600");
     let script = format!(
-        "{CPUS}; taskset -pc 0-3 $$ > /dev/null; {CPUS}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max; echo $SITE $1"
+        "{CPUS}; taskset -pc 0-3 $$ > /dev/null; {CPUS}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup | sed 's|/[^/]*[.]scope$||')/pids.max; echo $SITE $1"
     );
     let large = pool.submit("large", "request_cpus = 2\narguments = --help", &script);
     let spread = pool.submit("spread", "request_cpus = 2\n+SlotguardPlacement = \"spread\"", CPUS);

@@ -26,7 +26,7 @@ fn let_a_cycle_pass(pool: &Pool) {
 #[test]
 fn a_class_is_capped_within_one_cycle_and_a_pending_restart_admits_only_short_jobs() {
     let (agent, pool) = start();
-    pool.submit("heavy", "+Sweeps = true\nqueue 3", "sleep 600");
+    pool.submit("heavy", "+Sweeps = true\nqueue 4", "sleep 600");
     wait_until("two of the class", || agent.jobs().len() == 2);
     let_a_cycle_pass(&pool);
     assert_eq!(sh("condor_q -allusers -af JobStatus | sort | xargs"), "1 1 2 2");

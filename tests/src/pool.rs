@@ -57,9 +57,10 @@ impl Pool {
     /// Submits a bash script as ada, and gives its job id.
     pub fn submit(&self, name: &str, commands: &str, script: &str) -> String {
         write_script(&format!("/home/ada/{name}"), script);
+        let queue = if commands.contains("\nqueue ") { "" } else { "queue" };
         let description = format!(
             "executable = {name}\noutput = {name}.out\nerror = {name}.err\nshould_transfer_files = yes\n\
-             transfer_output_files = \"\"\nrequest_memory = 512\n{commands}\nqueue\n"
+             transfer_output_files = \"\"\nrequest_memory = 512\n{commands}\n{queue}\n"
         );
         fs::write(format!("/home/ada/{name}.sub"), description).unwrap();
         let range =

@@ -22,11 +22,9 @@ fn show(command: &str) -> String {
 
 /// Gives the I/O job and the filler.
 pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
-    say("submitting a compile, an I/O job, a fork bomb, a disk filler and a merge sort with condor_submit");
+    say("submitting an I/O job, a fork bomb, a disk filler, a merge sort and a compile with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
-    let sources = "for n in 1 2 3 4 5 6; do echo \"int f$n(void) { return $n; }\" > f$n.c; done";
-    let compile = pool.submit("compile", "", &format!("export PATH; set -e; {sources}; make -j4 f{{1..6}}.o; {wait}"));
     let copy = format!("set -e; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {wait}");
     let io = pool.submit("io", "request_disk = 1G", &copy);
     let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
@@ -36,6 +34,9 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
                 mkfifo here gate; exec 3<> here 4<> gate\n\
                 { for _ in {1..256}; do read -ru 3; done; printf '\\n%.0s' {1..256} >&4; } & half 8";
     let sort = pool.submit("merge-sort", "", sort);
+    // The node has four CPUs, so this starts when one of the others has gone.
+    let sources = "for n in 1 2 3 4 5 6; do echo \"int f$n(void) { return $n; }\" > f$n.c; done";
+    let compile = pool.submit("compile", "", &format!("export PATH; set -e; {sources}; make -j4 f{{1..6}}.o; {wait}"));
 
     say("waiting for the bomb to be stopped");
     let stopped = agent.wait_for_job(&bomb, |job| job["verdict"]["rule"] == "fork_bomb");

@@ -171,7 +171,7 @@ impl Job {
             own_cpus: record.cpuset.as_ref().map(|cpuset| cpuset.cpus.clone()),
             borrowed_cpus: self.seating.borrowed.clone(),
             gang: self.seating.gang.clone(),
-            swarming: self.ended.is_none() && self.history.is_swarming(),
+            swarming: self.ended.is_none() && !self.has_verdict(Rule::ForkBomb) && self.history.is_swarming(),
             request: self.known_since.map(|_| self.spec.request.clone()).unwrap_or_default(),
             sample: self.meter.sample.clone(),
             verdict: self.verdict().cloned(),

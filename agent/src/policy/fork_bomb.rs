@@ -59,7 +59,11 @@ pub fn check(case: &Case) -> Check {
         None if limits.swarm_is_a_bomb => shape.swarm,
         None => shape.brood,
     });
-    let trend = if case.history.is_swarming() { ", growing" } else { "" };
+    let trend = if case.history.is_swarming() && case.sample.shape.is_some_and(|shape| shape.bomb.is_none()) {
+        ", growing"
+    } else {
+        ""
+    };
     Check {
         rule: Rule::ForkBomb,
         action: limits.on_fork_bomb,

@@ -33,17 +33,21 @@ fn copy<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G) -> (
     let (mut processes, mut volumes): (Processes, Volumes) = (open(new, "PROCESSES")?, open(new, "VOLUMES")?);
     let mut jobs: HashMap<_, u64, JobCounters> = open(new, "JOBS")?;
     let mut gates: HashMap<_, u64, Gate> = open(new, "GATES")?;
-    let (old_jobs, old_gates): (HashMap<_, u64, C>, HashMap<_, u64, G>) = (open(old, "JOBS")?, open(old, "GATES")?);
+    let mut old_jobs: HashMap<_, u64, C> = open(old, "JOBS")?;
+    let old_gates: HashMap<_, u64, G> = open(old, "GATES")?;
     for (key, process) in open::<Processes>(old, "PROCESSES")?.iter().flatten() {
         processes.insert(key, process, 0)?;
     }
     for (key, bytes) in open::<Volumes>(old, "VOLUMES")?.iter().flatten() {
         volumes.insert(key, bytes, 0)?;
     }
-    for (job, counters) in old_jobs.iter().flatten() {
+    for job in old_jobs.keys().flatten().collect::<Vec<_>>() {
+        let counters = old_jobs.get(&job, 0)?;
         let (counters, gate) = convert(counters, old_gates.get(&job, 0).unwrap_or_default());
         gates.insert(job, gate, 0)?;
         jobs.insert(job, counters, 0)?;
+        // The kernel detaches the old probes a while after they are unpinned, and their gate must stop nobody meanwhile.
+        old_jobs.remove(&job)?;
     }
     Ok(())
 }
