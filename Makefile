@@ -26,12 +26,12 @@ package: build
 
 check: lint unit-test
 
-# The guest's image is mostly waiting for packages, so it is built meanwhile. Building the tests with the binaries
-# saves compiling the agent twice.
+# The guest's image is mostly waiting for packages, so it is built meanwhile. Building a test with the binaries
+# gives the libraries the features that tests add, which saves compiling them twice.
 test:
 	@scripts/setup guest
 	@tests/guest/build-image > /dev/null 2>&1 &
-	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --tests'
+	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
 
 test-all: test
 	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
@@ -48,10 +48,11 @@ lint:
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 
+# Optimising the agent for its unit tests would take ten times as long as running them.
 unit-test:
 	@scripts/setup build lint
 	$(call say,running the tests that need no guest)
-	cargo test --locked --release --workspace
+	cargo test --locked --release --workspace --config profile.release.package.slotguard.opt-level=0
 	$(PYTHON)/python dashboards/test_model.py
 
 guest: build
@@ -100,8 +101,8 @@ demo: guest
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
-CASES := $(if $(HERE),calls jobs,placement calls jobs agent disk wrapper lending pool bomb)
-COUNTED := $(filter calls jobs agent disk wrapper,$(CASES))
+CASES := $(if $(HERE),calls jobs,placement calls jobs tree agent disk wrapper lending pool bomb)
+COUNTED := $(filter calls jobs tree agent disk wrapper,$(CASES))
 TIMED := $(filter lending pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
 	GUEST_TIMEOUT=7200 tests/guest/run
@@ -118,4 +119,4 @@ endif
 # TRACE=name records only those whose names contain it.
 traces: guest
 	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces $(TRACE)
-	GUEST_OUTPUT=tests/traces $(MAKE) --no-print-directory programs-test TEST=$(TRACE)
+	GUEST_OUTPUT=$(CURDIR)/tests/traces $(MAKE) --no-print-directory programs-test TEST=$(TRACE)

@@ -45,7 +45,8 @@ impl Sharing {
             self.found = [None; 2];
         }
         let has_rested = self.is_urgent || usage.is_last || self.rests_until.is_none_or(|until| now >= until);
-        if !self.tally.is_walking() && !(self.has_work() && has_rested) {
+        let is_due = self.tally.is_walking() || (self.has_work() && has_rested);
+        if !is_due {
             return;
         }
         if usage.is_last || (self.is_urgent && self.found[1].is_none()) {

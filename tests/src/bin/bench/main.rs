@@ -25,6 +25,7 @@ struct Arguments {
 enum Case {
     Calls,
     Jobs,
+    Tree,
     Agent,
     Disk,
     Wrapper,
@@ -40,6 +41,7 @@ fn main() {
         match case {
             Case::Calls => overhead::calls(&peers),
             Case::Jobs => overhead::jobs(&peers),
+            Case::Tree => overhead::tree(),
             Case::Agent => agent::with_many_jobs(),
             Case::Disk => agent::with_many_files(),
             Case::Wrapper => agent::wrapper(),

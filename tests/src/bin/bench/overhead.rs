@@ -109,7 +109,6 @@ pub fn jobs(peers: &[Peer]) {
         ("churn", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
         ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
         ("compute", "awk \"BEGIN { for (i = 0; i < 1e7; i++) s += i * i }\""),
-        ("tree", "half() { if (($1)); then half $(($1 - 1)) & half $(($1 - 1)) & wait; else sleep 9; fi; }; half 8"),
     ];
     let set_up = format!("{SOURCE}; tar czf tree.tgz -C /usr include; head -c 128M /dev/zero > data; sync");
     let ([bare, inside, _], under_peers) = under_each(peers, &set_up, |shell, watcher| {
@@ -127,8 +126,23 @@ pub fn jobs(peers: &[Peer]) {
     for (index, (job, _)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
-        let added = |costs: &[[f64; 2]; 6]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
+        let added = |costs: &[[f64; 2]; 5]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
         let peers: String = under_peers.iter().map(|costs| format!("{:+11.2}%", added(costs))).collect();
         println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{peers}", bare / 1e6, added(&inside));
     }
+}
+
+/// An honest job with a fork bomb's shape, which lives long enough to be a suspicion.
+pub fn tree() {
+    let sort = "half() { if (($1)); then half $(($1 - 1)) & half $(($1 - 1)) & wait; else sleep 5; fi; }; half 8";
+    let ([bare, inside, _], _) = under_each(&[], ":", |shell, watcher| {
+        let watching = || watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64);
+        let before = watching();
+        shell.number(&format!("workload timed '{sort}'")) + watching() - before
+    });
+    println!(
+        "\na merge sort of 511 shells: {:.0} million bare, {:+.2}% in a job",
+        bare / 1e6,
+        100.0 * (inside / bare - 1.0)
+    );
 }
