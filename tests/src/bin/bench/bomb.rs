@@ -15,16 +15,15 @@ use slotguard_tests::{
 const BOMBS: [(&str, &str); 2] = [("C", "exec workload bomb loop"), ("shell", "f(){ f & f & wait; }; f")];
 const PROGRESS: &str = "/home/ada/progress";
 /// A bomb that nothing has ended by then is killed.
-const LONGEST: Duration = Duration::from_secs(150);
+const LONGEST: Duration = Duration::from_secs(70);
 
 pub fn harm_to_a_neighbour() {
     println!(
         "\nbomb, guard: the neighbour's speed, MiB of the node's memory, tasks, seconds until it was gone, outcome"
     );
-    let agent = Agent::start("mode = 'enforce'");
-    each_bomb("slotguard", &Pool::start(""));
-    drop(agent);
     each_bomb("stock HTCondor", &Pool::without_slotguard());
+    let _agent = Agent::start("mode = 'enforce'");
+    each_bomb("slotguard", &Pool::start(""));
 }
 
 fn each_bomb(guard: &str, pool: &Pool) {

@@ -112,7 +112,7 @@ pub fn jobs(peers: &[Peer]) {
     ];
     let set_up = format!("{SOURCE}; tar czf tree.tgz -C /usr include; head -c 128M /dev/zero > data; sync");
     let ([bare, inside, _], under_peers) = under_each(peers, &set_up, |shell, watcher| {
-        let watching = || watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64);
+        let watching = || time_of(watcher);
         jobs.map(|(_, script)| {
             let (before, own) = (watching(), shell.number(&format!("workload timed '{script}'")));
             // The agent measures the last files after the job has ended.
@@ -135,14 +135,17 @@ pub fn jobs(peers: &[Peer]) {
 /// An honest job with a fork bomb's shape, which lives long enough to be a suspicion.
 pub fn tree() {
     let sort = "half() { if (($1)); then half $(($1 - 1)) & half $(($1 - 1)) & wait; else sleep 5; fi; }; half 8";
-    let ([bare, inside, _], _) = under_each(&[], ":", |shell, watcher| {
-        let watching = || watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64);
-        let before = watching();
-        shell.number(&format!("workload timed '{sort}'")) + watching() - before
+    let ([[bare, _], [own, agent], _], _) = under_each(&[], ":", |shell, watcher| {
+        let before = time_of(watcher);
+        [shell.number(&format!("workload timed '{sort}'")), time_of(watcher) - before]
     });
+    let [own, agent] = [own - bare, agent].map(|added| 100.0 * added / bare);
     println!(
-        "\na merge sort of 511 shells: {:.0} million bare, {:+.2}% in a job",
-        bare / 1e6,
-        100.0 * (inside / bare - 1.0)
+        "\na merge sort of 511 shells: {:.0} million bare, {own:+.2}% in the job, {agent:.2}% in the agent",
+        bare / 1e6
     );
+}
+
+fn time_of(watcher: Option<u32>) -> f64 {
+    watcher.map_or(0.0, |pid| super::cpu_time(pid).as_nanos() as f64)
 }
