@@ -9,7 +9,7 @@ use std::{
 use slotguard_tests::{
     agent::Agent,
     pool::Pool,
-    shell::{attempt, sh, succeeds, wait_for, wait_until},
+    shell::{attempt, sh, wait_for, wait_until},
 };
 
 const BOMBS: [(&str, &str); 2] = [("C", "exec workload bomb loop"), ("shell", "f(){ f & f & wait; }; f")];
@@ -56,7 +56,7 @@ fn each_bomb(guard: &str, pool: &Pool) {
         });
         let (seconds, was_running) = (start.elapsed().as_secs(), tasks() > Some(0));
         attempt(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
-        wait_until("its end", || pool.job(&id, "JobStatus") != "2" && !succeeds(&format!("test -e '{cgroup}'")));
+        wait_until("its end", || tasks().is_none_or(|tasks| tasks == 0) && pool.job(&id, "JobStatus") != "2");
         let outcome = if was_running { "still running".into() } else { pool.job(&id, "JobStatus HoldReason") };
         println!(
             "{name}, {guard}: {:.0}%, {}, {most_tasks}, {seconds}, {outcome:.110}",
