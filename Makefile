@@ -1,7 +1,8 @@
 # Each target installs what a fresh Debian machine lacks. README.md describes them.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-PYTHON := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard/python/bin
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard
+PYTHON := $(CACHE)/python/bin
 SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
 	$(addprefix tests/guest/,build-image build-systemtap fetch-kernel keep-hooks kernels run)
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
@@ -13,7 +14,7 @@ say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test
-.PHONY: kernel-test install-test guest-shell demo bench traces
+.PHONY: slow-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
@@ -33,7 +34,7 @@ test:
 	@tests/guest/build-image > /dev/null 2>&1 &
 	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
 
-test-all: test
+test-all: test slow-test
 	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
 	@$(MAKE) --no-print-directory programs-test kernel-test soak-test
 
@@ -54,23 +55,32 @@ unit-test:
 	$(call say,running the tests that need no guest)
 	cargo test --locked --release --workspace --config profile.release.package.slotguard.opt-level=0
 	$(PYTHON)/python dashboards/test_model.py
+	$(CACHE)/prometheus/usr/bin/promtool test rules dashboards/rules.test.yml
 
 guest: build
 	@scripts/setup guest
 
+POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
+# These take long, and each varies what a quicker test shows. They are left to test-all.
+SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs honest::deep_recursion honest::thousands_of_short \
+	honest::wide_xargs package:: pool::requeue_sends pool::a_job_is_unguarded pool_disk::a_shared_volume
+IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
+
 # TEST=name runs only the tests whose names contain it. Otherwise the pool's tests, which take as long as the rest, get a
 # second guest.
-POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
-IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
 guest-test: guest package
 	$(call say,running the end-to-end tests in the guest)
 ifdef TEST
 	GUEST_QUICK=1 $(call in_guest,guest) $(TEST)
 else
-	$(IN_POOL_GUEST) $(POOL_TESTS) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
-	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS)); rest=$$?; \
+	$(IN_POOL_GUEST) $(POOL_TESTS) $(addprefix --skip=,$(SLOW_TESTS)) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
+	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) $(SLOW_TESTS)); rest=$$?; \
 	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
 endif
+
+slow-test: guest package
+	$(call say,running the slow end-to-end tests in the guest)
+	GUEST_QUICK=1 $(call in_guest,guest) $(SLOW_TESTS)
 
 pool-test: guest package
 	$(call say,running the tests that need HTCondor in the guest)

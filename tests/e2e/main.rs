@@ -1,6 +1,5 @@
 //! End-to-end tests, run one at a time in the guest by `make guest-test`.
 
-mod alerts;
 mod bombs;
 mod counting;
 mod daemon;
