@@ -56,15 +56,20 @@ impl Pool {
 
     /// Submits a bash script as ada, and gives its job id.
     pub fn submit(&self, name: &str, commands: &str, script: &str) -> String {
-        write_script(&format!("/home/ada/{name}"), script);
+        self.submit_as("ada", name, commands, script)
+    }
+
+    pub fn submit_as(&self, user: &str, name: &str, commands: &str, script: &str) -> String {
+        write_script(&format!("/home/{user}/{name}"), script);
         let queue = if commands.contains("\nqueue ") { "" } else { "queue" };
         let description = format!(
             "executable = {name}\noutput = {name}.out\nerror = {name}.err\nshould_transfer_files = yes\n\
              transfer_output_files = \"\"\nrequest_memory = 512\n{commands}\n{queue}\n"
         );
-        fs::write(format!("/home/ada/{name}.sub"), description).unwrap();
-        let range =
-            sh(&format!("cd /home/ada; setpriv --reuid ada --regid ada --init-groups condor_submit -terse {name}.sub"));
+        fs::write(format!("/home/{user}/{name}.sub"), description).unwrap();
+        let range = sh(&format!(
+            "cd /home/{user}; setpriv --reuid {user} --regid {user} --init-groups condor_submit -terse {name}.sub"
+        ));
         range.split(' ').next().unwrap().to_owned()
     }
 

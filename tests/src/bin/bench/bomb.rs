@@ -13,7 +13,7 @@ use slotguard_tests::{
 };
 
 const BOMBS: [(&str, &str); 2] = [("C", "exec workload bomb loop"), ("shell", "f(){ f & f & wait; }; f")];
-const PROGRESS: &str = "/home/ada/progress";
+const PROGRESS: &str = "/home/bob/progress";
 /// A bomb that nothing has ended by then is killed.
 const LONGEST: Duration = Duration::from_secs(70);
 
@@ -27,10 +27,11 @@ pub fn harm_to_a_neighbour() {
 }
 
 fn each_bomb(guard: &str, pool: &Pool) {
-    // It forks too, since that is what a bomb makes slow for everyone.
+    // It forks too, since that is what a bomb makes slow for everyone. It is another user's, or the bomb would
+    // use up the processes that their owner may have.
     let work = format!("while :; do for _ in {{1..2000}}; do :; done; (echo >> {PROGRESS}); done");
     sh(&format!("rm -f {PROGRESS}"));
-    pool.submit("neighbour", "", &work);
+    let neighbour = pool.submit_as("bob", "neighbour", "", &work);
     wait_until("the neighbour", || rounds() > 0.0);
     for (name, bomb) in BOMBS {
         sh("rm -f /home/ada/{go,cgroup}");
@@ -57,6 +58,7 @@ fn each_bomb(guard: &str, pool: &Pool) {
         let (seconds, was_running) = (start.elapsed().as_secs(), tasks() > Some(0));
         attempt(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
         wait_until("its end", || tasks().is_none_or(|tasks| tasks == 0) && pool.job(&id, "JobStatus") != "2");
+        assert_eq!(pool.job(&neighbour, "JobStatus NumJobStarts"), "2 1", "the neighbour did not outlive the bomb");
         let outcome = if was_running { "still running".into() } else { pool.job(&id, "JobStatus HoldReason") };
         println!(
             "{name}, {guard}: {:.0}%, {}, {most_tasks}, {seconds}, {outcome:.110}",
