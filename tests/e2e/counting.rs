@@ -45,6 +45,17 @@ fn block_io_cpu_and_pressure_come_from_the_cgroup() {
 }
 
 #[test]
+fn direct_io_to_a_logical_volume_counts_once() {
+    sh("truncate -s 32M /dev/shm/disk; modprobe -a loop dm_mod; \
+        dmsetup create volume --table \"0 65536 linear $(losetup --show -f /dev/shm/disk) 0\"; dmsetup mknodes");
+    let write = "dd if=/dev/zero of=/dev/mapper/volume bs=1M count=16 oflag=direct";
+    let run = run_command(&format!("bash -c '{write}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/io.stat'"));
+    sh("dmsetup remove --retry volume; losetup -d $(losetup -nO name -j /dev/shm/disk); rm /dev/shm/disk");
+    assert_eq!(run.stdout.matches("wbytes=16777216").count(), 2, "the kernel counts it twice: {}", run.stdout);
+    assert_eq!(run.job["block"]["write_bytes"], 16 << 20);
+}
+
+#[test]
 fn locality_tells_near_memory_from_far() {
     let locality = |node| {
         let run = run("--cpus 4", &format!("exec numactl --cpunodebind 0 --membind {node} workload spin 100 4"));

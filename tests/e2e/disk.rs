@@ -177,3 +177,9 @@ fn run_stops_a_filler_and_spares_a_job_that_only_writes_much() {
     assert_eq!((honest.code, &disk["files"], &disk["limit_bytes"]), (0, &2.into(), &(20 * MEBIBYTE).into()));
     assert_eq!(disk["bytes"].to_string(), sh("du -sB1 /tmp/run/made | cut -f1"));
 }
+
+#[test]
+fn a_deleted_file_counts_after_the_main_thread_has_exited() {
+    let run = run("--disk 10MiB", "exec timeout 100 workload headless 20");
+    assert_eq!((run.code, &run.job["verdict"]["rule"]), (137, &"disk_limit".into()), "{}", run.job);
+}

@@ -1,6 +1,5 @@
 use std::{
     fs::{self, File},
-    net::{SocketAddr, TcpListener},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     process::ExitCode,
@@ -18,7 +17,7 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use crate::{
-    config::{CONTROL_SOCKET, Config, RUNTIME_DIR},
+    config::{CONTROL_SOCKET, Config, Listen, RUNTIME_DIR},
     enforce::records::Records,
     engine::Engine,
     export::{
@@ -43,7 +42,7 @@ pub struct Arguments {
     mode: Option<Mode>,
     /// Where to serve /metrics [default: the config's, or 127.0.0.1:9765]
     #[arg(long, value_name = "ADDR")]
-    listen: Option<SocketAddr>,
+    listen: Option<Listen>,
 }
 
 impl Arguments {
@@ -51,7 +50,7 @@ impl Arguments {
     fn load(&self) -> Result<(Config, Option<String>)> {
         let mut config = Config::load(self.config.as_deref())?;
         config.mode = self.mode.unwrap_or(config.mode);
-        config.listen = self.listen.unwrap_or(config.listen);
+        config.listen = self.listen.clone().unwrap_or(config.listen);
         super::require_root("agent")?;
         let token = webhook::read_token(&config.webhook)?;
         Ok((config, token))
@@ -63,7 +62,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let (config, token) = arguments.load()?;
     let (_lock, records) = claim_runtime_directory()?;
-    let metrics = TcpListener::bind(config.listen).with_context(|| format!("cannot listen on {}", config.listen))?;
+    let metrics = config.listen.bind().with_context(|| format!("cannot listen on {}", config.listen))?;
     // Each job holds a descriptor.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;

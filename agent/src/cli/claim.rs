@@ -18,7 +18,7 @@ pub struct Arguments {
     /// A limit that the site lists in claims.allowed
     name: String,
     /// Give up after waiting this long [default: never]
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
     timeout: Option<Duration>,
     #[arg(required = true, last = true, value_name = "CMD")]
     command: Vec<OsString>,

@@ -60,7 +60,7 @@ pub struct LimitsArguments {
     #[arg(long, value_name = "FILE", default_value = "/etc/condor/config.d/98-slotguard-limits.conf")]
     output: PathBuf,
     /// The pause between rounds
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::config::parse_time)]
     every: Duration,
     /// Make one round and print the limits; exit with 1 if one is unknown
     #[arg(long)]

@@ -15,6 +15,9 @@ use crate::{
     sensors::topology,
 };
 
+/// That Linux supports. A job may ask for more than this machine has, since a site can overcommit.
+const MOST_CPUS: usize = 8192;
+
 /// Show where jobs would be placed, on this machine or any other
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slotguard plan --topology node.xml --jobs 8,4:mem=16G,end:0,2:gpu=CUDA0,4:spread")]
@@ -86,9 +89,9 @@ fn play(node: &mut Node, event: &str) -> Result<()> {
 
 fn arrival(topology: &Topology, event: &str) -> Result<Seat> {
     let mut words = event.split(':');
-    let cpus = words.next().and_then(|cpus| cpus.parse().ok()).filter(|&cpus| cpus > 0);
+    let cpus = words.next().and_then(|cpus| cpus.parse().ok()).filter(|cpus| (1..=MOST_CPUS).contains(cpus));
     let mut seat = Seat {
-        cpus: cpus.context("expected a number of CPUs from 1, or end:K")?,
+        cpus: cpus.with_context(|| format!("expected a number of CPUs from 1 to {MOST_CPUS}, or end:K"))?,
         move_cost: Some(0),
         ..Seat::default()
     };
@@ -107,4 +110,18 @@ fn arrival(topology: &Topology, event: &str) -> Result<Seat> {
         }
     }
     Ok(seat)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_no_machine_could_meet_is_an_error() {
+        let machine = topology::synthetic("numa:1 core:2 pu:1").unwrap();
+        for event in ["0", "8193", "99999999999", "99999999999999999999999", "-1"] {
+            assert!(arrival(&machine, event).unwrap_err().to_string().contains("from 1 to 8192"), "{event}");
+        }
+        assert_eq!(arrival(&machine, "8").unwrap().cpus, 8);
+    }
 }

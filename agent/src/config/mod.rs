@@ -1,6 +1,7 @@
 //! The config file: its types, defaults and errors.
 
 mod jobs;
+mod listen;
 mod node;
 mod overrides;
 mod placement;
@@ -13,7 +14,6 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io::Read,
-    net::SocketAddr,
     num::NonZeroU32,
     path::{Path, PathBuf},
     time::Duration,
@@ -25,12 +25,13 @@ use slotguard_common::{MAX_JOBS, MAX_SHARED_VOLUMES};
 
 pub use self::{
     jobs::{DEFAULT_ADS_PER_MINUTE, Htcondor, Pattern, Pilots},
+    listen::Listen,
     node::{Breaker, Claims, Class, Eviction, Gate, Journal, Webhook, Wrapper},
     overrides::Override,
     placement::{FixedSlot, Gang, OnEviction, Placement},
     rules::Rules,
     storage::{CommandLine, Disk, Io, Licence, Volume},
-    units::parse_size,
+    units::{parse_size, parse_time},
     walls::{Cpu, Memory, Tasks},
 };
 use crate::model::{Mode, Probe};
@@ -47,7 +48,7 @@ const MAX_BYTES: u64 = 1 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub mode: Mode,
-    pub listen: SocketAddr,
+    pub listen: Listen,
     #[serde(deserialize_with = "units::interval")]
     pub scrape_interval: Duration,
     pub tasks: Tasks,
@@ -83,7 +84,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             mode: Mode::Watch,
-            listen: SocketAddr::from(([127, 0, 0, 1], 9765)),
+            listen: Listen::default(),
             scrape_interval: Duration::from_secs(60),
             tasks: Tasks::default(),
             placement: Placement::default(),
@@ -283,7 +284,8 @@ mod tests {
             ("[io]\nwrite_bandwidth = '0MiB/s'", "2: io.write_bandwidth: less than 4KiB/s"),
             ("[[volumes]]\nname = 'a-b'\npath = '/a'", "2: volumes[0].name: \"a-b\" must be a letter"),
             ("\n[[volumes]]\nname = 'a'\npath = '/a'\n[[volumes]]\nname = 'A'\npath = '/b'", "2: volumes: two limits"),
-            ("listen = 'localhost'", "1: listen: invalid socket address"),
+            ("listen = 'localhost'", "1: listen: \"localhost\" is not an address"),
+            ("rules.hung.after = '10M'", "1: rules.hung.after: \"10M\" is ambiguous"),
             ("[[patterns]]\npath = 'a/*'\n[[patterns]]\npath = 'a/**'", "4: patterns[1].path: `**`"),
             ("[[patterns]]\npath = 'a/*'\nmemory = '2 lots'", "3: patterns[0].memory: \"2 lots\" is not a size"),
         ] {

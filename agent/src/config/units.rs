@@ -73,11 +73,21 @@ fn time_up_to<'de, D: Deserializer<'de>>(days: u64, deserializer: D) -> Result<D
         Value::String(text) => text,
         other => return Err(Error::custom(format!("{other} needs a unit and quotes, like \"90s\""))),
     };
-    match humantime::parse_duration(&text) {
-        Ok(time) if (1..=days * 86_400).contains(&time.as_secs()) => Ok(time),
-        Ok(_) => Err(Error::custom(format!("{text:?} is not between 1s and {days}d"))),
-        Err(error) => Err(Error::custom(format!("{text:?} is not a time like \"90s\": {error}"))),
+    match parse_time(&text).map_err(Error::custom)? {
+        time if (1..=days * 86_400).contains(&time.as_secs()) => Ok(time),
+        _ => Err(Error::custom(format!("{text:?} is not between 1s and {days}d"))),
     }
+}
+
+/// `M` alone is refused: it means months to the parser, and minutes to most who type it.
+pub fn parse_time(text: &str) -> Result<Duration, String> {
+    let time =
+        humantime::parse_duration(text).map_err(|error| format!("{text:?} is not a time like \"90s\": {error}"))?;
+    if text.split(|character: char| !character.is_alphabetic()).any(|unit| unit == "M") {
+        let [minutes, months] = ["m", " months"].map(|unit| text.replace(" M", "M").replace('M', unit));
+        return Err(format!("{text:?} is ambiguous: write {minutes:?} or {months:?}"));
+    }
+    Ok(time)
 }
 
 #[cfg(test)]
@@ -100,6 +110,15 @@ mod tests {
                 prop_assert!(error.contains(text.trim()), "{error}");
             }
         }
+    }
+
+    #[test]
+    fn a_capital_m_is_neither_minutes_nor_months() {
+        for text in ["10M", "10 M"] {
+            assert!(parse_time(text).unwrap_err().ends_with(r#"write "10m" or "10 months""#), "{text}");
+        }
+        assert!(parse_time("1h30M").unwrap_err().contains(r#""1h30m""#));
+        assert_eq!(["10m", "10 months"].map(|text| parse_time(text).unwrap().as_secs() / 600), [1, 43_833]);
     }
 
     #[test]

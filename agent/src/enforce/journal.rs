@@ -124,23 +124,34 @@ fn append(directory: &Path, max_bytes: u64, entry: &Entry) -> Result<()> {
     let mut line = serde_json::to_vec(&Stored { version: VERSION, content: entry })?;
     line.push(b'\n');
     let mut file = open(NEWER)?;
-    let (size, mut last) = (file.metadata()?.len(), [b'\n']);
-    if size + line.len() as u64 >= max_bytes / 2 {
+    if end_with_a_whole_line(&mut file)? + line.len() as u64 >= max_bytes / 2 {
         fs::rename(directory.join(NEWER), directory.join(OLDER))?;
         file = open(NEWER)?;
-    } else if size > 0 {
-        file.read_exact_at(&mut last, size - 1)?;
     }
-    // A crash or a full disk has left half a line.
-    if last != [b'\n'] {
-        line.insert(0, b'\n');
-    }
-    file.write_all(&line)?;
+    let size = file.metadata()?.len();
+    // A full disk takes a part of the line.
+    file.write_all(&line).inspect_err(|_| drop(file.set_len(size)))?;
     // Decisions are rare, and must outlast a crash of the machine.
     if entry.event != Event::Ended {
         file.sync_data()?;
     }
     Ok(())
+}
+
+/// Removes the half line that a crash can leave, and gives the size.
+fn end_with_a_whole_line(file: &mut File) -> Result<u64> {
+    let (size, mut last) = (file.metadata()?.len(), [b'\n']);
+    if size > 0 {
+        file.read_exact_at(&mut last, size - 1)?;
+    }
+    if last != [b'\n'] {
+        let tail = BufReader::new(&*file).split(b'\n').last().transpose()?.unwrap_or_default();
+        match serde_json::from_slice::<serde::de::IgnoredAny>(&tail) {
+            Ok(_) => file.write_all(b"\n")?,
+            Err(_) => file.set_len(size - tail.len() as u64)?,
+        }
+    }
+    Ok(file.metadata()?.len())
 }
 
 /// The last `limit` entries, oldest first. Torn lines and those of a later version are passed over.
@@ -202,6 +213,14 @@ mod tests {
         assert_eq!(entry(0).job.sample.forks.processes, Some(3));
     }
 
+    #[test]
+    fn a_line_that_lacks_only_its_end_is_kept() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join(NEWER), VERSION_1).unwrap();
+        append(directory.path(), 1 << 20, &entry(9)).unwrap();
+        assert_eq!(times(directory.path()), [7, 9]);
+    }
+
     #[tokio::test]
     async fn the_next_agent_writes_what_the_last_one_had_no_time_for() {
         let directory = tempfile::tempdir().unwrap();
@@ -227,6 +246,7 @@ mod tests {
             fs::write(directory.path().join(NEWER), format!("{VERSION_1}\n{}", &VERSION_1[..cut])).unwrap();
             append(directory.path(), 1 << 20, &entry(9)).unwrap();
             prop_assert_eq!(times(directory.path()), [7, 9]);
+            prop_assert_eq!(fs::read_to_string(directory.path().join(NEWER)).unwrap().lines().count(), 2);
         }
     }
 }

@@ -43,8 +43,8 @@ pub fn plan(job: Arc<Cgroup>, nodes: IdSet, bytes_per_second: u64) -> (Migration
     let nodes = nodes.iter().map(|&node| node as i32).collect();
     let mut mover = Mover { wanted: Arc::downgrade(&wanted), nodes, bytes_per_second, searched: 0 };
     let work = move || {
-        let pinned: Vec<_> = job.processes().into_iter().filter_map(|pid| Process::new(pid).ok()).collect();
-        let members = job.processes();
+        let pinned: Vec<_> = job.living_threads().into_iter().filter_map(|pid| Process::new(pid).ok()).collect();
+        let members = job.living_threads();
         for process in pinned.iter().filter(|process| members.contains(&process.pid)) {
             mover.move_process(process);
         }

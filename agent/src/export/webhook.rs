@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::Mutex,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -44,7 +44,8 @@ struct Notification {
 struct Notice {
     status: String,
     labels: BTreeMap<String, String>,
-    starts_at: String,
+    #[serde(with = "time::serde::rfc3339")]
+    starts_at: time::OffsetDateTime,
 }
 
 pub fn read_token(config: &config::Webhook) -> Result<Option<String>> {
@@ -108,14 +109,13 @@ impl Webhook {
 /// The alerts that fire and name a job.
 fn firing(body: &[u8]) -> serde_json::Result<Vec<Alert>> {
     let alert = |Notice { mut labels, starts_at, .. }: Notice| {
-        let fired_at = humantime::parse_rfc3339(&starts_at).ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?;
         Some(Alert {
             name: printable(&labels.remove("alertname")?).chars().take(100).collect(),
             job_id: labels.remove("job_id")?,
             slot: labels.remove("slot")?,
             global_id: labels.remove("global_id"),
             job_started_at: labels.get("started").and_then(|seconds| seconds.parse().ok()),
-            fired_at: fired_at.as_secs(),
+            fired_at: starts_at.unix_timestamp().try_into().unwrap_or(0),
         })
     };
     let notices = serde_json::from_slice::<Notification>(body)?.alerts;
@@ -128,6 +128,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_alert_fires_at_the_same_moment_in_every_time_zone() {
+        let fired_at = |time: &str| {
+            let labels = json!({"alertname": "a", "job_id": "1.0", "slot": "slot1"});
+            let body = json!({"alerts": [{"status": "firing", "labels": labels, "startsAt": time}]});
+            firing(body.to_string().as_bytes()).ok().map(|alerts| alerts[0].fired_at)
+        };
+        for time in ["1970-01-02T00:00:00Z", "1970-01-02T05:30:00.123456789+05:30", "1970-01-01T18:00:00-06:00"] {
+            assert_eq!(fired_at(time), Some(86_400), "{time}");
+        }
+        assert_eq!(fired_at("yesterday"), None);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

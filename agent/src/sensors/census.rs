@@ -25,7 +25,7 @@ const WRITING: u32 = 0o200;
 pub fn take(job: &Cgroup, alarms: Option<File>) -> Waits {
     let (mut waits, processes) = (Waits::default(), job.processes());
     let locks = LazyCell::new(|| fs::read_to_string("/proc/locks").unwrap_or_default());
-    let open_files = LazyCell::new(|| open_files(&processes));
+    let open_files = LazyCell::new(|| open_files(&job.living_threads()));
     for (pid, thread) in processes.iter().flat_map(|&pid| entries(pid, "task").map(move |thread| (pid, thread))) {
         let read = |file: &str| fs::read(thread.join(file)).unwrap_or_default();
         // The name before it can hold any byte.
@@ -88,7 +88,7 @@ fn with_signal_timers(processes: &[i32], alarms: Option<File>) -> u32 {
 
 /// Whether the job has memory that cannot move: locked, or pinned for a device.
 pub fn has_pinned_memory(job: &Cgroup) -> bool {
-    let mut statuses = job.processes().into_iter().filter_map(|pid| Process::new(pid).ok()?.status().ok());
+    let mut statuses = job.living_threads().into_iter().filter_map(|pid| Process::new(pid).ok()?.status().ok());
     statuses.any(|status| status.vmpin.max(status.vmlck) > Some(0))
 }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::model::{Block, IdSet};
+use crate::model::IdSet;
 
 /// A job can make any number of sub-cgroups; a listing visits no more than this.
 const MAX_SUB_CGROUPS: usize = 4096;
@@ -71,13 +71,6 @@ impl Cgroup {
         })
     }
 
-    pub fn block_bytes(&self) -> Block {
-        let text = self.read("io.stat");
-        let total =
-            |wanted| Some(assignments(text.as_ref()?).filter(|(key, _)| *key == wanted).map(|(_, bytes)| bytes).sum());
-        Block { read_bytes: total("rbytes"), write_bytes: total("wbytes") }
-    }
-
     /// Anonymous and mapped bytes, each indexed by node. Page cache that is only read through is neither.
     pub fn resident_by_node(&self) -> Option<[Vec<u64>; 2]> {
         let text = self.read("memory.numa_stat")?;
@@ -131,6 +124,17 @@ impl Cgroup {
         self.members("cgroup.threads")
     }
 
+    /// One of each process. `/proc` shows no files, memory or mounts for a main thread that has exited before the rest.
+    pub fn living_threads(&self) -> Vec<i32> {
+        let is_alive = |thread: &i32| fs::read_link(format!("/proc/{thread}/cwd")).is_ok();
+        let of_process = |pid: i32| {
+            let others = || fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+            let other = || others().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_alive);
+            Some(pid).filter(is_alive).or_else(other).unwrap_or(pid)
+        };
+        self.processes().into_iter().map(of_process).collect()
+    }
+
     /// Whether some thread has pinned itself to a part of the job's CPUs.
     pub fn has_narrowed_its_affinity(&self) -> bool {
         let cpus = self.effective("cpus").unwrap_or_default();
@@ -174,7 +178,6 @@ mod tests {
     fn reads_the_kernels_formats() {
         let (_root, cgroup) = cgroup_with(&[
             ("cpu.stat", "usage_usec 2500000\nuser_usec 1\n"),
-            ("io.stat", "8:0 rbytes=10 wbytes=20 rios=1\n8:16 rbytes=1 wbytes=2\n"),
             ("io.pressure", "some avg10=0.10 total=500000\nfull avg10=0.00 total=7\n"),
             ("memory.numa_stat", "anon N0=1 N2=2\nfile N0=99 N2=99\nfile_mapped N0=10 N2=20\nanon_thp N0=7 N2=7\n"),
             ("../cpuset.cpus.effective", "0-3\n"),
@@ -182,7 +185,6 @@ mod tests {
             ("sub/cgroup.procs", "8\n9\n"),
         ]);
         assert_eq!(cgroup.cpu_seconds(), Some(2.5));
-        assert_eq!(cgroup.block_bytes(), Block { read_bytes: Some(11), write_bytes: Some(22) });
         assert_eq!(cgroup.stalled_seconds("io.pressure"), [Some(0.5), Some(7e-6)]);
         assert_eq!(cgroup.resident_by_node(), Some([vec![1, 0, 2], vec![10, 0, 20]]));
         assert_eq!(cgroup.effective("cpus").unwrap().to_string(), "0-3");
@@ -194,7 +196,6 @@ mod tests {
         let (_root, cgroup) = cgroup_with(&[("pids.max", "max\n"), ("cpu.stat", "usage_usec many\n")]);
         assert_eq!(cgroup.number("pids.max"), None);
         assert_eq!(cgroup.cpu_seconds(), None);
-        assert_eq!(cgroup.block_bytes(), Block::default());
         assert_eq!(cgroup.is_populated(), None);
     }
 
@@ -205,11 +206,9 @@ mod tests {
         fn keys_that_a_later_kernel_adds_change_no_reading(more in "[a-z_]{1,8}", wanted: u32, other: u32) {
             let (_root, cgroup) = cgroup_with(&[
                 ("cpu.stat", &format!("usage_usec{more} {other}\n{more}usage_usec {other}\nusage_usec {wanted}\n")),
-                ("io.stat", &format!("8:0 {more}rbytes={other} rbytes={wanted} rbytes{more}=max\n")),
                 ("memory.numa_stat", &format!("anon{more} N0={other}\nanon N1={wanted}\n")),
             ]);
             prop_assert_eq!(cgroup.keyed("cpu.stat", ["usage_usec"]), [Some(wanted.into())]);
-            prop_assert_eq!(cgroup.block_bytes().read_bytes, Some(wanted.into()));
             prop_assert_eq!(cgroup.resident_by_node(), Some([vec![0, wanted.into()], vec![]]));
         }
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Instant};
 
 use slotguard_common::{JobCounters, OTHER_DEVICES, VolumeBytes, closure_cause};
 
-use super::{Cgroup, Probes, locality::RecentCpu, mounts, probes::SAMPLES_PER_SECOND};
+use super::{Cgroup, Probes, block::Stacks, locality::RecentCpu, mounts, probes::SAMPLES_PER_SECOND};
 use crate::model::{Bomb, BombLimit, Io, Probe, Sample, Shape, VolumeIo};
 
 /// How much a reading takes in. Each includes those before it, and costs far more.
@@ -33,6 +33,7 @@ pub struct Meter {
     /// What an earlier job left in the same cgroup's counters.
     pub inherited: Option<CgroupTotals>,
     totals: CgroupTotals,
+    stacks: Stacks,
     recent_cpu: RecentCpu,
     mapped_by_node: Vec<u64>,
     read_at: Option<Instant>,
@@ -89,7 +90,7 @@ impl Meter {
     }
 
     fn read_cgroup(&mut self, cgroup: &Cgroup, everything: bool) {
-        let block = cgroup.block_bytes();
+        let block = cgroup.read("io.stat").map(|text| self.stacks.totals(&text)).unwrap_or_default();
         let count = |count: Option<u64>| count.map(|count| count as f64);
         let seconds = |microseconds: Option<u64>| microseconds.map(|microseconds| microseconds as f64 / 1e6);
         let [cpu, system_cpu] = cgroup.keyed("cpu.stat", ["usage_usec", "system_usec"]).map(seconds);
@@ -209,6 +210,6 @@ fn mount_name(device: u32, cgroup: Option<&Cgroup>) -> String {
     }
     let named = |table: Vec<_>| mounts::point_of(&table, device).map(|point| point.to_string_lossy().into_owned());
     named(mounts::of("self"))
-        .or_else(|| cgroup?.processes().into_iter().take(8).find_map(|pid| named(mounts::of(pid))))
+        .or_else(|| cgroup?.living_threads().into_iter().take(8).find_map(|pid| named(mounts::of(pid))))
         .unwrap_or_else(|| format!("device {}", mounts::device_label(device)))
 }

@@ -1,6 +1,7 @@
 //! Reads the kernel: probes, cgroup files, mounts and the machine's topology. Changes no job.
 
 mod background;
+mod block;
 pub mod census;
 mod cgroup;
 mod cgroup_tree;

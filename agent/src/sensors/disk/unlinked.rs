@@ -61,7 +61,7 @@ impl Unlinked {
 
         let start = Instant::now();
         if self.needs_search && self.rests_until.is_none_or(|until| start >= until) {
-            job.processes().into_iter().for_each(|pid| self.search(root, pid));
+            job.living_threads().into_iter().for_each(|thread| self.search(root, thread));
             (self.needs_search, self.rests_until) = (false, Some(start + start.elapsed() * REST_FACTOR));
         }
     }

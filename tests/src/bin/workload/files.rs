@@ -157,3 +157,20 @@ pub fn dig(depth: usize, bytes: usize) -> Result<()> {
     }
     Ok(fs::write("bottom", vec![1; bytes])?)
 }
+
+pub fn headless(mebibytes: usize) -> Result<()> {
+    std::thread::spawn(move || {
+        while !fs::read_to_string("/proc/self/stat").unwrap().contains(") Z ") {
+            std::thread::yield_now();
+        }
+        let mut file = File::create("deleted").unwrap();
+        fs::remove_file("deleted").unwrap();
+        file.write_all(&vec![1; mebibytes << 20]).unwrap();
+        loop {
+            std::thread::park();
+        }
+    });
+    // SAFETY: the call ends this thread only, and the other borrows nothing from it.
+    unsafe { libc::syscall(libc::SYS_exit, 0) };
+    unreachable!("the thread has ended")
+}

@@ -36,6 +36,8 @@ enum Workload {
     KeepChanging { directory: PathBuf, count: u64 },
     /// Makes a chain of directories with a file at the bottom.
     Dig { depth: usize, bytes: usize },
+    /// Ends its main thread, while another writes this much to a deleted file and waits.
+    Headless { mebibytes: usize },
     /// Touches memory, then computes.
     Spin { mebibytes: usize, seconds: u64 },
     /// Runs jobs one after another, each in a cgroup of its own, and each writing one byte. Starts only in the guest.
@@ -71,6 +73,7 @@ fn main() -> anyhow::Result<()> {
         Workload::Files { directory, count, name_len } => files::make_empty(&directory, count, name_len),
         Workload::KeepChanging { directory, count } => files::keep_changing(&directory, count),
         Workload::Dig { depth, bytes } => files::dig(depth, bytes),
+        Workload::Headless { mebibytes } => files::headless(mebibytes),
         Workload::Spin { mebibytes, seconds } => tasks::spin(mebibytes, seconds),
         Workload::ShortJobs { parent, first, count } => jobs::start(&parent, first..first + count, false),
         Workload::IdleJobs { parent, first, count } => jobs::start(&parent, first..first + count, true),
