@@ -14,7 +14,7 @@ say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test
-.PHONY: slow-test kernel-test install-test guest-shell demo bench traces
+.PHONY: simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
@@ -56,6 +56,14 @@ unit-test:
 	cargo test --locked --release --workspace --config profile.release.package.slotguard.opt-level=0
 	$(PYTHON)/python dashboards/test_model.py
 	$(CACHE)/prometheus/usr/bin/promtool test rules dashboards/rules.test.yml
+
+# SEEDS=n runs that many. SEED=n replays one, and prints every input and effect.
+simulate:
+	@scripts/setup build
+	$(call say,simulating nodes)
+	SEEDS=$(or $(SEEDS),2000) SEED=$(SEED) cargo test --locked --release --package slotguard --lib \
+		--config profile.release.package.slotguard.opt-level=1 --config profile.release.package.slotguard.overflow-checks=true \
+		simulator::random $(if $(SEED),-- --nocapture)
 
 guest: build
 	@scripts/setup guest

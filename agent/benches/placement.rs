@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use slotguard::for_benchmarks::{IdSet, Node, Seat, Topology, is_split, synthetic};
+use slotguard::for_benchmarks::{IdSet, Node, Placement, Topology, is_split, synthetic};
 
 const ARRIVALS: usize = 5000;
 
@@ -20,21 +20,27 @@ fn measure(topology: &Topology, method: Method) -> String {
     let all = topology.cpus();
     let (mut split, mut seen, mut times) = (0, 0, Vec::<Duration>::new());
     while node.arrivals < ARRIVALS {
-        let free = all.without(&node.seats.iter().map(|seat| &seat.held).collect());
+        let free = all.without(&node.jobs.iter().map(|job| &job.held).collect());
         let start = Instant::now();
         if free.is_empty() {
-            split += node.seats.iter().filter(|seat| is_split(topology, &seat.held)).count();
-            seen += node.seats.len();
+            split += node.jobs.iter().filter(|job| is_split(topology, &job.held)).count();
+            seen += node.jobs.len();
             // Several at once, or each gap would only be refilled with jobs no larger than the one that left.
-            for _ in 0..random.usize(1..=3).min(node.seats.len()) {
+            for _ in 0..random.usize(1..=3).min(node.jobs.len()) {
                 let start = Instant::now();
-                node.end(node.histories[random.usize(..node.seats.len())].0);
+                node.end(node.histories[random.usize(..node.jobs.len())].arrival);
                 times.push(start.elapsed());
             }
         } else {
             let cpus = random.usize(1..=free.len().min(16));
             let held: IdSet = free.iter().copied().take(cpus).filter(|_| method == Method::LowestFirst).collect();
-            node.start(Seat { cpus, memory_bytes: (cpus as u64) << 30, move_cost: Some(0), held, ..Seat::default() });
+            node.start(Placement {
+                cpus,
+                memory_bytes: (cpus as u64) << 30,
+                move_cost: Some(0),
+                held,
+                ..Placement::default()
+            });
             times.push(start.elapsed());
         }
     }

@@ -1,12 +1,14 @@
 //! slotguard measures and guards the jobs on an execute node.
 //!
-//! The `engine` takes each job through `scheduler`, `sensors`, `policy` and `placement`, `enforce` and
-//! `export`, in that order.
+//! The `driver` gathers inputs from `scheduler`, `sensors` and `control`, the `core` decides, and its effects go to
+//! `enforce`, `scheduler` and `export`. docs/architecture.md follows one job through them.
 
 pub mod cli;
 mod config;
+mod control;
+mod core;
+mod driver;
 mod enforce;
-mod engine;
 mod export;
 mod model;
 mod paths;
@@ -14,13 +16,16 @@ mod placement;
 mod policy;
 mod scheduler;
 mod sensors;
+#[cfg(test)]
+mod simulator;
+mod units;
 
 /// Not part of the interface.
 #[doc(hidden)]
 pub mod for_benchmarks {
     pub use crate::{
         model::{IdSet, Topology},
-        placement::{Seat, churn::Node, is_split},
+        placement::{Placement, churn::Node, is_split},
         sensors::topology::synthetic,
     };
 }

@@ -174,6 +174,8 @@ pub mod job_event {
     pub const GATE_CLOSED: u32 = 3;
     /// Its last task is exiting.
     pub const EMPTIED: u32 = 4;
+    /// A process has come from outside, and is not the first to do so.
+    pub const ENTERED: u32 = 5;
 }
 
 #[repr(C)]
@@ -182,8 +184,8 @@ pub struct JobEvent {
     pub job: u64,
     /// One of [`job_event`].
     pub kind: u32,
-    /// With `REGISTERED`: the job's cgroup is the first `level` components of `path`.
-    pub level: u32,
+    /// With `REGISTERED`, how many components of `path` name the job's cgroup. With `ENTERED`, the process.
+    pub number: u32,
     pub path: [u8; CGROUP_PATH_LEN],
 }
 

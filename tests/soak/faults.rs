@@ -68,7 +68,7 @@ fn cgroups_that_vanish_in_mid_read_leave_nothing() {
         "cd /sys/fs/cgroup/jobs; for n in {1..300}; do mkdir job-$n; (echo 0 > job-$n/cgroup.procs; sleep 0.0$((n % 9))); rmdir job-$n; done",
     );
     wait_until("the maps to empty", || agent.map_entries() == "[][][][]");
-    assert_eq!(sh("ls /run/slotguard/jobs | grep -c ^[0-9] || true"), "0");
+    wait_until("the records to go", || sh("ls /run/slotguard/jobs | grep -c '[0-9].json' || true") == "0");
     assert!(agent.jobs().is_empty() && !agent.log().contains("WARN"), "{}", agent.log());
 }
 

@@ -2,6 +2,7 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 
+use super::output::print;
 use crate::config::Config;
 
 /// Validate a config file
@@ -13,5 +14,5 @@ pub struct Arguments {
 
 pub fn execute(arguments: Arguments) -> Result<ExitCode> {
     let config = Config::load(Some(&arguments.file))?;
-    super::print(&format!("{} is valid: {} mode\n", arguments.file.display(), config.mode.name()))
+    print(&format!("{} is valid: {} mode\n", arguments.file.display(), config.mode.name()))
 }

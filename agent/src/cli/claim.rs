@@ -3,9 +3,10 @@ use std::{ffi::OsString, process::ExitCode, time::Duration};
 use anyhow::Result;
 use tokio::time::{sleep, timeout};
 
+use super::process::replace_with;
 use crate::{
-    export::control::{self, Refusal, Request},
-    model::{Answer, ClaimState},
+    control::{self, Refusal, Request},
+    model::{Answer, PermitState},
 };
 
 const TIMED_OUT: u8 = 124;
@@ -18,19 +19,19 @@ pub struct Arguments {
     /// A limit that the site lists in claims.allowed
     name: String,
     /// Give up after waiting this long [default: never]
-    #[arg(long, value_name = "TIME", value_parser = crate::config::parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = crate::units::parse_time)]
     timeout: Option<Duration>,
     #[arg(required = true, last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
-/// The claim belongs to this process, which becomes the command.
+/// The permit belongs to this process, which becomes the command.
 pub async fn execute(Arguments { name, timeout: patience, command }: Arguments) -> Result<ExitCode> {
-    let (request, mut last_failure) = (Request::Claim { name: name.clone() }, None);
+    let (request, mut last_failure) = (Request::Permit { name: name.clone() }, None);
     let wait = async {
         loop {
             match control::call(&request).await {
-                Ok(Answer::Claim(ClaimState::Held)) => return Ok(()),
+                Ok(Answer::Permit(PermitState::Held)) => return Ok(()),
                 Err(error) if error.is::<Refusal>() => return Err(error),
                 Err(error) if last_failure.replace(error.to_string()).is_none() => {
                     eprintln!("slotguard: waiting: {error:#}")
@@ -44,5 +45,5 @@ pub async fn execute(Arguments { name, timeout: patience, command }: Arguments) 
         eprintln!("slotguard: no {name:?} came free in time");
         return Ok(TIMED_OUT.into());
     };
-    outcome.map(|()| super::replace_with(&command, |_| {}))
+    outcome.map(|()| replace_with(&command, |_| {}))
 }

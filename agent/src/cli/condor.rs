@@ -2,12 +2,12 @@ use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::ExitCode, time
 
 use anyhow::Result;
 
+use super::{output::print, process::replace_with};
 use crate::{
     config::{Config, DEFAULT_ADS_PER_MINUTE},
     enforce::environment,
-    export::classad::Audience,
     model::Mode,
-    scheduler::htcondor::{drop_in, limits::Keeper, relay, wrapper},
+    scheduler::htcondor::{Audience, drop_in, limits::Updater, relay, wrapper},
 };
 
 #[derive(clap::Subcommand)]
@@ -25,7 +25,7 @@ pub enum Command {
         #[arg(long)]
         access_point: bool,
     },
-    /// Wait until the job's limits stand, then run it; the drop-in makes this the job wrapper
+    /// Wait until the job's limits are in force, then run it; the drop-in makes this the job wrapper
     #[command(
         after_help = "Example, as the last line of a site's own wrapper:\n  exec slotguard condor wrap -- \"$@\""
     )]
@@ -60,7 +60,7 @@ pub struct LimitsArguments {
     #[arg(long, value_name = "FILE", default_value = "/etc/condor/config.d/98-slotguard-limits.conf")]
     output: PathBuf,
     /// The pause between rounds
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::config::parse_time)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::units::parse_time)]
     every: Duration,
     /// Make one round and print the limits; exit with 1 if one is unknown
     #[arg(long)]
@@ -70,17 +70,17 @@ pub struct LimitsArguments {
 pub async fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Config { config, access_point: true, .. } => {
-            super::print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
+            print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
         }
         Command::Wrap { command } => {
             let words = wrapper::prepare(command).await?;
             let cpus = rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |mask| mask.count() as usize);
-            Ok(super::replace_with(&words, |command| environment::prepare(command, cpus)))
+            Ok(replace_with(&words, |command| environment::prepare(command, cpus)))
         }
         Command::Config { config, mode, .. } => {
             let mut config = Config::load(config.as_deref())?;
             config.mode = mode.unwrap_or(config.mode);
-            super::print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
+            print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
         }
         Command::Relay { job_ads, ads_per_minute, prompt_startd } => {
             let audience = if job_ads { Audience::JobAd } else { Audience::Slot };
@@ -91,14 +91,14 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
 }
 
 async fn keep_limits(arguments: LimitsArguments) -> Result<ExitCode> {
-    let mut keeper = Keeper::new(&Config::load(arguments.config.as_deref())?, arguments.output)?;
+    let mut updater = Updater::new(&Config::load(arguments.config.as_deref())?, arguments.output)?;
     if arguments.once {
-        keeper.round().await?;
-        super::print(&keeper.assignments())?;
-        return Ok(if keeper.is_current() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        updater.round().await?;
+        print(&updater.assignments())?;
+        return Ok(if updater.is_current() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
     loop {
-        if let Err(error) = keeper.round().await {
+        if let Err(error) = updater.round().await {
             tracing::warn!("{error:#}");
         }
         tokio::time::sleep(arguments.every.max(Duration::from_secs(1))).await;

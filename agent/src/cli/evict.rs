@@ -2,12 +2,10 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
+use super::output::print;
 use crate::{
-    export::{
-        control::{self, Request},
-        printable,
-    },
-    model::{Action, Answer},
+    control::{self, Request},
+    model::{Action, Answer, printable},
 };
 
 const LONGEST_REASON: usize = 1000;
@@ -41,7 +39,7 @@ pub async fn execute(Arguments { job: name, reason, hold, now }: Arguments) -> R
 
 pub async fn order(name: &str, request: &Request) -> Result<ExitCode> {
     match control::call(request).await? {
-        Answer::Done(outcome) => super::print(&format!("{}: {outcome}\n", printable(name))),
+        Answer::Done(outcome) => print(&format!("{}: {outcome}\n", printable(name))),
         _ => Ok(ExitCode::SUCCESS),
     }
 }

@@ -2,9 +2,9 @@ use std::{collections::BTreeMap, process::ExitCode};
 
 use anyhow::{Context, Result};
 
-use super::history;
+use super::{history, output::print, show::explanation};
 use crate::{
-    export::{control, story},
+    control,
     model::{Answer, Check, Entry, Event, JobView},
 };
 
@@ -21,7 +21,7 @@ pub struct Arguments {
 pub async fn execute(Arguments { job: name }: Arguments) -> Result<ExitCode> {
     // The journal knows of ended jobs, with or without an agent.
     if let Some(job) = control::only(&name, control::running_jobs().await.unwrap_or_default())? {
-        return super::print(&story::explanation(&job, &checks(&job).await, &entries_of(&job).await?));
+        return print(&explanation::of_job(&job, &checks(&job).await, &entries_of(&job).await?));
     }
     let entries = history::entries(Some(name.clone()), MOST_ENTRIES).await?;
     let latest: BTreeMap<_, _> =
@@ -30,7 +30,7 @@ pub async fn execute(Arguments { job: name }: Arguments) -> Result<ExitCode> {
     let job = job.with_context(|| format!("no job is called {name:?}, running or in the journal"))?;
     let telling = entries.iter().rfind(|entry| entry.event == Event::Verdict && entry.job.identity == job.identity);
     let checks = telling.or(entries.last()).map(|entry| &entry.checks[..]).unwrap_or_default();
-    super::print(&story::explanation(&job, checks, &entries))
+    print(&explanation::of_job(&job, checks, &entries))
 }
 
 /// None for a job that is unguarded, or has just ended.

@@ -1,7 +1,6 @@
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 
 use crate::paths::{self, Output};
@@ -14,16 +13,16 @@ pub struct Arguments {
     directory: PathBuf,
 }
 
-pub fn execute(Arguments { directory }: Arguments) -> Result<ExitCode> {
+pub fn execute(Arguments { directory }: Arguments, mut slotguard: clap::Command) -> Result<ExitCode> {
     let directory =
         paths::make_directory(&directory, None).with_context(|| format!("cannot create {}", directory.display()))?;
     let write = |name: String, text: Vec<u8>| Ok(Output::create(&directory.join(name))?.file.write_all(&text)?);
-    let mut command = super::Command::command().disable_help_subcommand(true);
+    let mut command = slotguard.clone().disable_help_subcommand(true);
     command.build();
     write_man_pages(&command, &write)?;
     for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
         let mut text = Vec::new();
-        clap_complete::generate(shell, &mut super::Command::command(), "slotguard", &mut text);
+        clap_complete::generate(shell, &mut slotguard, "slotguard", &mut text);
         write(shell.file_name("slotguard"), text)?;
     }
     Ok(ExitCode::SUCCESS)

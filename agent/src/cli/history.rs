@@ -2,12 +2,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::{
-    config::STATE_DIR,
-    enforce::journal,
-    export::{control, story},
-    model::Entry,
+use super::{
+    output::{print, print_json},
+    show::explanation,
 };
+use crate::{config::STATE_DIR, control, export::journal, model::Entry};
 
 /// List finished jobs, and what was decided and done
 #[derive(clap::Args)]
@@ -30,7 +29,7 @@ struct Listing {
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let entries = entries(arguments.job, arguments.limit).await?;
-    if arguments.json { super::print_json(&Listing { entries }) } else { super::print(&story::history(&entries)) }
+    if arguments.json { print_json(&Listing { entries }) } else { print(&explanation::history(&entries)) }
 }
 
 /// Root needs no agent.

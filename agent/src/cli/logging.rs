@@ -8,7 +8,7 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
-use crate::export::printable;
+use crate::model::printable;
 
 enum Style {
     Journal,

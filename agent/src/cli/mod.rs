@@ -10,25 +10,26 @@ mod explain;
 mod generate;
 mod history;
 mod logging;
+mod output;
 mod pardon;
 mod plan;
+mod process;
 mod release;
 mod restart_pending;
 mod run;
+mod show;
 mod status;
 mod top;
 
-use std::{
-    ffi::OsString,
-    io::{ErrorKind, Write},
-    os::unix::process::CommandExt,
-    process::{self, ExitCode},
-};
+use std::{ffi::OsString, process::ExitCode};
 
-use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{export::printable, scheduler::htcondor::wrapper};
+use crate::{model::printable, scheduler::htcondor::wrapper};
+
+/// A job can keep several waiting, and must not leave another job without.
+const MOST_THREADS: usize = 16_384;
 
 /// Measures and guards the jobs on an HTCondor execute node
 #[derive(Parser)]
@@ -80,7 +81,8 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(MOST_THREADS).build()?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Agent(arguments) => agent::execute(arguments).await,
@@ -94,8 +96,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::RestartPending(arguments) => restart_pending::execute(arguments),
             Command::Claim(arguments) => claim::execute(arguments).await,
             Command::Plan(arguments) => plan::execute(arguments),
-            Command::Release(_) => release::execute().await,
-            Command::Generate(arguments) => generate::execute(arguments),
+            Command::Release(_) => release::execute(),
+            Command::Generate(arguments) => generate::execute(arguments, Command::command()),
             Command::Doctor(arguments) => doctor::execute(arguments).await,
             Command::CheckConfig(arguments) => check_config::execute(arguments),
             Command::Condor(command) => condor::execute(command).await,
@@ -106,42 +108,8 @@ fn execute(command: Command) -> Result<ExitCode> {
     outcome
 }
 
-fn require_root(command: &str) -> Result<()> {
-    ensure!(
-        rustix::process::geteuid().is_root(),
-        "`{command}` must run as root, to load eBPF probes and manage cgroups"
-    );
-    Ok(())
-}
-
-/// A reader that has seen enough, such as `head`, is no error.
-fn print(text: &str) -> Result<ExitCode> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<ExitCode> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
-}
-
-/// Returns only if the command cannot be run.
-fn replace_with(words: &[OsString], prepare: impl FnOnce(&mut process::Command)) -> ExitCode {
-    let mut command = process::Command::new(&words[0]);
-    prepare(command.args(&words[1..]));
-    not_started(&words[0], &command.exec())
-}
-
-fn not_started(program: &OsString, error: &std::io::Error) -> ExitCode {
-    eprintln!("slotguard: cannot run {program:?}: {error}");
-    ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
-}
-
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::export::control::{self, Request};
+use crate::control::{self, Request};
 
 /// Exempt a job from the rules, thaw it and lift its throttles
 #[derive(clap::Args)]

@@ -3,16 +3,16 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 
+use super::{output::print, show::cpu_map};
 use crate::{
-    config::parse_size,
-    export::picture,
-    model::{IdSet, Topology, Wish},
+    model::{IdSet, Preference, Topology},
     placement::{
-        Seat,
+        Placement,
         churn::Node,
-        memory::{self, Tenant},
+        memory::{self, MemoryUser},
     },
     sensors::topology,
+    units::parse_size,
 };
 
 /// That Linux supports. A job may ask for more than this machine has, since a site can overcommit.
@@ -52,31 +52,31 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode> {
         play(&mut node, event).with_context(|| format!("{event:?} in --jobs"))?;
     }
 
-    let tenant = |seat: &Seat| Tenant {
-        local: (!seat.held.is_empty()).then(|| topology.mems_near(&seat.held)),
-        limit_bytes: Some(seat.memory_bytes),
+    let user = |placement: &Placement| MemoryUser {
+        local: (!placement.held.is_empty()).then(|| topology.mems_near(&placement.held)),
+        limit_bytes: Some(placement.memory_bytes),
         is_bound: true,
     };
-    let tenants: Vec<_> = node.seats.iter().map(tenant).collect();
-    let bound = memory::bindable(&topology.memory, &tenants);
-    let rows = node.seats.iter().zip(&node.histories).zip(tenants.into_iter().zip(bound));
-    let jobs = rows.map(|((seat, &(job, _)), (tenant, is_bound))| picture::Placed {
-        job,
-        is_bound: !seat.held.is_empty(),
-        cpus: match seat.held.is_empty() {
-            true if seat.cpus >= topology.cpus().len() => topology.cpus(),
+    let users: Vec<_> = node.jobs.iter().map(user).collect();
+    let bound = memory::bindable(&topology.memory, &users);
+    let rows = node.jobs.iter().zip(&node.histories).zip(users.into_iter().zip(bound));
+    let jobs = rows.map(|((placement, history), (user, is_bound))| cpu_map::Placed {
+        job: history.arrival,
+        is_bound: !placement.held.is_empty(),
+        cpus: match placement.held.is_empty() {
+            true if placement.cpus >= topology.cpus().len() => topology.cpus(),
             true => topology.cpus().without(&node.reserved),
-            false => seat.held.clone(),
+            false => placement.held.clone(),
         },
-        mems: tenant.local.filter(|_| is_bound).unwrap_or_else(|| topology.mems()),
+        mems: user.local.filter(|_| is_bound).unwrap_or_else(|| topology.mems()),
     });
     let jobs: Vec<_> = jobs.collect();
     if !arguments.json {
-        return super::print(&picture::text(&topology, &node.reserved, &jobs, node.moves));
+        return print(&cpu_map::text(&topology, &node.reserved, &jobs, node.moves));
     }
     let object =
-        |job: &picture::Placed| json!({"job": job.job, "cpus": *job.cpus, "mems": *job.mems, "bound": job.is_bound});
-    super::print(&format!("{}\n", json!({"jobs": jobs.iter().map(object).collect::<Vec<_>>(), "moves": node.moves})))
+        |job: &cpu_map::Placed| json!({"job": job.job, "cpus": *job.cpus, "mems": *job.mems, "bound": job.is_bound});
+    print(&format!("{}\n", json!({"jobs": jobs.iter().map(object).collect::<Vec<_>>(), "moves": node.moves})))
 }
 
 fn play(node: &mut Node, event: &str) -> Result<()> {
@@ -87,29 +87,29 @@ fn play(node: &mut Node, event: &str) -> Result<()> {
     Ok(())
 }
 
-fn arrival(topology: &Topology, event: &str) -> Result<Seat> {
+fn arrival(topology: &Topology, event: &str) -> Result<Placement> {
     let mut words = event.split(':');
     let cpus = words.next().and_then(|cpus| cpus.parse().ok()).filter(|cpus| (1..=MOST_CPUS).contains(cpus));
-    let mut seat = Seat {
+    let mut placement = Placement {
         cpus: cpus.with_context(|| format!("expected a number of CPUs from 1 to {MOST_CPUS}, or end:K"))?,
         move_cost: Some(0),
-        ..Seat::default()
+        ..Placement::default()
     };
     for word in words {
-        match (word.split_once('='), Wish::named(word)) {
-            (Some(("mem", size)), _) => seat.memory_bytes = parse_size(size).map_err(|error| anyhow!(error))?,
+        match (word.split_once('='), Preference::named(word)) {
+            (Some(("mem", size)), _) => placement.memory_bytes = parse_size(size).map_err(|error| anyhow!(error))?,
             (Some(("gpu", name)), _) => {
                 let near = topology.cpus_near(&[name.into()]);
                 let known: Vec<_> = topology.gpus.iter().flat_map(|gpu| &gpu.names[1..]).collect();
                 ensure!(!near.is_empty(), "this topology has no such GPU; it has {known:?}");
-                seat.near.add(&near);
-                seat.move_cost = None;
+                placement.near.add(&near);
+                placement.move_cost = None;
             }
-            (_, Some(wish)) if wish != Wish::SelfManaged => seat.wish = Some(wish),
+            (_, Some(preference)) if preference != Preference::SelfManaged => placement.preference = Some(preference),
             _ => bail!("{word:?} is none of mem=SIZE, gpu=NAME, numa, socket, chiplet and spread"),
         }
     }
-    Ok(seat)
+    Ok(placement)
 }
 
 #[cfg(test)]

@@ -1,9 +1,12 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use tracing::warn;
 
+use super::{output::print, process::require_root};
 use crate::{
-    enforce::{Enforcer, records},
+    driver::RecordFiles,
+    enforce,
     sensors::{self, CgroupTree},
 };
 
@@ -12,14 +15,22 @@ use crate::{
 #[command(after_help = "Example:\n  systemctl stop slotguard && slotguard release")]
 pub struct Arguments {}
 
-pub async fn execute() -> Result<ExitCode> {
-    super::require_root("release")?;
-    let (_lock, records) = super::agent::claim_runtime_directory().context("stop the agent first")?;
+pub fn execute() -> Result<ExitCode> {
+    require_root("release")?;
+    let files = RecordFiles::lock().context("stop the agent first")?;
     sensors::detach_probes()?;
-    let (tree, enforcer, jobs) = (CgroupTree::find()?, Enforcer::start(), records.jobs());
-    let released = jobs.iter().filter(|&&id| enforcer.take_back(&tree, id, &records.load(id))).count();
-    enforcer.settled().await;
-    jobs.iter().for_each(|id| records.remove(id));
-    records.remove(records::NODE);
-    super::print(&format!("The probes are detached. Jobs released: {released}\n"))
+    let (tree, records) = (CgroupTree::find()?, files.load());
+    let (mut released, mut failed) = (0, Vec::new());
+    for (&id, record) in &records.cgroups {
+        let Some(cgroup) = tree.reopen(&record.path, id) else { continue };
+        released += usize::from(record.vacancy.is_none());
+        for setting in record.undoing() {
+            if let Err(error) = enforce::apply(&cgroup, &setting, &record.originals) {
+                warn!(cgroup = record.path, "cannot change {}: {error:#}", setting.control().name());
+                failed.push(id);
+            }
+        }
+    }
+    files.remove_all_but(&failed)?;
+    print(&format!("The probes are detached. Jobs released: {released}\n"))
 }

@@ -2,6 +2,7 @@ use std::{fs, process::ExitCode};
 
 use anyhow::{Context, Result};
 
+use super::output::print;
 use crate::{
     config::{RESTART_PENDING_FLAG, RUNTIME_DIR},
     sensors::node,
@@ -29,5 +30,5 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode> {
         ),
     };
     outcome.with_context(|| format!("cannot change {RESTART_PENDING_FLAG}; only root may"))?;
-    super::print(message)
+    print(message)
 }

@@ -3,11 +3,13 @@ use std::{ffi::OsString, io::Write, num::NonZeroU32, path::PathBuf, process::Exi
 use anyhow::{Context, Result};
 use nix::unistd::User;
 
+use super::process::{not_started, require_root};
 use crate::{
-    config::{Config, parse_size},
-    engine::single::{self, Outcome},
+    config::Config,
+    driver::single::{self, Outcome},
     model::{JobSpec, Mode, Request, Scratch},
     paths::{self, Output},
+    units::parse_size,
 };
 
 pub const FAILED: u8 = 125;
@@ -51,7 +53,7 @@ pub struct Arguments {
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let config = Config { mode: Mode::Enforce, ..Config::load(arguments.config.as_deref())? };
-    super::require_root("run")?;
+    require_root("run")?;
     let find_user = |name: &String| User::from_name(name)?.with_context(|| format!("there is no user {name:?}"));
     let user = arguments.user.as_ref().map(find_user).transpose()?;
     // Opened first: a bad path should not cost a whole run.
@@ -82,6 +84,6 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     Ok(match outcome {
         _ if job.eviction.is_some() => STOPPED_BY_RULE.into(),
         Outcome::Exited(code) => code.into(),
-        Outcome::NotStarted(error) => super::not_started(&arguments.command[0], &error),
+        Outcome::NotStarted(error) => not_started(&arguments.command[0], &error),
     })
 }

@@ -2,8 +2,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use super::{
+    output::{print, print_json},
+    show::table,
+};
 use crate::{
-    export::{control, table},
+    control,
     model::{JobView, NodeView},
 };
 
@@ -29,9 +33,9 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         None => control::running_jobs().await?,
     };
     if arguments.json {
-        return super::print_json(&Listing { jobs });
+        return print_json(&Listing { jobs });
     }
     let node: NodeView = control::call(&control::Request::Node).await?;
     let notices: String = table::notices(&node).iter().map(|notice| format!("{notice}\n\n")).collect();
-    super::print(&(notices + &table::text(&jobs)))
+    print(&(notices + &table::text(&jobs)))
 }

@@ -10,8 +10,11 @@ use ratatui::{
     crossterm::event::{self, Event, KeyCode, KeyModifiers},
 };
 
-use super::explain;
-use crate::export::{control, story, top::Screen};
+use super::{
+    explain,
+    show::{explanation, screen::Screen},
+};
+use crate::control;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -43,7 +46,7 @@ async fn show(terminal: &mut DefaultTerminal, screen: &mut Screen) -> Result<()>
             next_refresh = Instant::now() + REFRESH;
         }
         screen.detail = match screen.selected() {
-            Some(job) => story::explanation(job, &explain::checks(job).await, &entries),
+            Some(job) => explanation::of_job(job, &explain::checks(job).await, &entries),
             None => "No jobs are running.".into(),
         };
         terminal.draw(|frame| screen.draw(frame))?;

@@ -5,8 +5,9 @@ use std::{num::NonZeroU32, time::Duration};
 use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use super::{storage::AbsolutePath, units};
+use super::storage::AbsolutePath;
 use crate::model::Identity;
+use crate::units;
 
 pub const DEFAULT_ADS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
 

@@ -5,10 +5,8 @@ mod listen;
 mod node;
 mod overrides;
 mod placement;
-mod rules;
+mod resources;
 mod storage;
-mod units;
-mod walls;
 
 use std::{
     collections::BTreeSet,
@@ -22,19 +20,22 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use slotguard_common::{MAX_JOBS, MAX_SHARED_VOLUMES};
+use strum::VariantArray;
 
 pub use self::{
     jobs::{DEFAULT_ADS_PER_MINUTE, Htcondor, Pattern, Pilots},
     listen::Listen,
-    node::{Breaker, Claims, Class, Eviction, Gate, Journal, Webhook, Wrapper},
-    overrides::Override,
+    node::{Breaker, Class, Closing, Eviction, Journal, Permits, Webhook, Wrapper},
+    overrides::{JobConfig, Override},
     placement::{FixedSlot, Gang, OnEviction, Placement},
-    rules::Rules,
+    resources::{Cpu, Memory, Tasks},
     storage::{CommandLine, Disk, Io, Licence, Volume},
-    units::{parse_size, parse_time},
-    walls::{Cpu, Memory, Tasks},
 };
-use crate::model::{Mode, Probe};
+use crate::{
+    model::{Identity, Mode, Probe},
+    policy::Rules,
+    units,
+};
 
 pub const DEFAULT_PATH: &str = "/etc/slotguard/config.toml";
 pub const RUNTIME_DIR: &str = "/run/slotguard";
@@ -72,8 +73,10 @@ pub struct Config {
     pub webhook: Webhook,
     pub journal: Journal,
     pub classes: Vec<Class>,
-    pub gate: Gate,
-    pub claims: Claims,
+    #[serde(rename = "gate")]
+    pub closing: Closing,
+    #[serde(rename = "claims")]
+    pub permits: Permits,
     pub pilots: Pilots,
     pub htcondor: Htcondor,
     pub patterns: Vec<Pattern>,
@@ -105,8 +108,8 @@ impl Default for Config {
             webhook: Webhook::default(),
             journal: Journal::default(),
             classes: Vec::new(),
-            gate: Gate::default(),
-            claims: Claims::default(),
+            closing: Closing::default(),
+            permits: Permits::default(),
             pilots: Pilots::default(),
             htcondor: Htcondor::default(),
             patterns: Vec::new(),
@@ -141,8 +144,10 @@ impl Config {
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
             .with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(text.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
-        let config = Self::parse(&text).map_err(|error| anyhow!("{}:{error}", path.display()))?;
-        Ok(config.on_host(&rustix::system::uname().nodename().to_string_lossy()))
+        let mut config = Self::parse(&text).map_err(|error| anyhow!("{}:{error}", path.display()))?;
+        // One file can serve a pool.
+        config.slots.retain(|slot| slot.is_on_host(&rustix::system::uname().nodename().to_string_lossy()));
+        Ok(config)
     }
 
     /// An error starts with the line number, and names the key.
@@ -159,11 +164,31 @@ impl Config {
         let mut config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
             anyhow!("{}: {}: {}", line_of(error.inner()) + 1, error.path(), error.inner().message())
         })?;
-        config.resolve_overrides(text.parse()?)?;
+        overrides::fill_in(&mut config.overrides, text.parse()?)?;
         match config.conflict() {
             Some((key, problem)) => Err(anyhow!("{}: {key}: {problem}", line_of_key(text, key))),
             None => Ok(config),
         }
+    }
+
+    /// With the first override that matches the job.
+    pub fn for_job(&self, job: &Identity) -> JobConfig<'_> {
+        self.overrides.iter().find_map(|entry| entry.for_job(job)).unwrap_or(JobConfig {
+            tasks: &self.tasks,
+            cpu: &self.cpu,
+            memory: &self.memory,
+            io: &self.io,
+            rules: &self.rules,
+            may_manage_itself: self.placement.self_managed,
+        })
+    }
+
+    pub fn fixed_slot(&self, job: &Identity) -> Option<&FixedSlot> {
+        self.slots.iter().find(|slot| slot.runs(job))
+    }
+
+    pub fn gang(&self, job: &Identity) -> Option<&Gang> {
+        self.gangs.iter().find(|gang| gang.includes(job))
     }
 
     /// Leaves out those that would only cost.
@@ -176,7 +201,7 @@ impl Config {
             Probe::Affinity => self.placement.enabled,
             _ => true,
         };
-        Probe::ALL.into_iter().filter(is_wanted).collect()
+        Probe::VARIANTS.iter().copied().filter(is_wanted).collect()
     }
 
     /// The keys that differ in `new`, and that a running agent cannot take up.

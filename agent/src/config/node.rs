@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{
-    storage::{AbsolutePath, LimitName},
-    units,
-};
+use super::storage::{AbsolutePath, LimitName};
+use crate::units;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -108,14 +106,14 @@ fn one_line<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Gate {
+pub struct Closing {
     /// 0 never closes the node.
     pub hung_jobs: usize,
     #[serde(deserialize_with = "units::interval")]
     pub reopen_after: Duration,
 }
 
-impl Default for Gate {
+impl Default for Closing {
     fn default() -> Self {
         Self { hung_jobs: 0, reopen_after: Duration::from_secs(3600) }
     }
@@ -123,6 +121,6 @@ impl Default for Gate {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Claims {
+pub struct Permits {
     pub allowed: Vec<LimitName>,
 }

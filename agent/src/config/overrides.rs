@@ -1,20 +1,29 @@
 //! Other settings for some owners, groups or slots.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::{
-    Config, Cpu, Io, Memory, Rules, Tasks,
     jobs::{Glob, selects},
+    resources::{Cpu, Memory, Tasks},
+    storage::Io,
 };
-use crate::model::Identity;
+use crate::{model::Identity, policy::Rules};
 
-const SELECTORS: [&str; 3] = ["owners", "groups", "slots"];
+const TABLES: [&str; 6] = ["tasks", "cpu", "memory", "io", "rules", "placement"];
 
-/// Its tables are read here so that an error names its line. What counts is `merged`.
+/// The settings that can differ from job to job.
+#[derive(Clone, Copy)]
+pub struct JobConfig<'a> {
+    pub tasks: &'a Tasks,
+    pub cpu: &'a Cpu,
+    pub memory: &'a Memory,
+    pub io: &'a Io,
+    pub rules: &'a Rules,
+    pub may_manage_itself: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Override {
@@ -27,8 +36,6 @@ pub struct Override {
     io: Io,
     rules: Rules,
     placement: OwnPlacement,
-    #[serde(skip)]
-    merged: Option<Arc<Config>>,
 }
 
 /// The part of `[placement]` that can differ from job to job.
@@ -42,26 +49,27 @@ impl Override {
     pub(super) fn names_no_job(&self) -> bool {
         self.owners.is_empty() && self.groups.is_empty() && self.slots.is_empty()
     }
+
+    pub(super) fn for_job(&self, job: &Identity) -> Option<JobConfig<'_>> {
+        let Self { tasks, cpu, memory, io, rules, .. } = self;
+        let config = JobConfig { tasks, cpu, memory, io, rules, may_manage_itself: self.placement.self_managed };
+        selects(&self.owners, &self.groups, &self.slots, job).then_some(config)
+    }
 }
 
-impl Config {
-    /// With the first override that matches the job.
-    pub fn for_job(self: &Arc<Self>, job: &Identity) -> Arc<Self> {
-        let matching = self.overrides.iter().find(|entry| selects(&entry.owners, &entry.groups, &entry.slots, job));
-        matching.and_then(|entry| entry.merged.clone()).unwrap_or_else(|| self.clone())
+/// A key that an override leaves out keeps the site's value, not the default.
+pub(super) fn fill_in(overrides: &mut [Override], mut site: Table) -> Result<()> {
+    let Some(Value::Array(tables)) = site.remove("overrides") else { return Ok(()) };
+    site.retain(|key, _| TABLES.contains(&key));
+    if let Some(Value::Table(placement)) = site.get_mut("placement") {
+        placement.retain(|key, _| key == "self_managed");
     }
-
-    /// A key that an override leaves out keeps the site's value, not the default.
-    pub(super) fn resolve_overrides(&mut self, mut site: Table) -> Result<()> {
-        let Some(Value::Array(tables)) = site.remove("overrides") else { return Ok(()) };
-        for (entry, table) in self.overrides.iter_mut().zip(tables) {
-            let (mut merged, mut changes): (_, Table) = (site.clone(), table.try_into()?);
-            changes.retain(|key, _| !SELECTORS.contains(&key));
-            merge(&mut merged, changes);
-            entry.merged = Some(Arc::new(merged.try_into()?));
-        }
-        Ok(())
+    for (entry, changes) in overrides.iter_mut().zip(tables) {
+        let mut merged = site.clone();
+        merge(&mut merged, changes.try_into()?);
+        *entry = merged.try_into()?;
     }
+    Ok(())
 }
 
 fn merge(base: &mut Table, changes: Table) {
@@ -76,13 +84,13 @@ fn merge(base: &mut Table, changes: Table) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Action;
+    use crate::{config::Config, model::Action};
 
     #[test]
     fn an_override_changes_only_its_own_keys_for_its_own_jobs() {
-        let text = "\u{feff}[rules.hung]\nafter = '1h'\naction = 'hold'\n\
+        let text = "\u{feff}placement.lending = true\n[rules.hung]\nafter = '1h'\naction = 'hold'\n\
                     [[overrides]]\nowners = ['a*']\nslots = ['slot7']\nrules.hung.action = 'off'";
-        let config = Arc::new(Config::parse(text).unwrap());
+        let config = Config::parse(text).unwrap();
         let hung = |owner: &str, slot: &str| {
             let job = Identity { owner: Some(owner.into()), slot: Some(slot.into()), ..Identity::default() };
             let rule = config.for_job(&job).rules.hung.clone();

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::{Config, jobs::Glob, units};
+use super::jobs::Glob;
 use crate::model::{IdSet, Identity};
+use crate::units;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -69,21 +70,20 @@ fn is_on(job: &Identity, slot: &str) -> bool {
     [job.slot.as_deref(), job.short_slot()].contains(&Some(slot))
 }
 
-impl Config {
-    /// Drops the fixed slots of other hosts, so that one file can serve a pool.
-    pub(super) fn on_host(mut self, host: &str) -> Self {
+impl FixedSlot {
+    pub(super) fn is_on_host(&self, host: &str) -> bool {
         let names = [host, host.split('.').next().unwrap_or(host)];
-        let is_here = |glob: &Glob| names.iter().any(|name| glob.matches(name));
-        self.slots.retain(|slot| slot.hosts.is_empty() || slot.hosts.iter().any(is_here));
-        self
+        self.hosts.is_empty() || self.hosts.iter().any(|glob| names.iter().any(|name| glob.matches(name)))
     }
 
-    pub fn fixed_slot(&self, job: &Identity) -> Option<&FixedSlot> {
-        self.slots.iter().find(|slot| is_on(job, &slot.name))
+    pub(super) fn runs(&self, job: &Identity) -> bool {
+        is_on(job, &self.name)
     }
+}
 
-    pub fn gang(&self, job: &Identity) -> Option<&Gang> {
-        self.gangs.iter().find(|gang| gang.slots.iter().any(|slot| is_on(job, slot)))
+impl Gang {
+    pub(super) fn includes(&self, job: &Identity) -> bool {
+        self.slots.iter().any(|slot| is_on(job, slot))
     }
 }
 

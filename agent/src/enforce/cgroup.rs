@@ -4,11 +4,11 @@ use std::{collections::HashSet, fs, io::Write, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::fs::{MaxValue, cpuset::CpuSetController, freezer::FreezerController, pid::PidController};
-use procfs::process::{Process, Stat};
+use procfs::process::Process;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::{
-    model::{CpuLimits, Cpuset, IoLimits},
+    model::{Assignment, CpuLimits, IdSet, IoLimits},
     sensors::Cgroup,
 };
 
@@ -20,7 +20,7 @@ fn write(directory: &Path, file: &str, value: &str) -> Result<()> {
     outcome.with_context(|| format!("writing {value} to {file}"))
 }
 
-/// Turns a controller on from the root down to the job. HTCondor never enables `cpuset`.
+/// Turns a controller on from the root down to the job. Schedulers seldom enable `cpuset`.
 pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
     let offers = |up: usize| {
         let list = job.read(&format!("{}cgroup.controllers", "../".repeat(up)));
@@ -46,12 +46,12 @@ pub fn limit_tasks(job: &Cgroup, limit: Option<u64>) -> Result<()> {
 }
 
 /// Can block for seconds, while the kernel moves pages.
-pub fn bind(job: &Cgroup, cpuset: Option<&Cpuset>) -> Result<()> {
+pub fn bind(job: &Cgroup, cpuset: Option<&Assignment>) -> Result<()> {
     enable(job, "cpuset")?;
     // A cpuset with processes in it cannot be emptied, so unbinding copies the parent's.
     let of_parent = |resource| job.read(&format!("../cpuset.{resource}.effective")).context("the parent has no cpuset");
     let (cpus, mems) = match cpuset {
-        Some(cpuset) => (cpuset.cpus.to_string(), cpuset.mems.to_string()),
+        Some(cpuset) => (IdSet::from_iter([&cpuset.own, &cpuset.shared]).to_string(), cpuset.mems.to_string()),
         None => (of_parent("cpus")?, of_parent("mems")?),
     };
     let controller = CpuSetController::new(job.held_path(), job.held_path(), true);
@@ -82,7 +82,7 @@ pub fn slow_memory_at(job: &Cgroup, bytes: Option<u64>) -> Result<()> {
     write(&job.held_path(), "memory.high", &bytes.map_or("max".into(), |bytes| bytes.to_string()))
 }
 
-/// From 24.8 HTCondor itself needs one below a job's `.slice`.
+/// A `.slice` holds no process itself, so it needs one.
 pub fn forbid_sub_cgroups(job: &Cgroup, forbid: bool) -> Result<()> {
     let fewest = if job.path.ends_with(".slice") { "1" } else { "0" };
     write(&job.held_path(), "cgroup.max.descendants", if forbid { fewest } else { "max" })
@@ -112,9 +112,7 @@ pub fn freeze(job: &Cgroup) -> Result<()> {
     Ok(freezer(job).freeze()?)
 }
 
-/// Thaws the job and continues the processes that the fork gate stopped.
-pub fn release(job: &Cgroup) -> Result<()> {
-    signal(job, Signal::CONT, |_| true);
+pub fn thaw(job: &Cgroup) -> Result<()> {
     Ok(freezer(job).thaw()?)
 }
 
@@ -125,19 +123,17 @@ pub fn kill(job: &Cgroup) -> Result<()> {
     // Before Linux 5.14. Frozen processes cannot fork, and still die.
     freeze(job)?;
     signal(job, Signal::KILL, |_| true);
-    Ok(freezer(job).thaw()?)
+    thaw(job)
 }
 
 /// Each process is pinned and then found in the job again, so a reused process id is never signalled.
-pub fn signal(job: &Cgroup, signal: Signal, chosen: impl Fn(&Stat) -> bool) {
+pub fn signal(job: &Cgroup, signal: Signal, chosen: impl Fn(&Process) -> bool) {
     for batch in job.processes().chunks(256) {
         let pin = |&pid: &i32| Some((pid, pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?));
         let pinned: Vec<_> = batch.iter().filter_map(pin).collect();
         let members: HashSet<i32> = job.processes().into_iter().collect();
         for (pid, handle) in pinned {
-            if members.contains(&pid)
-                && Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| chosen(&stat))
-            {
+            if members.contains(&pid) && Process::new(pid).is_ok_and(|process| chosen(&process)) {
                 // It may have exited since.
                 let _ = pidfd_send_signal(handle, signal);
             }
@@ -156,7 +152,7 @@ pub fn limit_memory(job: &Cgroup, bytes: u64) -> Result<()> {
     write(&job.held_path(), "memory.max", &bytes.to_string())
 }
 
-/// Lets the job make sub-cgroups, as HTCondor does. The limit files stay root's.
+/// Lets the job make sub-cgroups, as a batch system does. The limit files stay root's.
 pub fn delegate(job: &Cgroup, uid: u32, gid: u32) -> Result<()> {
     let hand_over = |file: &&str| std::os::unix::fs::chown(job.held_path().join(file), Some(uid), Some(gid));
     Ok([".", "cgroup.procs", "cgroup.threads", "cgroup.subtree_control"].iter().try_for_each(hand_over)?)

@@ -4,7 +4,7 @@ use std::{
     ffi::c_void,
     io::{BufRead, BufReader},
     ops::Range,
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
@@ -13,7 +13,7 @@ use procfs::process::Process;
 use crate::{model::IdSet, sensors::Cgroup};
 
 const PAGES_AT_ONCE: usize = 2048;
-/// One job with a vast and sparse mapping must not hold up the others for good.
+/// A vast and sparse mapping must not keep a thread busy for good.
 const LONGEST_SEARCH: u64 = 1 << 40;
 const MOVE_OWN_PAGES: libc::c_int = 1 << 1;
 const MOVE_SHARED_PAGES_TOO: libc::c_int = 1 << 2;
@@ -23,7 +23,12 @@ pub struct Migration {
     _wanted: Arc<()>,
 }
 
+/// When the pages that have been moved so far are paid for. The rate holds for all jobs together.
+#[derive(Clone, Default)]
+pub struct Pace(Arc<Mutex<Option<Instant>>>);
+
 struct Mover {
+    pace: Pace,
     wanted: Weak<()>,
     nodes: Vec<i32>,
     bytes_per_second: u64,
@@ -38,18 +43,30 @@ struct Stray {
     is_file: bool,
 }
 
-pub fn plan(job: Arc<Cgroup>, nodes: IdSet, bytes_per_second: u64) -> (Migration, impl FnOnce() + Send) {
+/// Each job has a thread of its own, since it can keep a reader of its memory map waiting.
+pub fn start(job: Vec<Arc<Cgroup>>, nodes: &IdSet, bytes_per_second: u64, pace: Pace) -> std::io::Result<Migration> {
     let wanted = Arc::new(());
     let nodes = nodes.iter().map(|&node| node as i32).collect();
-    let mut mover = Mover { wanted: Arc::downgrade(&wanted), nodes, bytes_per_second, searched: 0 };
-    let work = move || {
-        let pinned: Vec<_> = job.living_threads().into_iter().filter_map(|pid| Process::new(pid).ok()).collect();
-        let members = job.living_threads();
-        for process in pinned.iter().filter(|process| members.contains(&process.pid)) {
-            mover.move_process(process);
+    let mut mover = Mover { pace, wanted: Arc::downgrade(&wanted), nodes, bytes_per_second, searched: 0 };
+    std::thread::Builder::new().spawn(move || {
+        for cgroup in job {
+            let pinned: Vec<_> = cgroup.living_threads().into_iter().filter_map(|pid| Process::new(pid).ok()).collect();
+            let members = cgroup.living_threads();
+            for process in pinned.iter().filter(|process| members.contains(&process.pid)) {
+                mover.move_process(process);
+            }
         }
-    };
-    (Migration { _wanted: wanted }, work)
+    })?;
+    Ok(Migration { _wanted: wanted })
+}
+
+impl Pace {
+    /// Gives the time until `cost` is paid, after all that is owed already.
+    fn charge(&self, cost: Duration) -> Duration {
+        let (mut paid_at, now) = (self.0.lock().expect("no holder panics"), Instant::now());
+        let until = paid_at.map_or(now, |paid_at| paid_at.max(now)) + cost;
+        *paid_at.insert(until) - now
+    }
 }
 
 impl Mover {
@@ -83,8 +100,8 @@ impl Mover {
             self.nodes.rotate_left(1);
             move_pages(process.pid, &astray, Some(self.nodes[0]), flags)?;
             (left, self.searched) = (left.saturating_sub(astray.len()), self.searched + batch.len() as u64 * page);
-            let paid = Duration::from_secs_f64(astray.len() as f64 * page as f64 / self.bytes_per_second as f64);
-            std::thread::sleep(paid.max(began.elapsed()));
+            let cost = Duration::from_secs_f64(astray.len() as f64 * page as f64 / self.bytes_per_second as f64);
+            std::thread::sleep(self.pace.charge(cost).max(began.elapsed()));
         }
         Some(())
     }

@@ -1,13 +1,16 @@
 //! The Prometheus series. An unknown value has none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prometheus::{
     TextEncoder,
     proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
 
-use crate::model::{Action, JobState, JobView, NodeView, Rule, Snapshot};
+use crate::{
+    model::{Action, JobState, JobView, NodeView, Snapshot},
+    policy::RULES,
+};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -33,6 +36,7 @@ const HELP: &[(&str, &str)] = &[
     ("job_disk_method", "1 for the means by which disk usage is measured."),
     ("job_disk_usage_bytes", "Space allocated in scratch, deleted open files included."),
     ("job_disk_walks_total", "Full walks of scratch, not counting the slow check."),
+    ("job_failed_change", "1 while a change to the job has failed and is being tried again."),
     ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
     ("job_forks_total", "Processes and threads created."),
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
@@ -50,7 +54,7 @@ const HELP: &[(&str, &str)] = &[
     ("jobs_unprobed", "Jobs beyond probes.max_jobs, which have limits but no probes."),
     ("journal_errors_total", "Entries that could not be written to the journal."),
     ("moves_total", "Jobs moved to other CPUs."),
-    ("node_closed", "1 while the START gate is closed."),
+    ("node_closed", "1 while no job may start, because job after job has hung."),
     ("node_free_cpus", "CPUs that no job owns, on each NUMA node."),
     ("node_pressure_ratio", "The share of the last minute in which some task waited for the resource."),
     ("node_restart_pending", "1 while only short jobs may start."),
@@ -197,6 +201,9 @@ impl Families {
         {
             add("job_pressure_stalled_seconds_total", &[("resource", resource)], seconds);
         }
+        for change in job.failures.iter().map(|failure| &failure.change).collect::<BTreeSet<_>>() {
+            add("job_failed_change", &[("change", change)], Some(1.0));
+        }
         for verdict in &job.verdicts {
             add("job_verdict", &[("rule", verdict.rule.name())], Some(1.0));
         }
@@ -218,9 +225,9 @@ pub fn text(snapshot: &Snapshot) -> String {
         families.add("events_skipped_total", &[("probe", probe)], Some(skipped as f64));
     }
     // Zeros too, or `increase()` would miss the first verdict.
-    let kinds =
-        Rule::ALL.into_iter().flat_map(|rule| Action::TAKEN.map(|action| ((rule, action, snapshot.node.mode), 0)));
-    for ((rule, action, mode), count) in kinds.chain(snapshot.actions.clone()).collect::<BTreeMap<_, _>>() {
+    let zeros = RULES.iter().flat_map(|rule| Action::TAKEN.map(|action| ((rule, action, snapshot.node.mode), 0)));
+    let counted = snapshot.actions.iter().map(|kind| ((&kind.rule, kind.action, kind.mode), kind.count));
+    for ((rule, action, mode), count) in zeros.chain(counted).collect::<BTreeMap<_, _>>() {
         families.add(
             "actions_total",
             &[("rule", rule.name()), ("action", action.name()), ("mode", mode.name())],

@@ -1,16 +1,4 @@
-//! Formats a snapshot for Prometheus, the control socket, HTCondor and the terminal.
+//! Formats a snapshot for Prometheus, and keeps the journal.
 
-pub mod classad;
-pub mod control;
-pub mod http;
-mod metrics;
-pub mod picture;
-pub mod story;
-pub mod table;
-pub mod top;
-pub mod webhook;
-
-/// Keeps text that a job chose from steering a terminal or starting a line of its own.
-pub fn printable(text: &str) -> String {
-    text.chars().map(|character| if character.is_control() { '?' } else { character }).collect()
-}
+pub mod journal;
+pub mod metrics;

@@ -2,13 +2,25 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The agent's own name for one run of a job. It grows with each arrival, and is never used twice in one boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct JobKey(pub u64);
+
+/// A job's scheduler.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     #[default]
     Htcondor,
     Pattern,
     Run,
+}
+
+impl Source {
+    /// It lists its jobs and evicts them itself, starts them through the wrapper, and has a pool.
+    pub fn is_batch_system(self) -> bool {
+        !matches!(self, Self::Pattern | Self::Run)
+    }
 }
 
 /// Who a job is. Everything here comes from its scheduler, never from the job.
@@ -25,8 +37,9 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// A parallel job has a run on each of its slots.
     pub fn is_same_run(&self, other: &Self) -> bool {
-        self.global_id == other.global_id && self.started_at == other.started_at
+        self.global_id == other.global_id && self.started_at == other.started_at && self.slot == other.slot
     }
 
     /// The slot without its `@host`.
@@ -57,30 +70,25 @@ pub struct Request {
 pub enum Scratch {
     /// With no symbolic link in it.
     Path(PathBuf),
-    /// Of a process of the scheduler's, which may have a mount namespace of its own.
-    WorkingDirectoryOf(i32),
+    /// Its scheduler finds it, from the job's processes.
+    AskScheduler,
 }
 
 /// What a job asks of placement.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wish {
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
+pub enum Preference {
     Numa,
     Socket,
     Chiplet,
     Spread,
+    #[strum(serialize = "self")]
     SelfManaged,
 }
 
-impl Wish {
+impl Preference {
     pub fn named(name: &str) -> Option<Self> {
-        Some(match name.trim().to_lowercase().as_str() {
-            "numa" => Self::Numa,
-            "socket" => Self::Socket,
-            "chiplet" => Self::Chiplet,
-            "spread" => Self::Spread,
-            "self" => Self::SelfManaged,
-            _ => return None,
-        })
+        name.trim().parse().ok()
     }
 }
 
@@ -99,7 +107,7 @@ pub struct JobSpec {
     pub identity: Identity,
     pub request: Request,
     pub scratch: Option<Scratch>,
-    pub wish: Option<Wish>,
+    pub preference: Option<Preference>,
     pub gpus: Vec<String>,
     pub interactive: bool,
     pub parallel: bool,
@@ -118,23 +126,4 @@ impl JobSpec {
             Kind::Pilot => self.pilot,
         }
     }
-}
-
-/// A concurrency limit that a process takes in the middle of its job, and holds until it exits.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Claim {
-    pub name: String,
-    pub state: ClaimState,
-    pub pid: i32,
-    /// When that process started, in clock ticks since boot.
-    pub since: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ClaimState {
-    Waiting,
-    /// Published, but not yet seen in the collector.
-    Reserved,
-    Held,
 }

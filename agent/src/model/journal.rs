@@ -17,8 +17,9 @@ pub struct Entry {
     pub checks: Vec<Check>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Event {
     Verdict,
     Pardon,
@@ -29,12 +30,14 @@ pub enum Event {
 
 impl Event {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Verdict => "verdict",
-            Self::Pardon => "pardon",
-            Self::Moved => "moved",
-            Self::Overdue => "overdue",
-            Self::Ended => "ended",
-        }
+        self.into()
     }
+}
+
+/// A record or a journal entry, as it is written.
+#[derive(Serialize, Deserialize)]
+pub struct Stored<T> {
+    pub version: u32,
+    #[serde(flatten)]
+    pub content: T,
 }

@@ -2,8 +2,22 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, IdSet};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Mode {
     /// Decide and record, but change nothing
     #[default]
@@ -14,10 +28,7 @@ pub enum Mode {
 
 impl Mode {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Watch => "watch",
-            Self::Enforce => "enforce",
-        }
+        self.into()
     }
 }
 
@@ -36,6 +47,8 @@ pub struct Limits {
     pub hardest: Action,
     /// It is of a kind whose work the probes cannot see.
     pub may_look_hung: bool,
+    /// Bytes in a second, below which reading is no progress.
+    pub read_floor: u64,
 }
 
 /// The default leaves the job as its scheduler set it.

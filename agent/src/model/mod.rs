@@ -1,25 +1,43 @@
 //! The data that the other modules pass to each other.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
+
+mod cgroup;
+mod finding;
 mod id_set;
 mod job;
 mod journal;
 mod limits;
+mod listing;
 mod node;
+mod observation;
 mod order;
-mod pulse;
+mod permit;
+mod probe;
 mod sample;
+mod setting;
 mod snapshot;
+mod sums;
+mod text;
 mod topology;
 mod verdict;
 
+pub use cgroup::*;
+pub use finding::Finding;
 pub use id_set::IdSet;
 pub use job::*;
 pub use journal::*;
 pub use limits::*;
+pub use listing::*;
 pub use node::*;
+pub use observation::*;
 pub use order::*;
-pub use pulse::*;
+pub use permit::*;
+pub use probe::*;
 pub use sample::*;
+pub use setting::*;
 pub use snapshot::*;
+pub use sums::*;
+pub use text::printable;
 pub use topology::*;
 pub use verdict::*;

@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use super::{IdSet, Mode};
+use super::{Failure, IdSet, Mode, Topology};
 
 /// The machine as a whole. `None` is unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,9 +22,11 @@ pub struct NodeView {
     /// Jobs beyond what the probes' maps hold.
     pub unprobed_jobs: u64,
     pub moves: u64,
-    /// Grows when a job, a verdict or a claim comes or goes.
+    /// Grows when a job, a verdict or a permit comes or goes.
     pub changes: u64,
     pub journal_errors: u64,
+    /// One for each kind of change that is failing now.
+    pub failures: Vec<Failure>,
     /// Between two readings of one job's CPU time.
     pub reading_interval_seconds: f64,
 }
@@ -51,4 +55,24 @@ pub struct NodeReadings {
     pub restart_pending: bool,
     pub agent_cpu_seconds: Option<f64>,
     pub agent_memory_bytes: Option<u64>,
+}
+
+/// What placement needs to know afresh.
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    /// Given when the CPUs that are online have changed.
+    pub new_topology: Option<Topology>,
+    /// Bytes on each node that are free, or are cache.
+    pub available_memory: BTreeMap<u32, u64>,
+    /// By jobs that another slotguard process has placed.
+    pub taken_cpus: IdSet,
+}
+
+/// The agent's own counts of what it has missed.
+#[derive(Clone, Debug, Default)]
+pub struct Losses {
+    pub journal_entries: u64,
+    pub events: BTreeMap<&'static str, u64>,
+    /// Calls that the kernel withheld from each probe.
+    pub skipped_calls: BTreeMap<&'static str, u64>,
 }

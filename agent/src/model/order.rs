@@ -1,8 +1,8 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Check, ClaimState, Identity, JobView};
+use super::{Action, Check, Identity, JobView, Permit, PermitState};
 
-/// What someone asks of the engine. Whoever passes it on has checked that they may.
+/// What someone asks of the core. Whoever passes it on has checked that they may.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
@@ -21,15 +21,14 @@ pub enum Order {
         job: Identity,
     },
     Alert(Alert),
-    /// From a process in `cgroup`, as `Claim` is.
+    /// From a process in `cgroup`, as `Permit` is.
     Wrap {
         cgroup: String,
         hints: Hints,
     },
-    Claim {
+    Permit {
         cgroup: String,
-        pid: i32,
-        name: String,
+        permit: Permit,
     },
     /// From `slotguard run`, so that its job is listed and scraped.
     Report {
@@ -43,7 +42,8 @@ pub enum Order {
 pub enum Answer {
     Done(String),
     Checks(Vec<Check>),
-    Claim(ClaimState),
+    #[serde(rename = "claim")]
+    Permit(PermitState),
     /// For the `slotguard run` that reported.
     Orders(Vec<Order>),
 }
@@ -63,5 +63,6 @@ pub struct Alert {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hints {
     pub cpus: Option<u32>,
-    pub has_wishes: bool,
+    #[serde(rename = "has_wishes")]
+    pub has_preferences: bool,
 }

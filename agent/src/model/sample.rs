@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::IdSet;
+use super::{IdSet, Sign, VolumeIo};
 
 /// One reading of a job. `None` is unknown, never zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,15 +18,81 @@ pub struct Sample {
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
     pub pressure: Pressure,
-    #[serde(skip)]
-    pub signs: Signs,
+    /// Kept in records, and left out of a job's view.
+    #[serde(skip_serializing_if = "Details::is_empty")]
+    pub details: Details,
     #[serde(skip)]
     pub shape: Option<Shape>,
 }
 
+/// A job with several cgroups has the sum of their samples, less what earlier jobs left in them. Each reading that adds
+/// up is named in one of the first three functions.
+impl Sample {
+    /// The totals that start from zero when the probes register the cgroup again.
+    fn merge_probe_totals(&mut self, other: &Self, sign: Sign) {
+        sign.merge(&mut self.forks.processes, other.forks.processes);
+        sign.merge(&mut self.forks.threads, other.forks.threads);
+        sign.merge(&mut self.forks.refused, other.forks.refused);
+        sign.merge(&mut self.details.failed_exits, other.details.failed_exits);
+        sign.merge(&mut self.details.crashes, other.details.crashes);
+        sign.merge(&mut self.io.read_bytes, other.io.read_bytes);
+        sign.merge(&mut self.io.write_bytes, other.io.write_bytes);
+        if let Some(others) = &other.io.volumes {
+            sign.merge_volumes(self.io.volumes.get_or_insert_default(), others);
+        }
+        if let Some(others) = &other.numa.cpu_seconds {
+            sign.merge_each(self.numa.cpu_seconds.get_or_insert_default(), others);
+        }
+        for (volume, bytes) in &other.growth {
+            *self.growth.entry(volume.clone()).or_default() += bytes * sign as i64;
+        }
+    }
+
+    /// The totals that last as long as the cgroup.
+    pub fn merge_cgroup_totals(&mut self, other: &Self, sign: Sign) {
+        sign.merge(&mut self.cpu_seconds, other.cpu_seconds);
+        sign.merge(&mut self.block.read_bytes, other.block.read_bytes);
+        sign.merge(&mut self.block.write_bytes, other.block.write_bytes);
+        sign.merge(&mut self.pressure.cpu_seconds, other.pressure.cpu_seconds);
+        sign.merge(&mut self.pressure.memory_seconds, other.pressure.memory_seconds);
+        sign.merge(&mut self.pressure.io_seconds, other.pressure.io_seconds);
+        sign.merge(&mut self.details.system_cpu_seconds, other.details.system_cpu_seconds);
+        sign.merge(&mut self.details.thrashed_seconds, other.details.thrashed_seconds);
+        sign.merge(&mut self.details.refused_at_a_cap, other.details.refused_at_a_cap);
+    }
+
+    /// Of cgroups that run at the same time. Limits and locality stay those of the first.
+    pub fn add_levels(&mut self, other: &Self) {
+        Sign::Plus.merge(&mut self.forks.live, other.forks.live);
+        Sign::Plus.merge(&mut self.memory_bytes, other.memory_bytes);
+        let (details, others) = (&mut self.details, &other.details);
+        Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
+        Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);
+        Sign::Plus.merge_each(&mut details.anonymous_by_node, &others.anonymous_by_node);
+        details.memory_max = details.memory_max.zip(others.memory_max).map(|(own, other)| own.saturating_add(other));
+        details.has_set_affinity |= others.has_set_affinity;
+        details.is_frozen |= others.is_frozen;
+        self.shape = self.shape.into_iter().chain(other.shape).max_by_key(|shape| (shape.bomb.is_some(), shape.swarm));
+    }
+
+    pub fn merge_totals(&mut self, other: &Self, sign: Sign) {
+        self.merge_probe_totals(other, sign);
+        self.merge_cgroup_totals(other, sign);
+    }
+
+    /// With its peaks, and nothing else.
+    pub fn totals(&self) -> Self {
+        let mut totals = Self::default();
+        totals.merge_totals(self, Sign::Plus);
+        (totals.forks.peak, totals.details.cgroup_peak) = (self.forks.peak, self.details.cgroup_peak);
+        totals
+    }
+}
+
 /// Readings that only rules and placement use.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Signs {
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
     pub system_cpu_seconds: Option<f64>,
     /// Processes that ended by a signal or with a code other than 0.
     pub failed_exits: Option<u64>,
@@ -45,6 +111,14 @@ pub struct Signs {
     pub unreclaimable_bytes: Option<u64>,
     pub memory_max: Option<u64>,
     pub anonymous_by_node: Vec<u64>,
+    /// `pids.peak`, which an earlier job in the same cgroup may have set.
+    pub cgroup_peak: Option<u64>,
+}
+
+impl Details {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -87,14 +161,8 @@ pub enum BombLimit {
 pub struct Io {
     pub read_bytes: Option<u64>,
     pub write_bytes: Option<u64>,
+    /// In the order of their mounts.
     pub volumes: Option<Vec<VolumeIo>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct VolumeIo {
-    pub mount: String,
-    pub read_bytes: u64,
-    pub write_bytes: u64,
 }
 
 /// What the job's scratch directory holds.
@@ -115,8 +183,9 @@ pub struct Disk {
     pub space: Option<Space>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum DiskMethod {
     Events,
     Walks,
@@ -124,10 +193,7 @@ pub enum DiskMethod {
 
 impl DiskMethod {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Events => "events",
-            Self::Walks => "walks",
-        }
+        self.into()
     }
 }
 

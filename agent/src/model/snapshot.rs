@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Claim, IdSet, Identity, Mode, NodeView, Request, Rule, Sample, Verdict};
+use super::{Action, Failure, IdSet, Identity, Mode, NodeView, Permit, ProbeStatus, Request, Rule, Sample, Verdict};
 
 /// Everything that the agent publishes, at one moment.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +12,16 @@ pub struct Snapshot {
     pub probes: Vec<ProbeStatus>,
     pub events_lost: BTreeMap<&'static str, u64>,
     pub events_skipped: BTreeMap<&'static str, u64>,
-    pub actions: BTreeMap<(Rule, Action, Mode), u64>,
+    pub actions: Vec<ActionCount>,
+}
+
+/// How many verdicts of one kind the node has given.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActionCount {
+    pub rule: Rule,
+    pub action: Action,
+    pub mode: Mode,
+    pub count: u64,
 }
 
 /// The job object of `status --json` and `run --report`.
@@ -47,11 +56,15 @@ pub struct JobView {
     /// Its scheduler has begun to end it.
     pub retiring: bool,
     pub pardoned: bool,
-    pub claims: Vec<Claim>,
+    #[serde(rename = "claims")]
+    pub permits: Vec<Permit>,
+    /// What slotguard has tried to do to it, and is still trying.
+    pub failures: Vec<Failure>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum JobState {
     #[default]
     Running,
@@ -62,96 +75,6 @@ pub enum JobState {
 
 impl JobState {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Frozen => "frozen",
-            Self::Unguarded => "unguarded",
-            Self::Ended => "ended",
-        }
+        self.into()
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Probe {
-    Jobs,
-    Forks,
-    ForkGate,
-    MemoryGate,
-    Io,
-    Aio,
-    IoUring,
-    Files,
-    Mmap,
-    Growth,
-    Numa,
-    Sockets,
-    Affinity,
-    Alarms,
-}
-
-impl Probe {
-    /// Each comes after the one that it needs.
-    pub const ALL: [Self; 14] = [
-        Self::Jobs,
-        Self::Forks,
-        Self::ForkGate,
-        Self::MemoryGate,
-        Self::Io,
-        Self::Aio,
-        Self::IoUring,
-        Self::Files,
-        Self::Mmap,
-        Self::Growth,
-        Self::Numa,
-        Self::Sockets,
-        Self::Affinity,
-        Self::Alarms,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Jobs => "jobs",
-            Self::Forks => "forks",
-            Self::ForkGate => "fork_gate",
-            Self::MemoryGate => "memory_gate",
-            Self::Io => "io",
-            Self::Aio => "aio",
-            Self::IoUring => "io_uring",
-            Self::Files => "files",
-            Self::Mmap => "mmap",
-            Self::Growth => "growth",
-            Self::Numa => "numa",
-            Self::Sockets => "sockets",
-            Self::Affinity => "affinity",
-            Self::Alarms => "alarms",
-        }
-    }
-
-    /// What an admin loses while the probe is down.
-    pub fn loss(self) -> &'static str {
-        match self {
-            Self::Jobs => "jobs are found by polling, so their first moments go uncounted",
-            Self::Forks => "forks are not counted and bombs are not recognised; the task cap still holds",
-            Self::ForkGate => "a bomb is only slowed in the kernel until the agent freezes it",
-            Self::MemoryGate => "a bomb that runs out of memory before tasks is left to the OOM killer",
-            Self::Io => "file I/O is null",
-            Self::Aio => "AIO is left out of file I/O",
-            Self::IoUring => "io_uring is left out of file I/O",
-            Self::Files => "disk usage comes from paced walks",
-            Self::Mmap => "space taken through mmap shows only after the slow check",
-            Self::Growth => "growth on shared volumes is null",
-            Self::Numa => "NUMA locality is null",
-            Self::Sockets => "no job is found hung or spinning",
-            Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
-            Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ProbeStatus {
-    pub probe: Probe,
-    /// Why it is down, if it is.
-    pub failure: Option<String>,
 }

@@ -1,61 +1,29 @@
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Rule {
-    ForkBomb,
-    DiskLimit,
-    TaskLimit,
-    MemoryLimit,
-    CpuOveruse,
-    Hung,
-    Spinning,
-    /// Another job of its gang was evicted.
-    Gang,
-    Admin,
-}
+/// The name of one of `policy`'s rules, or of a verdict that no rule gives.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rule(Cow<'static, str>);
 
 impl Rule {
-    pub const ALL: [Self; 9] = [
-        Self::ForkBomb,
-        Self::DiskLimit,
-        Self::TaskLimit,
-        Self::MemoryLimit,
-        Self::CpuOveruse,
-        Self::Hung,
-        Self::Spinning,
-        Self::Gang,
-        Self::Admin,
-    ];
+    /// Another job of its gang was evicted.
+    pub const GANG: Self = Self::named("gang");
+    pub const ADMIN: Self = Self::named("admin");
 
-    /// Something outside the job, such as a dead file server, can make it break these.
-    pub fn is_about_progress(self) -> bool {
-        matches!(self, Self::Hung | Self::Spinning)
+    pub const fn named(name: &'static str) -> Self {
+        Self(Cow::Borrowed(name))
     }
 
-    /// The job does more harm with every second, so it is frozen and gets no retirement time.
-    pub fn is_urgent(self) -> bool {
-        matches!(self, Self::ForkBomb | Self::DiskLimit)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ForkBomb => "fork_bomb",
-            Self::DiskLimit => "disk_limit",
-            Self::TaskLimit => "task_limit",
-            Self::MemoryLimit => "memory_limit",
-            Self::CpuOveruse => "cpu_overuse",
-            Self::Hung => "hung",
-            Self::Spinning => "spinning",
-            Self::Gang => "gang",
-            Self::Admin => "admin",
-        }
+    pub fn name(&self) -> &str {
+        &self.0
     }
 }
 
 /// Ordered from mildest to hardest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Action {
     Off,
     Report,
@@ -77,13 +45,7 @@ impl Action {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Off => "off",
-            Self::Report => "report",
-            Self::Throttle => "throttle",
-            Self::Requeue => "requeue",
-            Self::Hold => "hold",
-        }
+        self.into()
     }
 }
 
@@ -102,4 +64,12 @@ pub struct Check {
     pub action: Action,
     pub reading: String,
     pub threshold: String,
+}
+
+/// How a job is being ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Eviction {
+    pub verdict: Verdict,
+    /// Frozen, with no retirement time and no soft kill.
+    pub at_once: bool,
 }

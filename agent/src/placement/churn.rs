@@ -1,18 +1,24 @@
-//! A node without processes: seats come and go, and are regrouped as real jobs would be.
+//! A node without processes: jobs come and go, and are regrouped as real jobs would be.
 
-use super::{Seat, arrange, move_cost};
+use super::{Placement, arrange, move_cost};
 use crate::model::{IdSet, Topology};
 
 /// With no clock, "lately" is this many arrivals and ends.
 const LATELY: usize = 16;
 
+pub struct History {
+    pub arrival: usize,
+    /// The event at which the job last moved.
+    moved_at: Option<usize>,
+}
+
 pub struct Node<'a> {
     pub topology: &'a Topology,
     pub reserved: IdSet,
     pub may_regroup: bool,
-    pub seats: Vec<Seat>,
-    /// For each seat, the arrival that it was and the event at which it last moved.
-    pub histories: Vec<(usize, Option<usize>)>,
+    pub jobs: Vec<Placement>,
+    /// One for each job.
+    pub histories: Vec<History>,
     pub arrivals: usize,
     pub moves: usize,
     events: usize,
@@ -20,12 +26,12 @@ pub struct Node<'a> {
 
 impl<'a> Node<'a> {
     pub fn new(topology: &'a Topology) -> Self {
-        let (seats, histories) = (Vec::new(), Vec::new());
+        let (jobs, histories) = (Vec::new(), Vec::new());
         Self {
             topology,
             reserved: IdSet::default(),
             may_regroup: true,
-            seats,
+            jobs,
             histories,
             arrivals: 0,
             moves: 0,
@@ -33,17 +39,17 @@ impl<'a> Node<'a> {
         }
     }
 
-    pub fn start(&mut self, seat: Seat) {
-        self.seats.push(seat);
-        self.histories.push((self.arrivals, None));
+    pub fn start(&mut self, job: Placement) {
+        self.jobs.push(job);
+        self.histories.push(History { arrival: self.arrivals, moved_at: None });
         self.arrivals += 1;
         self.settle();
     }
 
     /// False if that arrival is not running.
     pub fn end(&mut self, arrival: usize) -> bool {
-        let Some(index) = self.histories.iter().position(|(own, _)| *own == arrival) else { return false };
-        self.seats.remove(index);
+        let Some(index) = self.histories.iter().position(|history| history.arrival == arrival) else { return false };
+        self.jobs.remove(index);
         self.histories.remove(index);
         self.settle();
         true
@@ -51,14 +57,14 @@ impl<'a> Node<'a> {
 
     fn settle(&mut self) {
         self.events += 1;
-        for (seat, (_, moved_at)) in self.seats.iter_mut().zip(&self.histories) {
+        for (job, History { moved_at, .. }) in self.jobs.iter_mut().zip(&self.histories) {
             let moved_lately = moved_at.is_some_and(|event| self.events - event < LATELY);
-            seat.move_cost = seat.move_cost.map(|_| move_cost(seat.memory() as u64, moved_lately));
+            job.move_cost = job.move_cost.map(|_| move_cost(job.memory() as u64, moved_lately));
         }
-        let before: Vec<IdSet> = self.seats.iter().map(|seat| seat.held.clone()).collect();
-        arrange(self.topology, &self.reserved, &mut self.seats, self.may_regroup);
-        for ((seat, before), (_, moved_at)) in self.seats.iter().zip(before).zip(&mut self.histories) {
-            if !before.is_empty() && seat.held != before {
+        let before: Vec<IdSet> = self.jobs.iter().map(|job| job.held.clone()).collect();
+        arrange(self.topology, &self.reserved, &mut self.jobs, self.may_regroup);
+        for ((job, before), History { moved_at, .. }) in self.jobs.iter().zip(before).zip(&mut self.histories) {
+            if !before.is_empty() && job.held != before {
                 *moved_at = Some(self.events);
                 self.moves += 1;
             }

@@ -1,11 +1,11 @@
-//! The best free CPUs for one seat.
+//! The best free CPUs for one job.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{Seat, board::Board};
-use crate::model::{Core, IdSet, Wish};
+use super::{Placement, supply::Supply};
+use crate::model::{Core, IdSet, Preference};
 
-/// A core and those of its threads that the seat could have.
+/// A core and those of its threads that the job could have.
 struct Open<'a> {
     core: &'a Core,
     free: Vec<u32>,
@@ -21,28 +21,28 @@ const CHIPLET: Level = |core| core.chiplet;
 const CORE: Level = |core| core.cpus.first().map_or(0, |&cpu| cpu as usize);
 
 /// `None` if too few of the CPUs that `is_offered` accepts are free.
-pub fn best(board: &Board, seat: &Seat, is_offered: impl Fn(u32) -> bool) -> Option<IdSet> {
-    let is_open = |&cpu: &u32| board.is_free(cpu) && is_offered(cpu) && !seat.barred.contains(&cpu);
-    let cores = board.topology.cores.iter();
-    let threads = if seat.counts_cores { 1 } else { usize::MAX };
+pub fn best(supply: &Supply, job: &Placement, is_offered: impl Fn(u32) -> bool) -> Option<IdSet> {
+    let is_open = |&cpu: &u32| supply.is_free(cpu) && is_offered(cpu) && !job.barred.contains(&cpu);
+    let cores = supply.topology.cores.iter();
+    let threads = if job.counts_cores { 1 } else { usize::MAX };
     let cores =
         cores.map(|core| Open { core, free: core.cpus.iter().copied().filter(is_open).take(threads).collect() });
     let cores: Vec<Open> = cores.filter(|core| !core.free.is_empty()).collect();
     let everywhere: Vec<&Open> = cores.iter().collect();
-    if room(&everywhere) < seat.cpus {
+    if room(&everywhere) < job.cpus {
         return None;
     }
-    if seat.wish == Some(Wish::Spread) {
-        return Some(spread(&everywhere, &[DOMAIN, CHIPLET, CORE]).into_iter().take(seat.cpus).collect());
+    if job.preference == Some(Preference::Spread) {
+        return Some(spread(&everywhere, &[DOMAIN, CHIPLET, CORE]).into_iter().take(job.cpus).collect());
     }
 
     let chiplets = groups(&everywhere, CHIPLET);
     let chiplet_room: BTreeMap<_, _> = chiplets.iter().map(|cores| (cores[0].core.chiplet, room(cores))).collect();
-    let near = everywhere.iter().copied().filter(|open| open.core.cpus.is_subset(&seat.near)).collect();
+    let near = everywhere.iter().copied().filter(|open| open.core.cpus.is_subset(&job.near)).collect();
     let scopes = [chiplets, groups(&everywhere, DOMAIN), groups(&everywhere, SOCKET), vec![near, everywhere]];
-    let choices = scopes.iter().flatten().filter(|scope| room(scope) >= seat.cpus);
-    let choices = choices.map(|scope| fill(scope, seat.cpus, &[DOMAIN, CHIPLET, CORE]));
-    let choice = choices.min_by_key(|choice| score(board, seat, choice, &chiplet_room))?;
+    let choices = scopes.iter().flatten().filter(|scope| room(scope) >= job.cpus);
+    let choices = choices.map(|scope| fill(scope, job.cpus, &[DOMAIN, CHIPLET, CORE]));
+    let choice = choices.min_by_key(|choice| score(supply, job, choice, &chiplet_room))?;
     Some(choice.iter().flat_map(|(open, count)| &open.free[..*count]).copied().collect())
 }
 
@@ -76,7 +76,7 @@ fn fill<'a>(cores: &[&'a Open<'a>], mut wanted: usize, levels: &[Level]) -> Choi
 }
 
 /// Lower is better, and each figure counts before all that follow it.
-fn score(board: &Board, seat: &Seat, choice: &Choice, chiplet_room: &BTreeMap<usize, usize>) -> [usize; 11] {
+fn score(supply: &Supply, job: &Placement, choice: &Choice, chiplet_room: &BTreeMap<usize, usize>) -> [usize; 11] {
     let touched = |level: Level| {
         let mut groups: Vec<_> = choice.iter().map(|(open, _)| level(open.core)).collect();
         groups.sort_unstable();
@@ -86,23 +86,23 @@ fn score(board: &Board, seat: &Seat, choice: &Choice, chiplet_room: &BTreeMap<us
     let outside =
         |cpus: &IdSet| choice.iter().filter(|(open, _)| !open.core.cpus.is_subset(cpus)).map(|(_, count)| count).sum();
     let (sockets, domains, chiplets) = (touched(SOCKET), touched(DOMAIN), touched(CHIPLET));
-    let free_memory: i64 = domains.iter().map(|&domain| board.free_memory[domain].max(0)).sum();
-    let lacks_memory = free_memory < seat.memory().max(1);
+    let free_memory: i64 = domains.iter().map(|&domain| supply.free_memory[domain].max(0)).sum();
+    let lacks_memory = free_memory < job.memory().max(1);
     [
-        outside(&seat.near),
-        match seat.wish {
-            Some(Wish::Socket) => sockets.len(),
-            Some(Wish::Chiplet) => chiplets.len(),
+        outside(&job.near),
+        match job.preference {
+            Some(Preference::Socket) => sockets.len(),
+            Some(Preference::Chiplet) => chiplets.len(),
             _ => 0,
         },
         domains.len(),
-        outside(&seat.home),
+        outside(&job.home),
         lacks_memory.into(),
         sockets.len(),
         chiplets.len(),
         choice.len(),
         // The tightest fit keeps large gaps for large jobs.
-        domains.iter().map(|&domain| board.free_cpus[domain]).sum(),
+        domains.iter().map(|&domain| supply.free_cpus[domain]).sum(),
         choice.iter().filter(|(open, count)| *count < open.free.len()).count(),
         chiplets.iter().map(|chiplet| chiplet_room[chiplet]).sum(),
     ]

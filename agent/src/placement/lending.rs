@@ -37,7 +37,7 @@ impl Demand {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Party {
+pub struct Participant {
     pub own: IdSet,
     pub demand: usize,
     pub barred: IdSet,
@@ -45,21 +45,21 @@ pub struct Party {
 }
 
 /// Shares out the `free` CPUs and those that their owners do not need, evenly and nearest first.
-pub fn lend(topology: &Topology, free: &IdSet, parties: &mut [Party]) {
-    let idle = parties.iter().flat_map(|party| party.own.iter().skip(party.demand));
+pub fn lend(topology: &Topology, free: &IdSet, jobs: &mut [Participant]) {
+    let idle = jobs.iter().flat_map(|job| job.own.iter().skip(job.demand));
     let mut offered: IdSet = idle.chain(free.iter()).copied().collect();
-    let wants: Vec<_> = parties.iter().map(|party| party.demand.saturating_sub(party.own.len())).collect();
+    let wants: Vec<_> = jobs.iter().map(|job| job.demand.saturating_sub(job.own.len())).collect();
     let turns = (0..wants.iter().copied().max().unwrap_or(0))
         .flat_map(|turn| wants.iter().enumerate().filter(move |(_, want)| **want > turn));
-    let mut shares = vec![0; parties.len()];
-    turns.take(offered.len()).for_each(|(party, _)| shares[party] += 1);
+    let mut shares = vec![0; jobs.len()];
+    turns.take(offered.len()).for_each(|(job, _)| shares[job] += 1);
 
-    for (party, &share) in parties.iter_mut().zip(&shares) {
-        party.borrowed = party.borrowed.within(&offered).iter().copied().take(share).collect();
-        offered = offered.without(&party.borrowed);
+    for (job, &share) in jobs.iter_mut().zip(&shares) {
+        job.borrowed = job.borrowed.within(&offered).iter().copied().take(share).collect();
+        offered = offered.without(&job.borrowed);
     }
-    for (party, share) in parties.iter_mut().zip(shares).filter(|(party, share)| party.borrowed.len() < *share) {
-        let homes: Vec<&Core> = topology.cores.iter().filter(|core| !core.cpus.is_disjoint(&party.own)).collect();
+    for (job, share) in jobs.iter_mut().zip(shares).filter(|(job, share)| job.borrowed.len() < *share) {
+        let homes: Vec<&Core> = topology.cores.iter().filter(|core| !core.cpus.is_disjoint(&job.own)).collect();
         let distance = |core: &&Core| {
             let from =
                 |home: &&Core| [home.socket != core.socket, home.domain != core.domain, home.chiplet != core.chiplet];
@@ -68,9 +68,9 @@ pub fn lend(topology: &Topology, free: &IdSet, parties: &mut [Party]) {
         let mut cores: Vec<&Core> = topology.cores.iter().filter(|core| !core.cpus.is_disjoint(&offered)).collect();
         cores.sort_by_cached_key(distance);
         let nearest = cores.iter().flat_map(|core| core.cpus.intersection(&offered));
-        let allowed = nearest.filter(|cpu| !party.barred.contains(cpu));
-        party.borrowed.add(&allowed.take(share - party.borrowed.len()).copied().collect());
-        offered = offered.without(&party.borrowed);
+        let allowed = nearest.filter(|cpu| !job.barred.contains(cpu));
+        job.borrowed.add(&allowed.take(share - job.borrowed.len()).copied().collect());
+        offered = offered.without(&job.borrowed);
     }
 }
 
@@ -82,16 +82,16 @@ mod tests {
     #[test]
     fn loans_are_near_even_and_steady_and_end_with_the_owners_need() {
         let machine = synthetic("numa:2 core:4 pu:1").unwrap();
-        let party = |own: &str, demand| Party { own: own.parse().unwrap(), demand, ..Party::default() };
-        let mut parties = [party("7", 9), party("0", 9), party("1-3", 1)];
-        let round = |parties: &mut [Party; 3]| {
-            lend(&machine, &"4-5".parse().unwrap(), parties);
-            parties.each_ref().map(|party| party.borrowed.to_string())
+        let job = |own: &str, demand| Participant { own: own.parse().unwrap(), demand, ..Participant::default() };
+        let mut jobs = [job("7", 9), job("0", 9), job("1-3", 1)];
+        let round = |jobs: &mut [Participant; 3]| {
+            lend(&machine, &"4-5".parse().unwrap(), jobs);
+            jobs.each_ref().map(|job| job.borrowed.to_string())
         };
-        assert_eq!(round(&mut parties), ["4-5", "2-3", ""]);
-        assert_eq!(round(&mut parties), ["4-5", "2-3", ""]);
-        parties[2].demand = 3;
-        assert_eq!(round(&mut parties), ["4", "5", ""]);
+        assert_eq!(round(&mut jobs), ["4-5", "2-3", ""]);
+        assert_eq!(round(&mut jobs), ["4-5", "2-3", ""]);
+        jobs[2].demand = 3;
+        assert_eq!(round(&mut jobs), ["4", "5", ""]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::model::IdSet;
 
-pub struct Tenant {
+pub struct MemoryUser {
     /// The nodes to bind it to, if it can be bound at all.
     pub local: Option<IdSet>,
     /// The most that it can ever hold. `None` has no bound.
@@ -17,23 +17,21 @@ const HEADROOM_TO_BIND: f64 = 0.05;
 
 /// `capacity` is what jobs can have of each node. A job that is not bound may put all its memory anywhere, so it
 /// counts against every node.
-pub fn bindable(capacity: &BTreeMap<u32, u64>, tenants: &[Tenant]) -> Vec<bool> {
-    let mut bound: Vec<bool> = tenants.iter().map(|tenant| tenant.local.is_some()).collect();
-    let mut places: Vec<&IdSet> = tenants.iter().filter_map(|tenant| tenant.local.as_ref()).collect();
+pub fn bindable(capacity: &BTreeMap<u32, u64>, users: &[MemoryUser]) -> Vec<bool> {
+    let mut bound: Vec<bool> = users.iter().map(|user| user.local.is_some()).collect();
+    let mut places: Vec<&IdSet> = users.iter().filter_map(|user| user.local.as_ref()).collect();
     places.sort();
     places.dedup();
     loop {
         let before = bound.clone();
         for &nodes in &places {
-            let is_elsewhere = |tenant: &Tenant| tenant.local.as_ref().is_some_and(|own| own.is_disjoint(nodes));
-            let rivals = tenants.iter().zip(&bound).filter(|(tenant, bound)| !(**bound && is_elsewhere(tenant)));
+            let is_elsewhere = |user: &MemoryUser| user.local.as_ref().is_some_and(|own| own.is_disjoint(nodes));
+            let rivals = users.iter().zip(&bound).filter(|(user, bound)| !(**bound && is_elsewhere(user)));
             let demand: f64 =
-                rivals.map(|(tenant, _)| tenant.limit_bytes.map_or(f64::INFINITY, |bytes| bytes as f64)).sum();
+                rivals.map(|(user, _)| user.limit_bytes.map_or(f64::INFINITY, |bytes| bytes as f64)).sum();
             let room = nodes.iter().filter_map(|node| capacity.get(node)).sum::<u64>() as f64;
-            for (tenant, bound) in
-                tenants.iter().zip(&mut bound).filter(|(tenant, _)| tenant.local.as_ref() == Some(nodes))
-            {
-                *bound &= demand <= if tenant.is_bound { room } else { room * (1.0 - HEADROOM_TO_BIND) };
+            for (user, bound) in users.iter().zip(&mut bound).filter(|(user, _)| user.local.as_ref() == Some(nodes)) {
+                *bound &= demand <= if user.is_bound { room } else { room * (1.0 - HEADROOM_TO_BIND) };
             }
         }
         if bound == before {
@@ -47,12 +45,12 @@ mod tests {
     use super::*;
 
     fn bound(jobs: &[(Option<u32>, Option<u64>)]) -> Vec<bool> {
-        let tenant = |&(node, limit_bytes): &(Option<u32>, _)| Tenant {
+        let user = |&(node, limit_bytes): &(Option<u32>, _)| MemoryUser {
             local: node.map(|node| [node].into_iter().collect()),
             limit_bytes,
             is_bound: true,
         };
-        bindable(&[(0, 100), (1, 100)].into(), &jobs.iter().map(tenant).collect::<Vec<_>>())
+        bindable(&[(0, 100), (1, 100)].into(), &jobs.iter().map(user).collect::<Vec<_>>())
     }
 
     #[test]

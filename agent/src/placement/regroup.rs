@@ -2,60 +2,61 @@
 
 use std::cmp::Reverse;
 
-use super::{Seat, board::Board, fit};
-use crate::model::Wish;
+use super::{Placement, fit, supply::Supply};
+use crate::model::Preference;
 
 /// How many CPUs an exchange may move beyond those that it has to free.
 const SLACK: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Mover {
-    seat: usize,
+    job: usize,
     cpus: usize,
     cost: u64,
     from: usize,
     to: usize,
 }
 
-pub fn is_misplaced(board: &Board, seat: &Seat) -> bool {
-    let is_far = !seat.near.is_empty() && !seat.held.is_subset(&seat.near);
-    !seat.held.is_empty()
-        && seat.wish != Some(Wish::Spread)
-        && (board.sole_domain(seat).is_none() || is_far)
-        && board.usable_cpus.iter().any(|&cpus| cpus >= seat.cpus)
-        && (!seat.counts_cores || board.topology.most_cores_in_a_domain() >= seat.cpus)
+pub fn is_misplaced(supply: &Supply, job: &Placement) -> bool {
+    let is_far = !job.near.is_empty() && !job.held.is_subset(&job.near);
+    !job.held.is_empty()
+        && job.preference != Some(Preference::Spread)
+        && (supply.sole_domain(job).is_none() || is_far)
+        && supply.usable_cpus.iter().any(|&cpus| cpus >= job.cpus)
+        && (!job.counts_cores || supply.topology.most_cores_in_a_domain() >= job.cpus)
 }
 
-/// Changes nothing unless the seat ends up on one domain.
-pub fn gather(board: &mut Board, seats: &mut [Seat], job: usize) {
-    let seat = &seats[job];
-    if !is_misplaced(board, seat) {
+/// Changes nothing unless the job ends up on one domain.
+pub fn gather(supply: &mut Supply, jobs: &mut [Placement], split: usize) {
+    let job = &jobs[split];
+    if !is_misplaced(supply, job) {
         return;
     }
-    let mover = |(index, other): (usize, &Seat)| {
-        let from = board.sole_domain(other).filter(|_| index != job && other.wish != Some(Wish::Spread))?;
-        Some(Mover { seat: index, cpus: other.cpus, cost: other.move_cost?, from, to: from })
+    let mover = |(index, other): (usize, &Placement)| {
+        let from =
+            supply.sole_domain(other).filter(|_| index != split && other.preference != Some(Preference::Spread))?;
+        Some(Mover { job: index, cpus: other.cpus, cost: other.move_cost?, from, to: from })
     };
-    let mut movers: Vec<Mover> = seats.iter().enumerate().filter_map(mover).collect();
+    let mut movers: Vec<Mover> = jobs.iter().enumerate().filter_map(mover).collect();
     movers.sort_by_key(|mover| mover.cost);
-    let mut cleared = board.clone();
-    cleared.give_back(seat);
+    let mut cleared = supply.clone();
+    cleared.give_back(job);
 
     let suits = |&domain: &usize| {
-        board.usable_cpus[domain] >= seat.cpus
-            && (seat.near.is_empty() || !board.topology.domains[domain].cpus.is_disjoint(&seat.near))
+        supply.usable_cpus[domain] >= job.cpus
+            && (job.near.is_empty() || !supply.topology.domains[domain].cpus.is_disjoint(&job.near))
     };
-    let plan = |target| Some((target, make_room(cleared.free_cpus.clone(), movers.clone(), target, seat.cpus)?));
-    let mut plans: Vec<_> = (0..board.free_cpus.len()).filter(suits).filter_map(plan).collect();
+    let plan = |target| Some((target, make_room(cleared.free_cpus.clone(), movers.clone(), target, job.cpus)?));
+    let mut plans: Vec<_> = (0..supply.free_cpus.len()).filter(suits).filter_map(plan).collect();
     plans.sort_by_key(|(target, moves)| {
-        let kept = seat.held.iter().filter(|&&cpu| board.domain_of(cpu) == *target).count();
+        let kept = job.held.iter().filter(|&&cpu| supply.domain_of(cpu) == *target).count();
         (moves.iter().map(|mover| mover.cost).sum::<u64>(), Reverse(kept))
     });
     for (target, mut moves) in plans {
-        moves.push(Mover { seat: job, cpus: seat.cpus, cost: 0, from: target, to: target });
-        if let Some((after, moved)) = rehearse(board.clone(), seats, moves, job) {
-            *board = after;
-            moved.into_iter().for_each(|(index, seat)| seats[index] = seat);
+        moves.push(Mover { job: split, cpus: job.cpus, cost: 0, from: target, to: target });
+        if let Some((after, moved)) = rehearse(supply.clone(), jobs, moves, split) {
+            *supply = after;
+            moved.into_iter().for_each(|(index, job)| jobs[index] = job);
             return;
         }
     }
@@ -93,25 +94,25 @@ fn make_room(mut free: Vec<usize>, mut movers: Vec<Mover>, target: usize, wanted
 
 /// `None` if a job would land where it may not run, or where its memory has no room.
 fn rehearse<'a>(
-    mut board: Board<'a>,
-    seats: &[Seat],
+    mut supply: Supply<'a>,
+    jobs: &[Placement],
     mut moves: Vec<Mover>,
-    job: usize,
-) -> Option<(Board<'a>, Vec<(usize, Seat)>)> {
-    let memory_before = board.free_memory.clone();
-    moves.iter().for_each(|mover| board.give_back(&seats[mover.seat]));
+    split: usize,
+) -> Option<(Supply<'a>, Vec<(usize, Placement)>)> {
+    let memory_before = supply.free_memory.clone();
+    moves.iter().for_each(|mover| supply.give_back(&jobs[mover.job]));
     moves.sort_by_key(|mover| Reverse(mover.cpus));
     let mut moved = Vec::new();
     for mover in &moves {
-        let mut seat = seats[mover.seat].clone();
-        seat.held = fit::best(&board, &seat, |cpu| board.domain_of(cpu) == mover.to)?;
-        board.take(&seat);
-        moved.push((mover.seat, seat));
+        let mut job = jobs[mover.job].clone();
+        job.held = fit::best(&supply, &job, |cpu| supply.domain_of(cpu) == mover.to)?;
+        supply.take(&job);
+        moved.push((mover.job, job));
     }
     let is_squeezed = |mover: &Mover| {
-        board.free_memory[mover.to] < memory_before[mover.to].min(0) && (mover.seat != job || moves.len() > 1)
+        supply.free_memory[mover.to] < memory_before[mover.to].min(0) && (mover.job != split || moves.len() > 1)
     };
-    (!moves.iter().any(is_squeezed)).then_some((board, moved))
+    (!moves.iter().any(is_squeezed)).then_some((supply, moved))
 }
 
 /// For each number of CPUs, the cheapest set of one domain's jobs that has exactly so many.

@@ -5,23 +5,26 @@ use std::{fs, path::Path};
 use super::*;
 use crate::{
     config::Config,
-    model::{JobSpec, Pulse},
+    core::limits,
+    model::{Action, JobSpec, Observation, Sample, Verdict},
 };
 
 const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces");
 
 /// The first verdict that would evict, or else the first at all, and the seconds that it took.
-fn replay(trace: &Path, config: &Config, change: impl Fn(Pulse) -> Pulse) -> Option<(Verdict, f64)> {
+fn replay(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observation) -> Option<(Verdict, f64)> {
     let limits = limits(config, &JobSpec::default(), 1, false);
     let (mut history, sample) = (History::default(), Sample::default());
     let text = fs::read_to_string(trace).unwrap();
-    let pulses: Vec<Pulse> = text.lines().skip(1).map(|line| change(serde_json::from_str(line).unwrap())).collect();
+    let observations: Vec<Observation> =
+        text.lines().skip(1).map(|line| change(serde_json::from_str(line).unwrap())).collect();
     let mut verdicts = Vec::new();
-    for pulse in &pulses {
-        history.observe(pulse, &config.rules, &limits);
-        let case =
-            Case { sample: &sample, history: &history, limits: &limits, rules: &config.rules, crowded_out: false };
-        verdicts.extend(judge(&case).into_iter().map(|verdict| (verdict, pulse.at - pulses[0].at)));
+    for seen in &observations {
+        history.observe(&(*seen).into(), &config.rules, &limits);
+        let case = Case { sample: &sample, limits: &limits, must_make_room: false };
+        verdicts.extend(
+            judge(&history, &config.rules, &case).into_iter().map(|verdict| (verdict, seen.at - observations[0].at)),
+        );
     }
     verdicts.into_iter().min_by_key(|(verdict, _)| !verdict.action.evicts())
 }
@@ -38,7 +41,7 @@ fn each_trace(directory: &str, mut check: impl FnMut(&str, &Path, &Config)) {
 #[test]
 fn no_honest_trace_gets_an_evicting_verdict() {
     each_trace("honest", |name, trace, config| {
-        let verdict = replay(trace, config, |pulse| pulse);
+        let verdict = replay(trace, config, |seen| seen);
         println!("{name}: {verdict:?}");
         assert!(verdict.is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
     });
@@ -49,7 +52,7 @@ fn no_real_program_gets_an_evicting_verdict() {
     let (hardest, mut count) = (Config::parse(include_str!("../../../tests/programs/rules.toml")).unwrap(), 0);
     each_trace("programs", |name, trace, config| {
         for config in [config, &hardest] {
-            assert!(replay(trace, config, |pulse| pulse).is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
+            assert!(replay(trace, config, |seen| seen).is_none_or(|(verdict, _)| !verdict.action.evicts()), "{name}");
         }
         count += 1;
     });
@@ -59,7 +62,7 @@ fn no_real_program_gets_an_evicting_verdict() {
 #[test]
 fn what_an_honest_job_could_do_too_is_only_reported() {
     each_trace("ambiguous", |name, trace, config| {
-        let (verdict, _) = replay(trace, config, |pulse| pulse).unwrap_or_else(|| panic!("{name} was missed"));
+        let (verdict, _) = replay(trace, config, |seen| seen).unwrap_or_else(|| panic!("{name} was missed"));
         assert!(verdict.action == Action::Report && name.starts_with(verdict.rule.name()), "{name}: {verdict:?}");
     });
 }
@@ -68,7 +71,7 @@ fn what_an_honest_job_could_do_too_is_only_reported() {
 fn many_threads_evict_only_a_job_that_takes_cpus_which_it_was_not_given() {
     each_trace("ambiguous", |name, trace, config| {
         let evicts = |placed, cpus: f64| {
-            let change = |pulse: Pulse| Pulse { placed, cpu: Some(pulse.at * cpus), ..pulse };
+            let change = |seen: Observation| Observation { placed, cpu: Some(seen.at * cpus), ..seen };
             replay(trace, config, change).is_some_and(|(verdict, _)| verdict.action.evicts())
         };
         let expected = [false, false, name == "cpu_overuse-threads"];
@@ -80,24 +83,24 @@ fn many_threads_evict_only_a_job_that_takes_cpus_which_it_was_not_given() {
 fn a_job_at_its_own_ulimit_is_not_at_its_task_limit() {
     let config = Config::parse("rules.task_limit.after = '12s'").unwrap();
     let trace = Path::new(TRACES).join("runaway/task_limit-retries.jsonl");
-    assert!(replay(&trace, &config, |pulse| pulse).is_some());
-    assert_eq!(replay(&trace, &config, |pulse| Pulse { refused_at_a_cap: Some(0.0), ..pulse }), None);
+    assert!(replay(&trace, &config, |seen| seen).is_some());
+    assert_eq!(replay(&trace, &config, |seen| Observation { refused_at_a_cap: Some(0.0), ..seen }), None);
 }
 
 #[test]
 fn a_job_that_only_polls_is_reported() {
     let mut verdicts = Vec::new();
     each_trace("honest", |name, trace, config| {
-        verdicts.extend(replay(trace, config, |pulse| pulse).filter(|_| name == "quiet-polling"));
+        verdicts.extend(replay(trace, config, |seen| seen).filter(|_| name == "quiet-polling"));
     });
-    let found: Vec<_> = verdicts.iter().map(|(verdict, _)| (verdict.rule, verdict.action)).collect();
-    assert_eq!(found, [(Rule::Hung, Action::Report)]);
+    let found: Vec<_> = verdicts.iter().map(|(verdict, _)| (verdict.rule.name(), verdict.action)).collect();
+    assert_eq!(found, [("hung", Action::Report)]);
 }
 
 #[test]
 fn each_runaway_is_evicted_by_the_rule_in_its_name() {
     each_trace("runaway", |name, trace, config| {
-        let (verdict, seconds) = replay(trace, config, |pulse| pulse).unwrap_or_else(|| panic!("{name} was missed"));
+        let (verdict, seconds) = replay(trace, config, |seen| seen).unwrap_or_else(|| panic!("{name} was missed"));
         println!("{name}: after {seconds:.0} s, {}", verdict.reason);
         assert!(verdict.action.evicts() && name.starts_with(verdict.rule.name()), "{name}");
     });
@@ -106,7 +109,7 @@ fn each_runaway_is_evicted_by_the_rule_in_its_name() {
 #[test]
 fn no_rule_fires_on_a_paused_job_or_on_unknown_readings() {
     each_trace("runaway", |name, trace, config| {
-        assert_eq!(replay(trace, config, |pulse| Pulse { paused: true, ..pulse }), None, "{name}");
-        assert_eq!(replay(trace, config, |pulse| Pulse { at: pulse.at, ..Pulse::default() }), None, "{name}");
+        assert_eq!(replay(trace, config, |seen| Observation { paused: true, ..seen }), None, "{name}");
+        assert_eq!(replay(trace, config, |seen| Observation { at: seen.at, ..Observation::default() }), None, "{name}");
     });
 }

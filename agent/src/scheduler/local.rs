@@ -1,7 +1,11 @@
 //! The one job of `slotguard run`.
 
-use super::{Identification, Scheduler, Sighting};
-use crate::{model::JobSpec, sensors::Watch};
+use super::interface::Scheduler;
+use crate::{
+    control::{self, Link, Request},
+    model::{Answer, Description, JobSpec, JobState, JobView, Order, Source, Watch},
+    sensors::Cgroup,
+};
 
 /// The cgroup that holds one cgroup for each `slotguard run`.
 pub const RUN_PARENT: &str = "/slotguard";
@@ -12,15 +16,34 @@ pub struct Local {
 }
 
 impl Scheduler for Local {
+    fn source(&self) -> Source {
+        Source::Run
+    }
+
     fn watches(&self) -> Vec<Watch> {
         vec![Watch { prefix: self.path.clone(), level: self.path.matches('/').count(), only_jobs: false }]
     }
 
-    fn owns(&self, path: &str) -> bool {
-        path == self.path
+    fn describe(&self, path: &str, _: Option<&Cgroup>) -> Description {
+        if path == self.path { Description::Known(self.job.clone()) } else { Description::NotAJob }
     }
 
-    fn identify(&self, _: &Sighting) -> Identification {
-        Identification::Known(self.job.clone())
+    fn advertise(&mut self, link: &Link) {
+        tokio::spawn(report_to_agent(link.clone()));
+    }
+}
+
+/// So that the job is listed and scraped with the others, and gets an admin's orders. There need be no agent.
+async fn report_to_agent(link: Link) {
+    let mut snapshots = link.snapshots.subscribe();
+    while snapshots.changed().await.is_ok() {
+        let job = snapshots.borrow_and_update().jobs.first().map(|job| JobView::clone(job));
+        let Some(job) = job.filter(|job| job.state != JobState::Ended) else { continue };
+        let Ok(Answer::Checks(checks)) = link.ask(Order::Checks { job: job.identity.clone() }).await else { continue };
+        if let Ok(Answer::Orders(orders)) = control::call(&Request::Report { job: Box::new(job), checks }).await {
+            for order in orders {
+                let _ = link.ask(order).await;
+            }
+        }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::{Identification, RUN_PARENT, Scheduler, Sighting};
+use super::{interface::Scheduler, local::RUN_PARENT};
 use crate::{
     config::{Config, Pattern},
-    model::{Identity, JobSpec, Request, Scratch, Source},
-    sensors::{CgroupTree, Watch},
+    model::{Description, Identity, JobSpec, Request, Scratch, Source, Watch},
+    sensors::{Cgroup, CgroupTree},
 };
 
 pub struct Patterns {
@@ -18,16 +18,22 @@ pub struct Patterns {
 impl Patterns {
     pub fn new(patterns: Vec<Pattern>) -> Self {
         let own = procfs::process::Process::myself().ok().and_then(|process| CgroupTree::path_of(&process));
-        let protected = ["/init.scope", "/system.slice/condor.service", RUN_PARENT].map(String::from);
+        let protected = ["/init.scope", super::htcondor::DAEMONS_CGROUP, RUN_PARENT].map(String::from);
         Self { patterns, protected: protected.into_iter().chain(own).collect() }
     }
 
     fn matching(&self, path: &str) -> Option<&Pattern> {
-        self.patterns.iter().find(|pattern| pattern.path.0.matches(path))
+        let overlaps = |other: &String| Path::new(other).starts_with(path) || Path::new(path).starts_with(other);
+        let is_protected = self.protected.iter().any(|other| other != "/" && overlaps(other));
+        self.patterns.iter().find(|pattern| pattern.path.0.matches(path) && !is_protected)
     }
 }
 
 impl Scheduler for Patterns {
+    fn source(&self) -> Source {
+        Source::Pattern
+    }
+
     fn watches(&self) -> Vec<Watch> {
         let watch = |pattern: &Pattern| Watch {
             prefix: pattern.path.literal_prefix().to_owned(),
@@ -37,25 +43,20 @@ impl Scheduler for Patterns {
         self.patterns.iter().map(watch).collect()
     }
 
-    fn owns(&self, path: &str) -> bool {
-        let overlaps = |other: &String| Path::new(other).starts_with(path) || Path::new(path).starts_with(other);
-        self.matching(path).is_some() && !self.protected.iter().any(|other| other != "/" && overlaps(other))
-    }
-
     fn reconfigure(&mut self, config: &Config) {
         self.patterns = config.patterns.clone();
     }
 
-    fn identify(&self, sighting: &Sighting) -> Identification {
-        let Some(pattern) = self.matching(sighting.path) else { return Identification::NotAJob };
+    fn describe(&self, path: &str, _: Option<&Cgroup>) -> Description {
+        let Some(pattern) = self.matching(path) else { return Description::NotAJob };
         let fixed_part = pattern.path.literal_prefix().rfind('/').map_or(0, |slash| slash + 1);
-        let id = &sighting.path[fixed_part..];
+        let id = &path[fixed_part..];
         let scratch = pattern.scratch.as_ref().map(|path| path.0.to_string_lossy().replace("{id}", id));
-        Identification::Known(JobSpec {
+        Description::Known(JobSpec {
             scratch: scratch.map(|path| Scratch::Path(path.into())),
             identity: Identity {
                 id: Some(id.to_owned()),
-                global_id: Some(sighting.path.to_owned()),
+                global_id: Some(path.to_owned()),
                 slot: Some(pattern.name.clone().unwrap_or_else(|| pattern.path.0.text()[1..].to_owned())),
                 owner: pattern.owner.clone(),
                 source: Source::Pattern,
@@ -78,6 +79,12 @@ impl Scheduler for Patterns {
 mod tests {
     use super::*;
 
+    impl Patterns {
+        fn owns(&self, path: &str) -> bool {
+            self.describe(path, None) != Description::NotAJob
+        }
+    }
+
     fn patterns(path: &str) -> Patterns {
         Patterns::new(Config::parse(&format!("[[patterns]]\npath = '{path}'")).unwrap().patterns)
     }
@@ -88,8 +95,7 @@ mod tests {
         assert_eq!(scheduler.watches(), [Watch { prefix: "/batch.slice/job-".into(), level: 2, only_jobs: false }]);
         assert!(!scheduler.owns("/batch.slice/job-1.scope") && !scheduler.owns("/batch.slice/job-1/a.service"));
         let path = "/batch.slice/job-1.service";
-        let sighting = Sighting { path, cgroup: None, started: None, last_alive: None, first_pid: None };
-        let Identification::Known(job) = scheduler.identify(&sighting) else { panic!("not identified") };
+        let Description::Known(job) = scheduler.describe(path, None) else { panic!("not identified") };
         assert_eq!(job.identity.id.unwrap(), "job-1.service");
     }
 

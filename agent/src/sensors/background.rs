@@ -1,4 +1,4 @@
-//! A reading that may hang, taken off the engine's loop with one call outstanding at most.
+//! A reading that may hang, taken off the driver's loop with one call outstanding at most.
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
@@ -11,25 +11,13 @@ impl<T> Default for Background<T> {
 }
 
 impl<T: Send + 'static> Background<T> {
-    /// Does nothing until the last reading has been collected, as `start_task` does.
+    /// Does nothing until the last reading has been collected.
     pub fn start(&mut self, read: impl FnOnce() -> T + Send + 'static) {
-        if let Some(sender) = self.begin() {
-            tokio::task::spawn_blocking(move || drop(sender.send(read())));
-        }
-    }
-
-    pub fn start_task(&mut self, read: impl Future<Output = T> + Send + 'static) {
-        if let Some(sender) = self.begin() {
-            tokio::spawn(async move { drop(sender.send(read.await)) });
-        }
-    }
-
-    fn begin(&mut self) -> Option<oneshot::Sender<T>> {
-        self.0.is_none().then(|| {
+        if self.0.is_none() {
             let (sender, receiver) = oneshot::channel();
+            tokio::task::spawn_blocking(move || drop(sender.send(read())));
             self.0 = Some(receiver);
-            sender
-        })
+        }
     }
 
     pub fn collect(&mut self) -> Option<T> {

@@ -1,4 +1,4 @@
-//! What a job's threads are doing, from `/proc`. Can block, so it runs off the engine's loop.
+//! What a job's threads are doing, from `/proc`. Can block, so it runs off the driver's loop.
 
 use std::{
     cell::LazyCell,
@@ -7,6 +7,7 @@ use std::{
     io::Read,
     os::unix::fs::PermissionsExt,
     path::PathBuf,
+    sync::Arc,
 };
 
 use procfs::process::Process;
@@ -15,17 +16,19 @@ use super::{
     Cgroup,
     waiting::{self, Wait},
 };
-use crate::model::Waits;
+use crate::model::{Pinning, Waits};
 
 /// The link of a descriptor in `/proc` has these permissions as it is open for reading and for writing.
 const READING: u32 = 0o400;
 const WRITING: u32 = 0o200;
 
 /// `alarms` is from [`super::Probes::list_alarms`].
-pub fn take(job: &Cgroup, alarms: Option<File>) -> Waits {
-    let (mut waits, processes) = (Waits::default(), job.processes());
+pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
+    let mut waits = Waits::default();
+    let processes: Vec<i32> = job.iter().flat_map(|cgroup| cgroup.processes()).collect();
     let locks = LazyCell::new(|| fs::read_to_string("/proc/locks").unwrap_or_default());
-    let open_files = LazyCell::new(|| open_files(&job.living_threads()));
+    let open_files =
+        LazyCell::new(|| open_files(&job.iter().flat_map(|cgroup| cgroup.living_threads()).collect::<Vec<_>>()));
     for (pid, thread) in processes.iter().flat_map(|&pid| entries(pid, "task").map(move |thread| (pid, thread))) {
         let read = |file: &str| fs::read(thread.join(file)).unwrap_or_default();
         // The name before it can hold any byte.
@@ -86,10 +89,32 @@ fn with_signal_timers(processes: &[i32], alarms: Option<File>) -> u32 {
     processes.iter().filter(|&&pid| !is_listed || with_alarms.contains(&pid) || has_posix_timer(pid)).count() as u32
 }
 
-/// Whether the job has memory that cannot move: locked, or pinned for a device.
-pub fn has_pinned_memory(job: &Cgroup) -> bool {
-    let mut statuses = job.living_threads().into_iter().filter_map(|pid| Process::new(pid).ok()?.status().ok());
-    statuses.any(|status| status.vmpin.max(status.vmlck) > Some(0))
+pub fn pinning(job: &[Arc<Cgroup>]) -> Pinning {
+    let threads = job.iter().flat_map(|cgroup| cgroup.living_threads());
+    let mut statuses = threads.filter_map(|thread| Process::new(thread).ok()?.status().ok());
+    Pinning {
+        has_set_affinity: job.iter().any(|cgroup| cgroup.has_narrowed_its_affinity()),
+        has_pinned_memory: statuses.any(|status| status.vmpin.max(status.vmlck) > Some(0)),
+    }
+}
+
+/// Whether the fork gate may be why the process is stopped, or is about to be. The gate stops it inside a fork, where
+/// no process stops itself, and where an outside signal seldom finds it.
+pub fn is_stopped_in_a_fork(process: &Process) -> bool {
+    const STOP: u64 = 1 << (libc::SIGSTOP - 1);
+    /// `fork`, `vfork` and `clone` of a 64-bit and of a 32-bit program, where the processor has them all, and `clone3`.
+    #[cfg(target_arch = "x86_64")]
+    const FORKS: [i64; 7] = [libc::SYS_fork, libc::SYS_vfork, libc::SYS_clone, 2, 190, 120, libc::SYS_clone3];
+    #[cfg(not(target_arch = "x86_64"))]
+    const FORKS: [i64; 5] = [libc::SYS_clone, 2, 190, 120, libc::SYS_clone3];
+
+    let Ok(status) = process.status() else { return true };
+    let may_be_forking = |thread: PathBuf| {
+        let call = fs::read_to_string(thread.join("syscall")).ok();
+        call.is_none_or(|call| FORKS.iter().any(|number| call.starts_with(&format!("{number} "))))
+    };
+    let may_be_stopped = status.state.starts_with(['T', 't']) || status.threads > 1;
+    (status.shdpnd | status.sigpnd) & STOP != 0 || (may_be_stopped && entries(process.pid, "task").any(may_be_forking))
 }
 
 /// In clock ticks since boot. `None` once the process has exited.

@@ -5,9 +5,10 @@ use std::{
     io::{self, Read},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use crate::model::IdSet;
+use crate::model::{CgroupId, IdSet, Load, Occupancy};
 
 /// A job can make any number of sub-cgroups; a listing visits no more than this.
 const MAX_SUB_CGROUPS: usize = 4096;
@@ -16,14 +17,14 @@ const MAX_SUB_CGROUPS: usize = 4096;
 #[derive(Debug)]
 pub struct Cgroup {
     directory: File,
-    pub id: u64,
+    pub id: CgroupId,
     pub path: String,
 }
 
 impl Cgroup {
     pub(super) fn open(directory: &Path, path: &str) -> io::Result<Self> {
         let directory = File::open(directory)?;
-        Ok(Self { id: directory.metadata()?.ino(), directory, path: path.to_owned() })
+        Ok(Self { id: CgroupId(directory.metadata()?.ino()), directory, path: path.to_owned() })
     }
 
     /// A path that goes through the handle.
@@ -53,9 +54,13 @@ impl Cgroup {
         keys.map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
     }
 
-    /// `None` once the cgroup is removed.
-    pub fn is_populated(&self) -> Option<bool> {
-        self.keyed("cgroup.events", ["populated"])[0].map(|populated| populated == 1)
+    pub fn occupancy(&self) -> Occupancy {
+        occupancy(self.keyed("cgroup.events", ["populated"])[0])
+    }
+
+    /// `None` where the kernel keeps no pressure figures.
+    pub fn load(&self, at: Duration) -> Option<Load> {
+        Some(Load { at, cpu_seconds: self.cpu_seconds()?, stalled_seconds: self.stalled_seconds("cpu.pressure")[0]? })
     }
 
     pub fn cpu_seconds(&self) -> Option<f64> {
@@ -102,7 +107,7 @@ impl Cgroup {
             .ok()
     }
 
-    /// This cgroup's directory and those below it, parents first.
+    /// This cgroup's directory and those below it, parents first. The job decides how long this and what follows take.
     pub fn directories(&self) -> Vec<PathBuf> {
         let mut directories = vec![self.held_path()];
         let mut visited = 0;
@@ -147,6 +152,12 @@ impl Cgroup {
             self.directories().into_iter().filter_map(|directory| fs::read_to_string(directory.join(file)).ok());
         lists.flat_map(|list| list.lines().filter_map(|id| id.parse().ok()).collect::<Vec<_>>()).collect()
     }
+}
+
+/// From the key of that name in `cgroup.events`.
+pub(super) fn occupancy(populated: Option<u64>) -> Occupancy {
+    populated
+        .map_or(Occupancy::Removed, |populated| if populated == 1 { Occupancy::Populated } else { Occupancy::Empty })
 }
 
 /// The `key=number` words of a text.
@@ -196,7 +207,7 @@ mod tests {
         let (_root, cgroup) = cgroup_with(&[("pids.max", "max\n"), ("cpu.stat", "usage_usec many\n")]);
         assert_eq!(cgroup.number("pids.max"), None);
         assert_eq!(cgroup.cpu_seconds(), None);
-        assert_eq!(cgroup.is_populated(), None);
+        assert_eq!(cgroup.occupancy(), Occupancy::Removed);
     }
 
     proptest! {

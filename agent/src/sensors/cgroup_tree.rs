@@ -9,16 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{Cgroup, mounts};
-
-/// Where jobs' cgroups appear.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Watch {
-    pub prefix: String,
-    /// The number of components in a job's path.
-    pub level: usize,
-    /// Everything that matches is a job, so the kernel may stop a bomb before the agent has looked.
-    pub only_jobs: bool,
-}
+use crate::model::{CgroupId, Watch};
 
 #[derive(Clone, Debug)]
 pub struct CgroupTree {
@@ -45,14 +36,14 @@ impl CgroupTree {
     }
 
     /// `None` if the cgroup is gone, even if another has its path by now.
-    pub fn reopen(&self, path: &str, id: u64) -> Option<Cgroup> {
+    pub fn reopen(&self, path: &str, id: CgroupId) -> Option<Cgroup> {
         self.open(path).ok().filter(|cgroup| cgroup.id == id)
     }
 
     /// The path and id of every cgroup that the watch covers.
-    pub fn list(&self, watch: &Watch) -> Vec<(String, u64)> {
+    pub fn list(&self, watch: &Watch) -> Vec<(String, CgroupId)> {
         let start = watch.prefix.rsplit_once('/').map_or("", |(directory, _)| directory);
-        let mut found = vec![(start.to_owned(), 0)];
+        let mut found = vec![(start.to_owned(), CgroupId(0))];
         for _ in start.matches('/').count()..watch.level {
             found = found.iter().flat_map(|(path, _)| self.children(path)).collect();
             found.retain(|(path, _)| path.starts_with(&watch.prefix));
@@ -60,11 +51,11 @@ impl CgroupTree {
         found
     }
 
-    fn children(&self, path: &str) -> Vec<(String, u64)> {
+    fn children(&self, path: &str) -> Vec<(String, CgroupId)> {
         let entries = fs::read_dir(self.directory(path)).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-            .filter_map(|entry| Some((format!("{path}/{}", entry.file_name().to_str()?), entry.ino())))
+            .filter_map(|entry| Some((format!("{path}/{}", entry.file_name().to_str()?), CgroupId(entry.ino()))))
             .collect()
     }
 

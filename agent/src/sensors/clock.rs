@@ -10,9 +10,13 @@ pub fn uptime() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// As a process's start time is given.
-pub fn ticks_since_boot() -> u64 {
-    (uptime().as_millis() as u64) * rustix::param::clock_ticks_per_second() / 1000
+/// A time since boot, as a process's start time is given.
+pub fn ticks(time: Duration) -> u64 {
+    (time.as_millis() as u64) * rustix::param::clock_ticks_per_second() / 1000
+}
+
+pub fn from_ticks(ticks: u64) -> Duration {
+    Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
 }
 
 /// For people, and for comparing with other machines' times.

@@ -1,19 +1,51 @@
 //! Readings of the machine as a whole.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use rustix::time::{ClockId, clock_gettime};
 
+use super::background::Background;
 use crate::{
     config::RESTART_PENDING_FLAG,
     model::{IdSet, NodeReadings},
 };
 
+const READ_EVERY: Duration = Duration::from_millis(2900);
 /// What the kernel keeps free for itself, as a share of a node.
 const WATERMARKS: u64 = 25;
 
-/// Leaves out the scratch volume, which can hang, and the restart flag, which must be fresher.
-pub fn read() -> NodeReadings {
+#[derive(Default)]
+pub struct NodeMeter {
+    readings: NodeReadings,
+    next_reading: Duration,
+    /// The size and the free bytes of the scratch volume, which can hang.
+    space: Background<Option<(u64, u64)>>,
+}
+
+impl NodeMeter {
+    pub fn read(&mut self, scratch_root: impl FnOnce() -> Option<PathBuf>, now: Duration) -> NodeReadings {
+        let known = self.readings.scratch_size_bytes.zip(self.readings.scratch_free_bytes);
+        let (scratch_size_bytes, scratch_free_bytes) = self.space.collect().unwrap_or(known).unzip();
+        if now >= self.next_reading {
+            (self.readings, self.next_reading) = (usage(), now + READ_EVERY);
+            scratch_root().into_iter().for_each(|directory| self.space.start(move || space(&directory)));
+        }
+        self.readings = NodeReadings {
+            scratch_size_bytes,
+            scratch_free_bytes,
+            restart_pending: is_restart_pending(),
+            ..self.readings
+        };
+        self.readings.clone()
+    }
+}
+
+fn usage() -> NodeReadings {
     let pressure = |resource| {
         let text = fs::read_to_string(format!("/proc/pressure/{resource}")).ok()?;
         Some(text.split_whitespace().find_map(|word| word.strip_prefix("avg60="))?.parse::<f64>().ok()? / 100.0)
@@ -32,8 +64,7 @@ pub fn is_restart_pending() -> bool {
     Path::new(RESTART_PENDING_FLAG).exists()
 }
 
-/// Size and free bytes.
-pub fn space(directory: &Path) -> Option<(u64, u64)> {
+fn space(directory: &Path) -> Option<(u64, u64)> {
     let volume = rustix::fs::statvfs(directory).ok()?;
     let usable = volume.f_blocks.saturating_sub(volume.f_bfree) + volume.f_bavail;
     Some((usable * volume.f_frsize, volume.f_bavail * volume.f_frsize))

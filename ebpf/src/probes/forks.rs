@@ -118,8 +118,12 @@ fn add_tasks(job: &mut Job, count: i32) {
 
 #[inline(always)]
 fn admit(job: &mut Job, task: Address, threads: i32) {
+    let pid = task.get(offset!(task.tgid));
     if job.counters.first_pid == 0 {
-        job.counters.first_pid = task.get(offset!(task.tgid));
+        job.counters.first_pid = pid;
+    } else {
+        // It may be the slot's next job, in a cgroup that has outlived the last.
+        tell_agent(job_event::ENTERED, job.id, pid, Address(0));
     }
     add_tasks(job, threads);
     lineage::found(&Processes, &mut job.counters.family, job.id, process_key(task, job.id));

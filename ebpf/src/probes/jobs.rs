@@ -124,7 +124,7 @@ pub fn is_unified(cgroup: Address) -> bool {
 }
 
 #[inline(always)]
-pub fn tell_agent(kind: u32, job: u64, level: u8, path: Address) {
+pub fn tell_agent(kind: u32, job: u64, number: u32, path: Address) {
     let Some(mut slot) = JOB_EVENTS.reserve::<JobEvent>(0) else {
         return count_lost(lost::JOBS);
     };
@@ -133,7 +133,7 @@ pub fn tell_agent(kind: u32, job: u64, level: u8, path: Address) {
     unsafe {
         (*event).job = job;
         (*event).kind = kind;
-        (*event).level = level.into();
+        (*event).number = number;
         bpf_probe_read_kernel_str((&raw mut (*event).path).cast(), CGROUP_PATH_LEN as u32, path.0 as *const _);
     }
     slot.submit(0);
@@ -165,7 +165,7 @@ fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: 
         }
         // SAFETY: the pointer is an element of a live map.
         atomic_add(unsafe { &mut (*SETTINGS.get_ptr_mut(0)?).generation }, 1);
-        tell_agent(job_event::REGISTERED, id, level, path);
+        tell_agent(job_event::REGISTERED, id, level.into(), path);
         break;
     }
     Some(())

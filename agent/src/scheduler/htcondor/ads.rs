@@ -2,35 +2,35 @@
 //!
 //! An attribute that is missing, or is an expression and not a literal, is unknown.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use crate::{
-    export::classad::GROWTH_PREFIX,
-    model::{Identity, JobSpec, Request, Source, Wish},
-    policy::{claims::PoolCount, pool_limits::Holding},
-    scheduler::Standing,
-};
+use super::{cgroups, classad::GROWTH_PREFIX, pool_limits::Holding};
+use crate::model::{Activity, Finished, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source};
 
 pub const SLOT_ATTRIBUTES: &str = "Name,State,Activity,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,\
     CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement";
 const PARALLEL_UNIVERSE: u64 = 11;
 pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid";
 
-/// A job in the startd's history.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Finished {
-    pub first_pid: u32,
-    pub job: JobSpec,
+/// The attributes whose names differ between a slot ad and a job's history.
+struct Names {
+    slot: &'static str,
+    owner: &'static str,
+    start: &'static str,
+    cpus: &'static str,
+    memory: &'static str,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Slot {
-    pub job: JobSpec,
-    pub standing: Standing,
-}
+const IN_A_SLOT_AD: Names =
+    Names { slot: "Name", owner: "RemoteUser", start: "JobStart", cpus: "Cpus", memory: "Memory" };
+const IN_HISTORY: Names = Names {
+    slot: "RemoteHost",
+    owner: "Owner",
+    start: "JobStartDate",
+    cpus: "CpusProvisioned",
+    memory: "MemoryProvisioned",
+};
 
 struct Ad(Map<String, Value>);
 
@@ -52,7 +52,7 @@ impl Ad {
         self.get(name)?.as_f64().filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)
     }
 
-    fn job(&self, id: String, [slot, owner, start, cpus, memory]: [&str; 5]) -> Option<JobSpec> {
+    fn job(&self, id: String, Names { slot, owner, start, cpus, memory }: Names) -> Option<Listed> {
         let identity = Identity {
             id: Some(id),
             global_id: Some(self.text("GlobalJobId")?),
@@ -73,15 +73,18 @@ impl Ad {
             ..Request::default()
         };
         let gpus = self.text("AssignedGPUs").unwrap_or_default();
-        Some(JobSpec {
+        let cgroup_endings = cgroups::endings(identity.slot.as_ref()?);
+        let spec = JobSpec {
             identity,
             request,
-            wish: self.text("SlotguardPlacement").as_deref().and_then(Wish::named),
+            scratch: Some(Scratch::AskScheduler),
+            preference: self.text("SlotguardPlacement").as_deref().and_then(Preference::named),
             gpus: gpus.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect(),
             interactive: self.get("InteractiveJob") == Some(&Value::Bool(true)),
             parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
             ..JobSpec::default()
-        })
+        };
+        Some(Listed { spec, activity: self.activity(), cgroup_endings })
     }
 
     /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
@@ -99,11 +102,11 @@ impl Ad {
         version.split([' ', '.']).nth(1).and_then(|major| major.parse::<u32>().ok()).is_none_or(|major| major >= 24)
     }
 
-    fn standing(&self) -> Standing {
+    fn activity(&self) -> Activity {
         match (self.text("State").as_deref(), self.text("Activity").as_deref()) {
-            (_, Some("Suspended")) => Standing::Suspended,
-            (Some("Preempting"), _) | (_, Some("Retiring")) => Standing::Retiring,
-            _ => Standing::Running,
+            (_, Some("Suspended")) => Activity::Suspended,
+            (Some("Preempting"), _) | (_, Some("Retiring")) => Activity::Retiring,
+            _ => Activity::Running,
         }
     }
 }
@@ -115,18 +118,14 @@ fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
     Ok(ads.into_iter().map(Ad))
 }
 
-pub fn busy_slots(json: &str) -> Result<BTreeMap<String, Slot>> {
-    let slot = |ad: Ad| {
-        let job = ad.job(ad.text("JobId")?, ["Name", "RemoteUser", "JobStart", "Cpus", "Memory"])?;
-        Some((job.identity.slot.clone()?, Slot { job, standing: ad.standing() }))
-    };
-    Ok(ads(json)?.filter_map(slot).collect())
+pub fn busy_slots(json: &str) -> Result<Vec<Listed>> {
+    Ok(ads(json)?.filter_map(|ad| ad.job(ad.text("JobId")?, IN_A_SLOT_AD)).collect())
 }
 
 pub fn finished_jobs(json: &str) -> Result<Vec<Finished>> {
     let finished = |ad: Ad| {
         let id = format!("{}.{}", ad.number("ClusterId")?, ad.number("ProcId")?);
-        let job = ad.job(id, ["RemoteHost", "Owner", "JobStartDate", "CpusProvisioned", "MemoryProvisioned"])?;
+        let job = ad.job(id, IN_HISTORY)?;
         Some(Finished { first_pid: ad.number("JobPid")?.try_into().ok()?, job })
     };
     Ok(ads(json)?.filter_map(finished).collect())
@@ -149,7 +148,7 @@ pub fn pool_count(json: &str, name: &str, limit: f64) -> Result<PoolCount> {
     for ad in ads(json)? {
         let units = |list| weight_in(&ad.text(list).unwrap_or_default(), name);
         count.submitted += units("ConcurrencyLimits");
-        count.claimed_by_slot.insert(ad.text("Name").unwrap_or_default(), units("PreemptingConcurrencyLimits"));
+        count.taken_by_slot.insert(ad.text("Name").unwrap_or_default(), units("PreemptingConcurrencyLimits"));
     }
     Ok(count)
 }
@@ -169,7 +168,7 @@ mod tests {
     use super::*;
 
     fn running_jobs(json: &str) -> Result<Vec<JobSpec>> {
-        Ok(busy_slots(json)?.into_values().map(|slot| slot.job).collect())
+        Ok(busy_slots(json)?.into_iter().map(|job| job.spec).collect())
     }
 
     #[test]

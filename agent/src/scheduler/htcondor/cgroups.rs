@@ -10,10 +10,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::sensors::{CgroupTree, Watch};
+use crate::{model::Watch, sensors::CgroupTree};
+
+pub const DAEMONS_CGROUP: &str = "/system.slice/condor.service";
 
 /// Known ahead, so that jobs are caught even if HTCondor starts after the agent.
-const USUAL_PARENTS: [&str; 3] = ["", "/system.slice", "/system.slice/condor.service"];
+const USUAL_PARENTS: [&str; 3] = ["", "/system.slice", DAEMONS_CGROUP];
 
 /// The directories that hold jobs' cgroups. An empty `base` turns job cgroups off.
 pub fn directories(base: &str, startd_cgroups: &[String]) -> BTreeSet<String> {
@@ -34,18 +36,17 @@ pub fn watches(directory: &str) -> [Watch; 2] {
     ["condor_", "_"].map(|start| Watch { prefix: format!("{directory}/{start}"), level, only_jobs: true })
 }
 
-pub fn belongs_to_slot(path: &str, slot: &str) -> bool {
-    let ends_with_slot =
-        |name: &str| name.strip_suffix(&slot.replace('/', "_")).is_some_and(|rest| rest.ends_with('_'));
-    ends_with_slot(path) || path.strip_suffix(".slice").is_some_and(ends_with_slot)
+/// How the path of a job on that slot can end.
+pub fn endings(slot: &str) -> Vec<String> {
+    ["", ".slice"].map(|suffix| format!("_{}{suffix}", slot.replace('/', "_"))).into()
 }
 
 /// Only root's startds count: a pilot runs one too, and anyone can take the name.
 pub fn of_running_startds() -> Vec<String> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     processes
-        .filter(|process| process.stat().is_ok_and(|stat| stat.comm == "condor_startd"))
-        .filter(|process| process.status().is_ok_and(|status| status.ruid == 0))
+        // Not `stat`, whose reader a job can keep waiting.
+        .filter(|process| process.status().is_ok_and(|status| status.name == "condor_startd" && status.ruid == 0))
         .filter_map(|process| CgroupTree::path_of(&process))
         .collect()
 }
@@ -61,6 +62,7 @@ mod tests {
         let covered = |path: &str| {
             watches.iter().any(|watch| path.starts_with(&watch.prefix) && path.matches('/').count() == watch.level)
         };
+        let belongs_to_slot = |path: &str, slot| endings(slot).iter().any(|ending| path.ends_with(ending));
         for path in [
             "/htcondor/condor_var_lib_condor_execute_slot1_1@node",
             "/system.slice/condor.service/htcondor/condor_var_lib_condor_execute_slot1_1@node",

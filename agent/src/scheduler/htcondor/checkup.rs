@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{drop_in, tools};
-use crate::{config::Config, model::Mode};
+use crate::{
+    config::Config,
+    model::{Finding, Mode},
+};
 
 const WRITE_DROP_IN: &str =
     "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `condor_reconfig`";
@@ -19,47 +22,39 @@ const EXTENDED_KNOBS: [&str; 8] = [
     "STARTD_JOB_ATTRS",
 ];
 
-pub struct Finding {
-    pub name: &'static str,
-    pub outcome: Result<String>,
-    pub effect: &'static str,
-    pub fix: &'static str,
-}
-
 pub async fn run(config: &Config) -> Vec<Finding> {
-    let finding = |name, outcome, effect, fix| Finding { name, outcome, effect, fix };
-    let mut findings = vec![finding(
-        "htcondor",
-        startd().await,
-        "HTCondor's jobs get no name and no verdict",
-        "install and start HTCondor with BASE_CGROUP set, or set htcondor.enabled = false",
-    )];
+    let mut findings = vec![Finding {
+        name: "htcondor".into(),
+        outcome: startd().await,
+        effect: "HTCondor's jobs get no name and no verdict",
+        fix: "install and start HTCondor with BASE_CGROUP set, or set htcondor.enabled = false",
+    }];
     if tools::is_installed() {
         findings.extend([
-            finding(
-                "drop-in",
-                drop_in_is_current(config).await,
-                "HTCondor does not do what the config says",
-                WRITE_DROP_IN,
-            ),
-            finding(
-                "drop-in order",
-                drop_in_is_last().await,
-                "evictions can be late, or never happen",
-                "move those settings into a file that HTCondor reads before 99-slotguard.conf",
-            ),
-            finding(
-                "relay",
-                relay(),
-                "slot ads are stale, and no job is evicted",
-                "run `condor_reconfig`, and look in the StartLog",
-            ),
-            finding(
-                "htcondor affinity",
-                affinity(config).await,
-                "jobs get no CPUs of their own",
-                "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false",
-            ),
+            Finding {
+                name: "drop-in".into(),
+                outcome: drop_in_is_current(config).await,
+                effect: "HTCondor does not do what the config says",
+                fix: WRITE_DROP_IN,
+            },
+            Finding {
+                name: "drop-in order".into(),
+                outcome: drop_in_is_last().await,
+                effect: "evictions can be late, or never happen",
+                fix: "move those settings into a file that HTCondor reads before 99-slotguard.conf",
+            },
+            Finding {
+                name: "relay".into(),
+                outcome: relay(),
+                effect: "slot ads are stale, and no job is evicted",
+                fix: "run `condor_reconfig`, and look in the StartLog",
+            },
+            Finding {
+                name: "htcondor affinity".into(),
+                outcome: affinity(config).await,
+                effect: "jobs get no CPUs of their own",
+                fix: "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false",
+            },
         ]);
     }
     findings

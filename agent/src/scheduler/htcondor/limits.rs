@@ -12,12 +12,10 @@ use anyhow::{Context, Result, ensure};
 use tokio::{task::JoinHandle, time::Instant};
 use tracing::{info, warn};
 
-use super::{ads, tools};
+use super::{ads, classad::GROWTH_PREFIX, pool_limits, tools};
 use crate::{
     config::{CommandLine, Config, Licence, Volume},
-    export::classad::GROWTH_PREFIX,
     paths::Output,
-    policy::pool_limits,
 };
 
 /// A round waits this long for all its figures together.
@@ -39,13 +37,13 @@ struct Limit {
     failure: Option<String>,
 }
 
-pub struct Keeper {
+pub struct Updater {
     limits: Vec<Limit>,
     file: PathBuf,
     negotiator_rereads: bool,
 }
 
-impl Keeper {
+impl Updater {
     pub fn new(config: &Config, file: PathBuf) -> Result<Self> {
         let volumes = config.volumes.iter().map(|volume| (&volume.name, Resource::Volume(volume.clone())));
         let licences = config.licences.iter().map(|licence| (&licence.name, Resource::Licence(licence.clone())));

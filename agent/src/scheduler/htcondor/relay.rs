@@ -11,12 +11,12 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use tokio::task::JoinHandle;
 use tracing::warn;
 
-use super::tools;
+use super::{
+    classad::{self, Audience, Publisher},
+    tools,
+};
 use crate::{
-    export::{
-        classad::{self, Audience, Publisher},
-        control,
-    },
+    control,
     model::{JobState, JobView, NodeView, Sample},
     sensors::{census, node},
 };
@@ -94,9 +94,9 @@ impl Copy {
         self.node = None;
         for job in &mut self.jobs {
             job.sample = Sample::default();
-            job.claims.retain(|claim| census::start_time(claim.pid) == Some(claim.since));
+            job.permits.retain(|permit| census::start_time(permit.pid) == Some(permit.since));
         }
-        self.jobs.retain(|job| job.eviction.is_some() || !job.claims.is_empty());
+        self.jobs.retain(|job| job.eviction.is_some() || !job.permits.is_empty());
     }
 }
 

@@ -1,4 +1,4 @@
-//! The job wrapper: waits until the job's walls stand, then becomes the job.
+//! The job wrapper: waits until the job's limits are in force, then becomes the job.
 
 use std::{
     env,
@@ -13,7 +13,7 @@ use anyhow::{Context, Error, Result, anyhow};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    export::control::{self, Refusal, Request},
+    control::{self, Refusal, Request},
     model::{Answer, Hints},
 };
 
@@ -21,7 +21,7 @@ use crate::{
 pub const ERROR_FILE: &str = "_CONDOR_WRAPPER_ERROR_FILE";
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
-/// An ad file of the starter's. The job could forge it, and would gain nothing: the agent sets the walls regardless.
+/// An ad file of the starter's. The job could forge it, and would gain nothing: the agent sets the limits regardless.
 struct AdFile(String);
 
 impl AdFile {
@@ -46,12 +46,12 @@ pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
     let (slot, job) = (AdFile::named_by("_CONDOR_MACHINE_AD"), AdFile::named_by("_CONDOR_JOB_AD"));
     let hints = Hints {
         cpus: slot.get("Cpus").and_then(|cpus| cpus.parse().ok()),
-        has_wishes: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some(),
+        has_preferences: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some(),
     };
     let wait =
         Duration::from_secs(slot.get("SlotguardWrapperWait").and_then(|seconds| seconds.parse().ok()).unwrap_or(5));
     let attempt = async || {
-        timeout(wait, walls(hints)).await.unwrap_or_else(|_| Err(anyhow!("the agent gave no answer in {wait:?}")))
+        timeout(wait, limits(hints)).await.unwrap_or_else(|_| Err(anyhow!("the agent gave no answer in {wait:?}")))
     };
     while let Err(error) = attempt().await
         && slot.get("SlotguardFailClosed") == Some("true")
@@ -74,7 +74,7 @@ fn tell_starter(error: &Error) -> Result<()> {
 }
 
 /// An agent that is restarting or busy is asked again.
-async fn walls(hints: Hints) -> Result<()> {
+async fn limits(hints: Hints) -> Result<()> {
     loop {
         match control::call::<Answer>(&Request::Wrap { hints }).await {
             Err(error) if !error.is::<Refusal>() => sleep(RETRY_AFTER).await,

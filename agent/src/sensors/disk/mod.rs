@@ -1,7 +1,7 @@
 //! Live disk usage of one job's scratch directory.
 //!
 //! The probes name the entries that changed. Once a second a round measures those, on a thread of the job's own with
-//! one call outstanding, so that no job's files can delay the engine or another job.
+//! one call outstanding, so that no job's files can delay the driver or another job.
 
 mod directory;
 mod drift;
@@ -25,15 +25,13 @@ use foldhash::HashSet;
 use tokio::sync::oneshot::{self, error::TryRecvError};
 use tracing::warn;
 
+pub use self::root::Location;
 use self::{
     root::Root,
     survey::{News, Survey},
 };
 use super::{Cgroup, Change, Probes};
-use crate::{
-    config,
-    model::{Disk, Scratch},
-};
+use crate::{config, model::Disk};
 
 /// More changes than this in one round are dropped for a walk.
 const MAX_PENDING: usize = 65_536;
@@ -42,7 +40,7 @@ const IDLE_ROUND_EVERY: Duration = Duration::from_secs(60);
 const PROMPT_ROUND_EVERY: Duration = Duration::from_secs(5);
 
 enum State {
-    Opening(oneshot::Receiver<Result<Root>>, Arc<Cgroup>),
+    Opening(oneshot::Receiver<Option<Result<Root>>>, Arc<Cgroup>),
     Idle(Box<Survey>),
     Busy(oneshot::Receiver<Box<Survey>>),
     Failed,
@@ -65,9 +63,11 @@ fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 }
 
 impl DiskMeter {
-    pub fn open(scratch: Scratch, job: Arc<Cgroup>) -> Self {
+    /// `locate` may block. If it gives `None`, the job has no scratch directory.
+    pub fn open(job: Arc<Cgroup>, locate: impl FnOnce(&Cgroup) -> Option<Location> + Send + 'static) -> Self {
+        let cgroup = job.clone();
         Self {
-            state: State::Opening(in_background(move || Root::open(&scratch)), job),
+            state: State::Opening(in_background(move || locate(&cgroup).as_ref().map(Root::open)), job),
             device: None,
             root_device: 0,
             pending: HashSet::default(),
@@ -122,17 +122,17 @@ impl DiskMeter {
     pub fn collect(&mut self, probes: &mut Probes, config: &config::Disk) -> Option<Disk> {
         match &mut self.state {
             State::Opening(receiver, job) => match receiver.try_recv() {
-                Ok(Ok(root)) => {
+                Ok(Some(Ok(root))) => {
                     let has_events = root.suits_a_ledger && probes.follow_scratch(job.id, root.key());
                     (self.root_device, self.device) = (root.device, has_events.then_some(root.device));
                     self.state = State::Idle(Survey::new(root, job.clone(), config, has_events).into());
                 }
-                Ok(Err(error)) => {
+                Ok(Some(Err(error))) => {
                     warn!(cgroup = job.path, "the job's disk usage is unknown: {error:#}");
                     self.state = State::Failed;
                 }
                 Err(TryRecvError::Empty) => {}
-                Err(TryRecvError::Closed) => self.state = State::Failed,
+                Ok(None) | Err(TryRecvError::Closed) => self.state = State::Failed,
             },
             State::Busy(receiver) => match receiver.try_recv() {
                 Ok(survey) => {

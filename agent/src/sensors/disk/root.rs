@@ -13,15 +13,19 @@ use super::{
     directory::{self, Node},
     walker::Walker,
 };
-use crate::{
-    model::{Scratch, Space},
-    sensors::mounts,
-};
+use crate::{model::Space, sensors::mounts};
 
 const EXT4: u32 = 0xef53;
 const XFS: u32 = 0x5846_5342;
 const TMPFS: u32 = 0x0102_1994;
 const BTRFS: u32 = 0x9123_683e;
+
+pub enum Location {
+    /// With no symbolic link in it.
+    Path(PathBuf),
+    /// Of a process of the scheduler's, which may have a mount namespace of its own.
+    WorkingDirectoryOf(i32),
+}
 
 pub struct Root {
     pub handle: OwnedFd,
@@ -37,10 +41,10 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn open(scratch: &Scratch) -> Result<Self> {
-        let (path, resolve, namespace_of) = match scratch {
-            Scratch::Path(path) => (path.clone(), ResolveFlags::NO_SYMLINKS, "self".into()),
-            Scratch::WorkingDirectoryOf(pid) => {
+    pub fn open(location: &Location) -> Result<Self> {
+        let (path, resolve, namespace_of) = match location {
+            Location::Path(path) => (path.clone(), ResolveFlags::NO_SYMLINKS, "self".into()),
+            Location::WorkingDirectoryOf(pid) => {
                 (format!("/proc/{pid}/cwd").into(), ResolveFlags::empty(), pid.to_string())
             }
         };

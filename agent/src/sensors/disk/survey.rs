@@ -1,4 +1,4 @@
-//! One round of measuring a scratch directory, by whichever means it allows. Blocks, so it runs off the engine's loop.
+//! One round of measuring a scratch directory, by whichever means it allows. Blocks, so it runs off the driver's loop.
 
 use std::{
     sync::Arc,

@@ -12,6 +12,7 @@ use aya::{
     },
 };
 use slotguard_common::Layout;
+use strum::VariantArray;
 
 use super::{
     btf::Btf,
@@ -56,7 +57,7 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
         .with_context(|| format!("the kernel needs CONFIG_DEBUG_INFO_BTF: cannot read {KERNEL_BTF}"))?;
     let btf = Btf::parse(&data)?;
     let mut layout = Layout::default();
-    let resolved = Probe::ALL.map(|probe| layout::resolve(&mut layout, probe, &btf));
+    let resolved: Vec<_> = Probe::VARIANTS.iter().map(|&probe| layout::resolve(&mut layout, probe, &btf)).collect();
 
     let mut loader = EbpfLoader::new();
     // The kernel's BTF serves only relocations, and Rust probes have none.
@@ -69,7 +70,7 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
     let attach_points = LazyCell::new(|| aya::Btf::parse(&data, aya::Endianness::default()));
 
     let mut statuses = Vec::<ProbeStatus>::new();
-    for (probe, resolved) in Probe::ALL.into_iter().zip(resolved) {
+    for (probe, resolved) in Probe::VARIANTS.iter().copied().zip(resolved) {
         let is_down =
             |needed: &Probe| statuses.iter().any(|status| status.probe == *needed && status.failure.is_some());
         let outcome = if config.disable.contains(&probe) || !wanted.contains(&probe) {

@@ -15,30 +15,21 @@ use aya::{
     },
 };
 use slotguard_common::{
-    Gate, JobCounters, JobEvent, MAX_LEVELS, Process, Settings, VolumeBytes, VolumeKey, WATCH_PREFIX_LEN, WatchKey,
-    job_event,
+    Gate, JobCounters, MAX_LEVELS, Process, Settings, VolumeBytes, VolumeKey, WATCH_PREFIX_LEN, WatchKey, job_event,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-use crate::sensors::{Watch, clock};
+use crate::{
+    model::{CgroupId, KernelEvent, Watch},
+    sensors::clock,
+};
 
 pub const BPF_NOEXIST: u64 = 1;
 
 #[derive(Debug, PartialEq)]
-pub enum KernelEvent {
-    Registered { job: u64, path: String },
-    Removed { job: u64 },
-    GateClosed { job: u64 },
-    Emptied { job: u64 },
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum GateChange {
-    #[default]
-    None,
-    Opened,
-    /// Its processes must be continued.
-    OpenedOnStoppedJob,
+pub enum JobEvent {
+    Registered { cgroup: CgroupId, path: String },
+    Other { cgroup: CgroupId, event: KernelEvent },
 }
 
 pub struct Maps {
@@ -139,14 +130,18 @@ impl Maps {
     }
 
     /// A gate that differs from the job's present one starts open, so nothing is held against the job under new terms.
-    pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<GateChange> {
-        let old = self.gates.get(&job, 0).unwrap_or_default();
-        if old == (Gate { serial: old.serial, ..gate }) && !must_open {
-            return Ok(GateChange::None);
+    pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<bool> {
+        let old = self.gate(job).unwrap_or_default();
+        // A job that the probes have no room for has no gate, and is counted as unprobed.
+        if (old == (Gate { serial: old.serial, ..gate }) && !must_open) || self.counters(job).is_none() {
+            return Ok(false);
         }
         self.gates.insert(job, Gate { serial: old.serial.wrapping_add(1), ..gate }, 0)?;
-        let had_stopped_it = old.armed == 1 && self.counters(job).is_some_and(|counters| counters.closure.closes(&old));
-        Ok(if had_stopped_it { GateChange::OpenedOnStoppedJob } else { GateChange::Opened })
+        Ok(self.has_stopped(job, &old))
+    }
+
+    fn has_stopped(&self, job: u64, gate: &Gate) -> bool {
+        gate.armed == 1 && self.counters(job).is_some_and(|counters| counters.closure.closes(gate))
     }
 
     pub fn gate(&self, job: u64) -> Option<Gate> {
@@ -181,10 +176,11 @@ impl Maps {
     }
 
     /// Frees every entry of the job. An entry that is already gone is no error.
-    pub fn forget(&mut self, job: u64) {
-        let counters = self.counters(job).unwrap_or(JobCounters::ZERO);
-        let _ = self.jobs.remove(&job);
+    pub fn forget(&mut self, job: u64) -> bool {
+        let gate = self.gate(job).unwrap_or_default();
         let _ = self.gates.remove(&job);
+        let (counters, had_stopped) = (self.counters(job).unwrap_or(JobCounters::ZERO), self.has_stopped(job, &gate));
+        let _ = self.jobs.remove(&job);
         for device in self.devices_of(job, counters.volumes) {
             let _ = self.volumes.remove(&VolumeKey { job: job as u32, device });
         }
@@ -196,6 +192,7 @@ impl Maps {
                 let _ = self.processes.remove(&key);
             }
         }
+        had_stopped
     }
 
     /// Every program uses one of these.
@@ -207,19 +204,21 @@ impl Maps {
         self.lost.get(&kind, 0).map_or(0, |per_cpu| per_cpu.iter().sum())
     }
 
-    pub fn next_event(&mut self) -> Option<KernelEvent> {
+    pub fn next_event(&mut self) -> Option<JobEvent> {
         let item = self.events.get_mut().next()?;
-        let event: JobEvent = plain_data(&item)?;
-        Some(match event.kind {
+        let slotguard_common::JobEvent { job, kind, number, path } = plain_data(&item)?;
+        let event = match kind {
             job_event::REGISTERED => {
-                let path = CStr::from_bytes_until_nul(&event.path).unwrap_or_default().to_string_lossy();
-                let components: Vec<&str> = path.split('/').take(event.level as usize + 1).collect();
-                KernelEvent::Registered { job: event.job, path: components.join("/") }
+                let path = CStr::from_bytes_until_nul(&path).unwrap_or_default().to_string_lossy();
+                let components: Vec<&str> = path.split('/').take(number as usize + 1).collect();
+                return Some(JobEvent::Registered { cgroup: CgroupId(job), path: components.join("/") });
             }
-            job_event::REMOVED => KernelEvent::Removed { job: event.job },
-            job_event::EMPTIED => KernelEvent::Emptied { job: event.job },
-            _ => KernelEvent::GateClosed { job: event.job },
-        })
+            job_event::REMOVED => KernelEvent::Removed,
+            job_event::EMPTIED => KernelEvent::Emptied,
+            job_event::ENTERED => KernelEvent::Entered { pid: number },
+            _ => KernelEvent::GateClosed,
+        };
+        Some(JobEvent::Other { cgroup: CgroupId(job), event })
     }
 }
 

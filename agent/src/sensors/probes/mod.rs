@@ -17,23 +17,18 @@ use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
 
-pub use self::{
-    file_maps::Change,
-    hooks::SAMPLES_PER_SECOND,
-    maps::{GateChange, KernelEvent},
-    pins::detach_all,
-};
+pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::JobEvent, pins::detach_all};
 use self::{file_maps::FileMaps, maps::Maps, pins::Pins, skips::Skips};
-use super::Watch;
 use crate::{
     config,
-    model::{IdSet, Probe, ProbeStatus},
+    model::{CgroupId, IdSet, Probe, ProbeStatus, Watch},
 };
 
 pub struct Probes {
     loaded: Option<Loaded>,
     pins: Option<Pins>,
     pub statuses: Vec<ProbeStatus>,
+    pub max_jobs: u32,
     /// One more than the highest node number.
     pub numa_nodes: usize,
     /// The volumes on which growth is counted now: their devices by name.
@@ -68,6 +63,7 @@ impl Probes {
             loaded,
             pins,
             statuses,
+            max_jobs: config.max_jobs.get(),
             numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES),
             shared_volumes: BTreeMap::new(),
         }
@@ -90,26 +86,28 @@ impl Probes {
     }
 
     /// Takes over the jobs of an earlier agent's probes, and detaches those. The watches must be set first.
+    /// Only the first call does anything.
     pub fn replace_other_builds(&mut self) {
-        let Some(pins) = &self.pins else { return };
+        let Some(pins) = self.pins.take() else { return };
         for old in pins.other_builds() {
-            if let Err(error) = upgrade::carry_over(&old, pins).and(old.remove()) {
+            if let Err(error) = upgrade::carry_over(&old, &pins).and(old.remove()) {
                 tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
             }
         }
         let _ = self.change(Maps::note_new_jobs);
     }
 
-    pub fn register(&mut self, job: u64, from_birth: bool) -> Result<()> {
-        self.change(|maps| maps.register(job, from_birth))
+    pub fn register(&mut self, cgroup: CgroupId, from_birth: bool) -> Result<()> {
+        self.change(|maps| maps.register(cgroup.0, from_birth))
     }
 
-    pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<GateChange> {
-        self.change(|maps| maps.set_gate(job, gate, must_open))
+    /// True if the gate that it replaces had stopped processes.
+    pub fn set_gate(&mut self, cgroup: CgroupId, gate: Gate, must_open: bool) -> Result<bool> {
+        self.change(|maps| maps.set_gate(cgroup.0, gate, must_open))
     }
 
-    pub fn gate(&self, job: u64) -> Option<Gate> {
-        self.maps()?.gate(job)
+    pub fn gate(&self, cgroup: CgroupId) -> Option<Gate> {
+        self.maps()?.gate(cgroup.0)
     }
 
     /// Reading it gives the id of each process on the node whose alarm is set, four bytes each.
@@ -119,23 +117,25 @@ impl Probes {
         lister.take_link(link).ok()?.into_file().ok()
     }
 
-    pub fn forget(&mut self, job: u64) {
-        if let Some(loaded) = &mut self.loaded {
-            loaded.maps.forget(job);
-            loaded.files.forget(job);
-        }
+    /// True if its gate had stopped processes.
+    pub fn unregister(&mut self, cgroup: CgroupId) -> bool {
+        self.loaded.as_mut().is_some_and(|loaded| loaded.maps.forget(cgroup.0))
     }
 
-    pub fn registered(&self) -> Vec<u64> {
-        self.maps().map(Maps::registered).unwrap_or_default()
+    pub fn forget_scratch(&mut self, cgroup: CgroupId) {
+        self.loaded.iter_mut().for_each(|loaded| loaded.files.forget(cgroup.0));
     }
 
-    pub fn counters(&self, job: u64) -> Option<JobCounters> {
-        self.maps()?.counters(job)
+    pub fn registered(&self) -> Vec<CgroupId> {
+        self.maps().into_iter().flat_map(Maps::registered).map(CgroupId).collect()
     }
 
-    pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
-        self.maps().map(|maps| maps.volumes(job, count)).unwrap_or_default()
+    pub fn counters(&self, cgroup: CgroupId) -> Option<JobCounters> {
+        self.maps()?.counters(cgroup.0)
+    }
+
+    pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<(u32, VolumeBytes)> {
+        self.maps().map(|maps| maps.volumes(cgroup.0, count)).unwrap_or_default()
     }
 
     /// What each running probe has had to drop.
@@ -169,8 +169,8 @@ impl Probes {
     }
 
     /// Whether changes below the directory will be reported as this job's.
-    pub fn follow_scratch(&mut self, job: u64, directory: FileKey) -> bool {
-        self.is_up(Probe::Files) && self.loaded.as_mut().is_some_and(|loaded| loaded.files.follow(job, directory))
+    pub fn follow_scratch(&mut self, cgroup: CgroupId, directory: FileKey) -> bool {
+        self.is_up(Probe::Files) && self.loaded.as_mut().is_some_and(|loaded| loaded.files.follow(cgroup.0, directory))
     }
 
     /// From now on, each file that changes is reported once more.
@@ -187,7 +187,7 @@ impl Probes {
         self.loaded.as_mut()?.files.next_change()
     }
 
-    pub fn take_events(&mut self) -> Vec<KernelEvent> {
+    pub fn take_events(&mut self) -> Vec<JobEvent> {
         let Some(loaded) = &mut self.loaded else { return Vec::new() };
         loaded.log.flush();
         std::iter::from_fn(|| loaded.maps.next_event()).collect()

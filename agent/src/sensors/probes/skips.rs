@@ -9,6 +9,7 @@ use std::{
 };
 
 use aya::programs::{ProgramFd, loaded_programs};
+use strum::VariantArray;
 
 use super::hooks;
 use crate::model::Probe;
@@ -24,7 +25,7 @@ impl Skips {
         let ours = loaded_programs().flatten().filter_map(|program| {
             program.map_ids().ok()??.iter().find(|map| maps.contains(map))?;
             let is_it = |&(name, _): &(&str, _)| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
-            let probe = Probe::ALL.into_iter().find(|&probe| hooks::programs(probe).iter().any(is_it))?;
+            let probe = Probe::VARIANTS.iter().copied().find(|&probe| hooks::programs(probe).iter().any(is_it))?;
             Some((probe, program.fd().ok()?))
         });
         Self(ours.collect())

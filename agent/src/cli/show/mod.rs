@@ -1,0 +1,6 @@
+//! Text and screens for a person.
+
+pub mod cpu_map;
+pub mod explanation;
+pub mod screen;
+pub mod table;

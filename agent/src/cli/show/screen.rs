@@ -1,0 +1,299 @@
+//! The screen of `slotguard top`.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytesize::ByteSize;
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout},
+    style::{Color, Style},
+    text::{Line, Span},
+    widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap},
+};
+
+use super::{cpu_map::mark, table};
+use crate::model::{JobView, NodeView, printable};
+
+const COLUMNS: [(&str, u16); 9] = [
+    ("JOB", 9),
+    ("OWNER", 7),
+    ("CPU", 5),
+    ("TASKS", 5),
+    ("FORK/s", 6),
+    ("IO/s", 6),
+    ("DISK", 6),
+    ("LOCAL", 5),
+    ("VERDICT", 12),
+];
+const SPARKLINE: usize = 8;
+const COLOURS: [Color; 6] =
+    [Color::Cyan, Color::Green, Color::Yellow, Color::Magenta, Color::LightBlue, Color::LightGreen];
+
+/// What the screen remembers of a job.
+#[derive(Default)]
+struct Trend {
+    mark: usize,
+    /// CPU seconds, forks and bytes, and when they were seen.
+    totals: [Option<(f64, f64)>; 3],
+    rates: [Option<f64>; 3],
+    cpu: VecDeque<f64>,
+}
+
+#[derive(Default)]
+pub struct Screen {
+    pub has_colour: bool,
+    pub node: NodeView,
+    pub trouble: Option<String>,
+    pub detail: String,
+    pub is_detail_full: bool,
+    jobs: Vec<JobView>,
+    trends: BTreeMap<Option<String>, Trend>,
+    sorted_by: usize,
+    is_reversed: bool,
+    selected: Option<String>,
+    rows: TableState,
+}
+
+impl Trend {
+    /// A full node reads each job only now and then, so a total that stands still for a while is no rate of 0 yet.
+    fn observe(&mut self, job: &JobView, now: f64, patience: f64) {
+        let sample = &job.sample;
+        let bytes = sample.io.read_bytes.zip(sample.io.write_bytes).map(|(read, written)| (read + written) as f64);
+        for (index, total) in
+            [sample.cpu_seconds, sample.forks.processes.map(|forks| forks as f64), bytes].into_iter().enumerate()
+        {
+            match (self.totals[index], total) {
+                (Some((old, then)), Some(total)) if total == old && now - then < patience => continue,
+                (Some((old, then)), Some(total)) => self.rates[index] = Some((total - old).max(0.0) / (now - then)),
+                _ => {}
+            }
+            self.totals[index] = total.map(|total| (total, now));
+        }
+        self.cpu.extend(self.rates[0].map(|cpus| cpus / f64::from(job.request.cpus.unwrap_or(1))));
+        self.cpu.drain(..self.cpu.len().saturating_sub(SPARKLINE));
+    }
+
+    fn sparkline(&self) -> String {
+        self.cpu
+            .iter()
+            .map(|share| ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(share * 7.0).round().min(7.0) as usize])
+            .collect()
+    }
+}
+
+impl Screen {
+    pub fn new(has_colour: bool) -> Self {
+        Self { has_colour, sorted_by: COLUMNS.len() - 1, ..Self::default() }
+    }
+
+    /// `now` is in seconds.
+    pub fn update(&mut self, jobs: Vec<JobView>, now: f64) {
+        self.trends.retain(|key, _| jobs.iter().any(|job| job.identity.global_id == *key));
+        for job in &jobs {
+            if !self.trends.contains_key(&job.identity.global_id) {
+                let mark = (0..).find(|mark| self.trends.values().all(|trend| trend.mark != *mark)).unwrap_or(0);
+                self.trends.insert(job.identity.global_id.clone(), Trend { mark, ..Trend::default() });
+            }
+            let patience = self.node.reading_interval_seconds + 1.5;
+            self.trends.entry(job.identity.global_id.clone()).and_modify(|trend| trend.observe(job, now, patience));
+        }
+        self.jobs = jobs;
+        self.sort(0);
+    }
+
+    pub fn reverse(&mut self) {
+        self.is_reversed ^= true;
+        self.sort(0);
+    }
+
+    /// Moves the sort by that many columns.
+    pub fn sort(&mut self, step: isize) {
+        self.sorted_by = (self.sorted_by as isize + step).rem_euclid(COLUMNS.len() as isize) as usize;
+        let mut jobs = std::mem::take(&mut self.jobs);
+        let text = |job: &JobView| {
+            (
+                job.identity.owner.clone().filter(|_| self.sorted_by == 1),
+                job.identity.id.as_ref().map(String::len),
+                job.identity.id.clone(),
+            )
+        };
+        let number =
+            |job: &JobView| self.numbers(job).get(self.sorted_by.wrapping_sub(2)).copied().flatten().unwrap_or(-1.0);
+        jobs.sort_by(|a, b| number(b).total_cmp(&number(a)).then_with(|| text(a).cmp(&text(b))));
+        if self.is_reversed {
+            jobs.reverse();
+        }
+        self.jobs = jobs;
+    }
+
+    pub fn select(&mut self, step: isize) {
+        let index = self.position().saturating_add_signed(step).min(self.jobs.len().saturating_sub(1));
+        self.selected = self.jobs.get(index).and_then(|job| job.identity.global_id.clone());
+    }
+
+    pub fn selected(&self) -> Option<&JobView> {
+        self.jobs.get(self.position())
+    }
+
+    fn position(&self) -> usize {
+        self.jobs.iter().position(|job| job.identity.global_id == self.selected).unwrap_or(0)
+    }
+
+    /// The columns from CPU on.
+    fn numbers(&self, job: &JobView) -> [Option<f64>; 7] {
+        let ([cpu, forks, io], sample) = (self.trends[&job.identity.global_id].rates, &job.sample);
+        let [tasks, disk] = [sample.forks.live, sample.disk.bytes].map(|count| count.map(|count| count as f64));
+        [
+            cpu,
+            tasks,
+            forks,
+            io,
+            disk,
+            sample.numa.locality,
+            job.verdict.as_ref().map(|verdict| verdict.action as u8 as f64),
+        ]
+    }
+
+    fn tinted(&self, colour: Color) -> Style {
+        if self.has_colour { Style::new().fg(colour) } else { Style::new() }
+    }
+
+    fn mark_of(&self, job: &JobView) -> Span<'static> {
+        let index = self.trends[&job.identity.global_id].mark;
+        Span::styled(mark(index).to_string(), self.tinted(COLOURS[index % COLOURS.len()]).bold())
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame) {
+        let area = frame.area();
+        let mut head = vec![
+            Line::from(format!("slotguard  {} mode  jobs: {}", self.node.mode.name(), self.jobs.len()))
+                .style(Style::new().bold()),
+        ];
+        let notices = self.trouble.as_deref().map_or_else(|| table::notices(&self.node), |trouble| vec![trouble]);
+        head.extend(notices.into_iter().map(|notice| Line::styled(notice.to_owned(), self.tinted(Color::Yellow))));
+        head.extend(self.map(area.width.into()).into_iter().take(usize::from(area.height) / 4));
+        let most_rows = if self.is_detail_full { 0 } else { (self.jobs.len() as u16 + 1).min(area.height * 2 / 5) };
+        let heights = [
+            Constraint::Length(head.len() as u16 + 1),
+            Constraint::Length(most_rows),
+            Constraint::Fill(1),
+            Constraint::Length(1),
+        ];
+        let [top, middle, bottom, last] = Layout::vertical(heights).areas(area);
+        frame.render_widget(Paragraph::new(head), top);
+        self.rows.select(Some(self.position()));
+        frame.render_stateful_widget(self.table(), middle, &mut self.rows);
+        let pane = Block::new().borders(Borders::TOP).title("explain ");
+        frame.render_widget(Paragraph::new(&*self.detail).wrap(Wrap { trim: false }).block(pane), bottom);
+        frame.render_widget(
+            Line::styled("↑↓ job   ←→ sort   r reverse   Enter full explanation   q quit", Style::new().dim()),
+            last,
+        );
+    }
+
+    /// A character for each CPU: its owner's mark, or its borrower's underlined.
+    fn map(&self, width: usize) -> Vec<Line<'static>> {
+        let of_cpu = |cpu: &u32| {
+            let borrower = self.jobs.iter().find(|job| job.borrowed_cpus.contains(cpu)).map(|job| self.mark_of(job));
+            let owner = self.jobs.iter().find(|job| job.own_cpus.as_ref().is_some_and(|own| own.contains(cpu)));
+            borrower
+                .map(|mark| mark.patch_style(Style::new().underlined()))
+                .or(owner.map(|job| self.mark_of(job)))
+                .unwrap_or("·".into())
+        };
+        let mut lines: Vec<Line> = Vec::new();
+        for domain in &self.node.domains {
+            let cpus: Vec<Span> = domain.cpus.iter().map(of_cpu).collect();
+            for part in cpus.chunks(width.saturating_sub(10).max(1)) {
+                let spans = [&[format!("node {} ", domain.name()).into()], part, &["  ".into()]].concat();
+                match lines.last_mut().filter(|line| line.width() + part.len() + 8 <= width) {
+                    Some(line) => line.spans.extend(spans),
+                    None => lines.push(spans.into()),
+                }
+            }
+        }
+        lines
+    }
+
+    fn table(&self) -> Table<'static> {
+        let title = |(index, (name, _)): (usize, &(&'static str, u16))| {
+            let line =
+                Line::styled(*name, if index == self.sorted_by { Style::new().underlined() } else { Style::new() });
+            if (2..8).contains(&index) { line.right_aligned() } else { line }
+        };
+        let mut header: Vec<Line> =
+            [Line::default()].into_iter().chain(COLUMNS.iter().enumerate().map(title)).collect();
+        let mut widths: Vec<_> =
+            [1].into_iter().chain(COLUMNS.map(|(_, width)| width)).map(Constraint::Length).collect();
+        header.insert(4, Line::default());
+        widths.insert(4, Constraint::Length(SPARKLINE as u16));
+        widths[1] = Constraint::Min(COLUMNS[0].1);
+        let rows: Vec<Row> = self.jobs.iter().map(|job| self.row(job)).collect();
+        Table::new(rows, widths)
+            .header(Row::new(header).style(Style::new().bold()))
+            .row_highlight_style(Style::new().reversed())
+    }
+
+    fn row(&self, job: &JobView) -> Row<'static> {
+        let [cpu, tasks, forks, io, disk, locality, _] = self.numbers(job);
+        let cell = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
+        let fixed = |number: Option<f64>, digits: usize| cell(number.map(|number| format!("{number:.digits$}")));
+        let size =
+            |bytes: Option<f64>| cell(bytes.map(|bytes| ByteSize(bytes as u64).display().iec_short().to_string()));
+        let name = |text: &Option<String>| Line::from(printable(text.as_deref().unwrap_or("-")));
+        let verdict = job.verdict.as_ref();
+        let cells = [
+            self.mark_of(job).into(),
+            name(&job.identity.id),
+            name(&job.identity.owner),
+            fixed(cpu, 1),
+            self.trends[&job.identity.global_id].sparkline().into(),
+            fixed(tasks, 0),
+            fixed(forks, 0),
+            size(io),
+            size(disk),
+            fixed(locality, 2),
+            verdict.map(|verdict| verdict.rule.name().to_uppercase()).unwrap_or_default().into(),
+        ];
+        let colour = verdict.map(|verdict| if verdict.action.evicts() { Color::LightRed } else { Color::Yellow });
+        Row::new(cells).style(colour.map(|colour| self.tinted(colour).bold()).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ratatui::{Terminal, backend::TestBackend};
+
+    use super::*;
+    use crate::model::{Action, DomainView, Rule, Verdict};
+
+    #[test]
+    fn fits_a_small_terminal_and_needs_no_colour() {
+        let job = |id: &str, cpus: &str, cpu_seconds| {
+            let mut job = JobView { own_cpus: cpus.parse().ok(), ..JobView::default() };
+            (job.identity.id, job.identity.global_id, job.sample.cpu_seconds) =
+                (Some(id.into()), Some(id.into()), Some(cpu_seconds));
+            job.verdict = (id == "2.0").then(|| Verdict {
+                rule: Rule::named("memory_limit"),
+                action: Action::Hold,
+                reason: String::new(),
+            });
+            job
+        };
+        let mut screen = Screen::new(false);
+        screen.node.domains =
+            vec![DomainView { mems: "0".parse().unwrap(), cpus: "0-3".parse().unwrap(), free_cpus: None }];
+        [0.0, 1.0].into_iter().for_each(|now| screen.update(vec![job("1.0", "0", now), job("2.0", "2-3", 0.0)], now));
+        for (width, height) in [(80, 24), (3, 2)] {
+            let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+            terminal.draw(|frame| screen.draw(frame)).unwrap();
+            let text = terminal.backend().to_string();
+            assert!(terminal.backend().buffer().content.iter().all(|cell| cell.fg == Color::Reset));
+            assert!(
+                width < 80 || (text.contains("node 0 A·BB") && text.contains("1.0 █") && text.contains("MEMORY_LIMIT")),
+                "{text}"
+            );
+        }
+        assert_eq!(screen.selected().unwrap().identity.id.as_deref(), Some("2.0"));
+    }
+}

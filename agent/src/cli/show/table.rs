@@ -1,0 +1,94 @@
+//! The jobs as `status` shows them to a person. A dash is an unknown value.
+
+use bytesize::ByteSize;
+use comfy_table::{CellAlignment, Table, presets};
+
+use crate::model::{JobView, NodeView, printable};
+
+const HEADER: [&str; 13] = [
+    "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
+];
+const NUMBER_COLUMNS: std::ops::Range<usize> = 4..12;
+
+pub fn text(jobs: &[JobView]) -> String {
+    if jobs.is_empty() {
+        return "No jobs are running.\n".into();
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(HEADER).add_rows(jobs.iter().map(row));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if NUMBER_COLUMNS.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    let reason = |job: &JobView| {
+        let (id, verdict) = (job.identity.id.as_ref()?, job.verdict.as_ref()?);
+        let only_watching = verdict.action.evicts() && job.eviction.is_none();
+        let action = format!("{}{}", if only_watching { "watch mode, would " } else { "" }, verdict.action.name());
+        Some(format!("\n{}\n", printable(&format!("{id} ({action}) {}", verdict.reason))))
+    };
+    format!("{}\n{}", table.trim_fmt(), jobs.iter().filter_map(reason).collect::<String>())
+}
+
+pub fn plain<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+/// What an admin should know of the node before reading about its jobs.
+pub fn notices(node: &NodeView) -> Vec<&'static str> {
+    let notices = [
+        (node.readings.restart_pending, "A restart is pending: only short jobs may start."),
+        (node.closed, "The node is closed, because job after job has hung."),
+        (node.breaker_open, "The breaker is open: jobs that make no progress are only reported."),
+        (!node.failures.is_empty(), "A change has failed, and is tried again: run `slotguard doctor`."),
+        (!node.healthy, "A probe is down or an eviction is overdue: run `slotguard doctor`."),
+    ];
+    notices.into_iter().filter_map(|(holds, notice)| holds.then_some(notice)).collect()
+}
+
+pub fn totals(job: &JobView) -> String {
+    let [_, _, _, _, forks, _, peak, read, written, ..] = row(job);
+    let disk = job.sample.disk.peak_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());
+    format!("forks {forks}, peak tasks {peak}, read {read}, written {written}, peak disk {disk}")
+}
+
+fn row(job: &JobView) -> [String; 13] {
+    let (identity, sample) = (&job.identity, &job.sample);
+    let count = |count: Option<u64>| count.map(|count| count.to_string());
+    let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
+    [
+        identity.id.clone(),
+        identity.slot.as_ref().and_then(|slot| slot.split('@').next()).map(String::from),
+        identity.owner.clone(),
+        Some(job.state.name().into()),
+        count(sample.forks.processes),
+        count(sample.forks.live),
+        count(sample.forks.peak),
+        size(sample.io.read_bytes),
+        size(sample.io.write_bytes),
+        size(sample.disk.bytes),
+        sample.numa.cpus.as_ref().map(ToString::to_string),
+        sample.numa.locality.map(|locality| format!("{locality:.2}")),
+        job.verdict.as_ref().map(|verdict| verdict.rule.name().into()),
+    ]
+    .map(|cell| cell.as_deref().map_or("-".into(), printable))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_steer_the_terminal() {
+        let mut job = JobView::default();
+        job.identity.id = Some("a\x1b[2J\nb".into());
+        job.sample.io.read_bytes = Some(1 << 20);
+        let text = text(&[job]);
+        let cells: Vec<_> = text.lines().nth(1).unwrap().split_whitespace().collect();
+        assert_eq!(cells[..10], ["a?[2J?b", "-", "-", "running", "-", "-", "-", "1.0", "MiB", "-"]);
+    }
+}

@@ -1,0 +1,36 @@
+//! How other threads reach the driver's loop.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::model::{Answer, Order, Snapshot};
+
+/// An order, and where its answer goes.
+pub struct Received {
+    pub order: Order,
+    pub reply: oneshot::Sender<Result<Answer, String>>,
+}
+
+#[derive(Clone)]
+pub struct Link {
+    /// The latest.
+    pub snapshots: watch::Sender<Arc<Snapshot>>,
+    /// The latest whose jobs the scheduler's user has read.
+    pub fetched: watch::Sender<Arc<Snapshot>>,
+    orders: mpsc::Sender<Received>,
+}
+
+impl Link {
+    pub fn open() -> (Self, mpsc::Receiver<Received>) {
+        let (orders, received) = mpsc::channel(64);
+        (Self { snapshots: watch::Sender::default(), fetched: watch::Sender::default(), orders }, received)
+    }
+
+    pub async fn ask(&self, order: Order) -> Result<Answer> {
+        let (reply, answer) = oneshot::channel();
+        self.orders.send(Received { order, reply }).await.ok().context("the agent is stopping")?;
+        answer.await.context("the agent is stopping")?.map_err(anyhow::Error::msg)
+    }
+}

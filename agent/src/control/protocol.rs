@@ -1,0 +1,51 @@
+//! The control socket: one line of JSON each way.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Action, Check, Hints, Identity, JobView};
+
+/// Of an answer. Reading the whole journal takes longest.
+pub const TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    Jobs,
+    Node,
+    History {
+        job: Option<String>,
+        limit: usize,
+    },
+    Checks {
+        job: Identity,
+    },
+    Evict {
+        job: Identity,
+        reason: String,
+        action: Action,
+        at_once: bool,
+    },
+    Pardon {
+        job: Identity,
+    },
+    Report {
+        job: Box<JobView>,
+        checks: Vec<Check>,
+    },
+    Wrap {
+        hints: Hints,
+    },
+    #[serde(rename = "claim")]
+    Permit {
+        name: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response<T> {
+    Ok(T),
+    Error(String),
+}

@@ -1,0 +1,195 @@
+//! Answers the control socket. Reading and ordering are authorised by user id, `wrap` and `claim` by cgroup.
+
+use std::{collections::HashMap, fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::{Uid, User};
+use procfs::process::Process;
+use serde::Serialize;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    sync::Semaphore,
+    task::spawn_blocking,
+    time::timeout,
+};
+
+use super::{
+    link::Link,
+    protocol::{Request, Response, TIMEOUT},
+};
+use crate::{
+    config::{CONTROL_SOCKET, STATE_DIR},
+    export::journal,
+    model::{Identity, Order, Permit, PermitState},
+    sensors::{CgroupTree, census},
+};
+
+const MAX_REQUEST_BYTES: u64 = 64 << 10;
+const REQUEST_WITHIN: Duration = Duration::from_secs(2);
+/// For each user but root, so that no job can crowd out the relay.
+const CALLS_AT_ONCE: usize = 16;
+const MAX_ENTRIES: usize = 10_000;
+
+pub struct Server {
+    link: Link,
+    /// Besides root, this user sees every job.
+    scheduler_user: String,
+    /// Reading the journal is the one costly answer, so users take turns at it.
+    reading_journal: Semaphore,
+}
+
+#[derive(Clone, Copy)]
+struct Caller {
+    uid: u32,
+    pid: i32,
+}
+
+/// Whose jobs a caller may see.
+enum Visibility {
+    All,
+    OwnedBy(Option<String>),
+}
+
+impl Visibility {
+    fn covers(&self, job: &Identity) -> bool {
+        match self {
+            Self::All => true,
+            Self::OwnedBy(user) => user.is_some() && job.owner == *user,
+        }
+    }
+}
+
+/// The caller must hold the agent's lock, since this replaces the socket.
+pub fn listen() -> Result<std::os::unix::net::UnixListener> {
+    let _ = fs::remove_file(CONTROL_SOCKET);
+    let listener = std::os::unix::net::UnixListener::bind(CONTROL_SOCKET)
+        .with_context(|| format!("cannot listen on {CONTROL_SOCKET}"))?;
+    fs::set_permissions(CONTROL_SOCKET, fs::Permissions::from_mode(0o666))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+impl Server {
+    pub fn new(link: Link, scheduler_user: String) -> Self {
+        Self { link, scheduler_user, reading_journal: Semaphore::new(1) }
+    }
+
+    pub async fn serve(self, listener: std::os::unix::net::UnixListener) -> Result<()> {
+        let (server, listener) = (Arc::new(self), UnixListener::from_std(listener)?);
+        let mut callers = HashMap::<u32, Arc<Semaphore>>::new();
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Out of descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let Ok(peer) = stream.peer_cred() else { continue };
+            let caller = Caller { uid: peer.uid(), pid: peer.pid().unwrap_or(0) };
+            callers.retain(|_, calls| Arc::strong_count(calls) > 1);
+            let allowed = if caller.uid == 0 { Semaphore::MAX_PERMITS } else { CALLS_AT_ONCE };
+            let calls = callers.entry(caller.uid).or_insert_with(|| Arc::new(Semaphore::new(allowed)));
+            let Ok(permit) = calls.clone().try_acquire_owned() else { continue };
+            let server = server.clone();
+            tokio::spawn(async move {
+                // A caller that hangs up or stalls harms only itself.
+                let _ = server.converse(stream, caller).await;
+                drop(permit);
+            });
+        }
+    }
+
+    async fn converse(&self, mut stream: UnixStream, caller: Caller) -> Result<()> {
+        let (mut reader, mut line) = (BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)), Vec::new());
+        timeout(REQUEST_WITHIN, reader.read_until(b'\n', &mut line)).await??;
+        let reply = match self.answer(&line, caller).await {
+            Ok(reply) => reply,
+            Err(error) => serde_json::to_vec(&Response::<()>::Error(format!("{error:#}")))?,
+        };
+        Ok(timeout(TIMEOUT, stream.write_all(&reply)).await??)
+    }
+
+    async fn answer(&self, line: &[u8], caller: Caller) -> Result<Vec<u8>> {
+        let request = serde_json::from_slice(line).context("the request is not one line of JSON, up to 64 KiB")?;
+        let is_for_root = matches!(request, Request::Evict { .. } | Request::Pardon { .. } | Request::Report { .. });
+        ensure!(caller.uid == 0 || !is_for_root, "only root may do that");
+        let snapshot = self.link.snapshots.borrow().clone();
+        let order = match request {
+            Request::Node => return reply(&snapshot.node),
+            Request::Jobs => {
+                let visibility = self.visibility(caller).await?;
+                if caller.uid != 0 && matches!(visibility, Visibility::All) {
+                    self.link.fetched.send_replace(snapshot.clone());
+                }
+                let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));
+                return reply(visible.map(Arc::as_ref).collect::<Vec<_>>());
+            }
+            Request::History { job, limit } => {
+                let visibility = self.visibility(caller).await?;
+                let _turn = if caller.uid == 0 { None } else { Some(self.reading_journal.acquire().await?) };
+                let read = move || {
+                    journal::read(STATE_DIR.as_ref(), limit.min(MAX_ENTRIES), job.as_deref(), |job| {
+                        visibility.covers(job)
+                    })
+                };
+                return spawn_blocking(move || reply(read()?)).await?;
+            }
+            Request::Checks { job } => {
+                let visibility = self.visibility(caller).await?;
+                let is_visible = snapshot.jobs.iter().any(|known| known.identity == job) && visibility.covers(&job);
+                ensure!(is_visible, "the job has ended, or is not yours");
+                Order::Checks { job }
+            }
+            Request::Evict { job, reason, action, at_once } => {
+                ensure!(action.evicts(), "an eviction requeues or holds");
+                Order::Evict { job, by: caller.admin().await?, reason, action, at_once }
+            }
+            Request::Pardon { job } => Order::Pardon { job, by: caller.admin().await? },
+            Request::Report { job, checks } => Order::Report { job, checks },
+            // A process can keep a reader of its files in `/proc` waiting.
+            Request::Wrap { hints } => Order::Wrap { cgroup: spawn_blocking(move || caller.cgroup()).await??, hints },
+            Request::Permit { name } => {
+                let (cgroup, since) = spawn_blocking(move || (caller.cgroup(), census::start_time(caller.pid))).await?;
+                let since = since.context("the caller has exited")?;
+                Order::Permit {
+                    cgroup: cgroup?,
+                    permit: Permit { name, state: PermitState::Waiting, pid: caller.pid, since },
+                }
+            }
+        };
+        reply(timeout(TIMEOUT, self.link.ask(order)).await.context("the agent is busy")??)
+    }
+
+    async fn visibility(&self, caller: Caller) -> Result<Visibility> {
+        let user = if caller.uid == 0 { None } else { name_of(caller.uid).await? };
+        Ok(if caller.uid == 0 || user.as_ref() == Some(&self.scheduler_user) {
+            Visibility::All
+        } else {
+            Visibility::OwnedBy(user)
+        })
+    }
+}
+
+impl Caller {
+    /// Who logged in, which `sudo` does not change.
+    async fn admin(self) -> Result<String> {
+        let login = Process::new(self.pid).and_then(|process| process.loginuid()).ok().filter(|&uid| uid != u32::MAX);
+        Ok(name_of(login.unwrap_or(0)).await?.unwrap_or_else(|| "root".into()))
+    }
+
+    fn cgroup(self) -> Result<String> {
+        // The process that connected may have gone, and its id to someone else.
+        let process =
+            Process::new(self.pid).ok().filter(|process| process.status().is_ok_and(|status| status.euid == self.uid));
+        process.as_ref().and_then(CgroupTree::path_of).context("the caller has exited")
+    }
+}
+
+/// The look-up can wait on a directory server.
+async fn name_of(uid: u32) -> Result<Option<String>> {
+    Ok(spawn_blocking(move || User::from_uid(Uid::from_raw(uid))).await?.ok().flatten().map(|user| user.name))
+}
+
+fn reply(answer: impl Serialize) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Response::Ok(answer))?)
+}

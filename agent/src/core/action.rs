@@ -1,0 +1,118 @@
+//! The one place where verdicts and limits become what is done to a job.
+
+use super::{job::Job, record::Judgement};
+use crate::{
+    config::Config,
+    model::{Action, Assignment, CpuLimits, Eviction, ForkGate, IoLimits, Limits, Rule, Setting, Verdict},
+    policy::{self, Throttle},
+};
+
+/// How a job should stand. The default is a job left alone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub quota: Quota,
+    /// Its fork gate has stopped it.
+    pub is_stopped: bool,
+    pub eviction: Option<Eviction>,
+    /// What a person has ordered, whatever the rules say.
+    pub ordered_eviction: Option<Eviction>,
+}
+
+/// What each of a job's cgroups may use.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Quota {
+    pub tasks: Option<u64>,
+    pub cpuset: Option<Assignment>,
+    pub io: IoLimits,
+    pub cpu: CpuLimits,
+    pub memory_high: Option<u64>,
+    pub forbids_sub_cgroups: bool,
+}
+
+impl Plan {
+    pub fn freezes(&self) -> bool {
+        self.is_stopped || self.eviction.as_ref().is_some_and(|eviction| eviction.at_once)
+    }
+}
+
+impl Quota {
+    /// In the order of [`Setting::LIFTED`].
+    pub fn settings(self) -> [Setting; 6] {
+        [
+            Setting::Tasks(self.tasks),
+            Setting::Cpuset(self.cpuset),
+            Setting::Io(self.io),
+            Setting::Cpu(self.cpu),
+            Setting::Memory(self.memory_high),
+            Setting::SubCgroups(self.forbids_sub_cgroups),
+        ]
+    }
+}
+
+/// What must happen within milliseconds is left to the kernel.
+pub fn fork_gate(limits: &Limits, may_stop: bool) -> ForkGate {
+    if limits.on_fork_bomb == Action::Off {
+        return ForkGate::default();
+    }
+    ForkGate {
+        task_limit: limits.tasks,
+        swarm_limit: limits.swarm_is_a_bomb.then_some(limits.swarm),
+        is_armed: may_stop && limits.on_fork_bomb.evicts(),
+    }
+}
+
+pub struct Grounds<'a> {
+    pub job: &'a Job,
+    pub judgement: &'a Judgement,
+    pub limits: &'a Limits,
+    pub gate: ForkGate,
+    pub cpuset: Option<Assignment>,
+    /// Whoever made its cgroup may be about to write a lower task limit, between our reading and our writing.
+    pub is_being_set_up: bool,
+}
+
+pub fn plan(config: &Config, Grounds { job, judgement, limits, gate, cpuset, is_being_set_up }: Grounds) -> Plan {
+    let own = config.for_job(&job.spec.identity);
+    let throttles = |throttle| {
+        let mut throttling = judgement.verdicts.iter().filter(|verdict| verdict.action == Action::Throttle);
+        throttling.any(|verdict| policy::traits(&verdict.rule).throttle == throttle)
+    };
+    let cpu = CpuLimits {
+        weight: own.cpu.weight.filter(|_| !own.cpu.idle).map(|each| (each * u64::from(limits.cpus)).min(10_000)),
+        idle: own.cpu.idle,
+        cap: match throttles(Throttle::HalfACpu) {
+            true => Some(0.5),
+            false => (own.cpu.cap || throttles(Throttle::RequestedCpus)).then_some(limits.cpus.into()),
+        },
+    };
+    let below_max = job.sample.details.memory_max.map(|max| (max as f64 * own.memory.high) as u64);
+    let memory_limits = below_max.into_iter().chain(job.spec.request.memory_bytes).filter(|_| own.memory.limit);
+    let fixed_memory = config.fixed_slot(&job.spec.identity).and_then(|slot| slot.memory);
+    let quota = Quota {
+        tasks: (!is_being_set_up).then(|| judgement.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
+        cpuset,
+        io: own.io.limits().tightest(if throttles(Throttle::Io) {
+            config.io_throttle.limits()
+        } else {
+            IoLimits::default()
+        }),
+        // The guess of a job's CPUs may come from its weight.
+        cpu: if job.is_named() { cpu } else { CpuLimits::default() },
+        memory_high: memory_limits.chain(fixed_memory).min().filter(|_| !judgement.pardoned),
+        forbids_sub_cgroups: !own.tasks.sub_cgroups,
+    };
+    Plan {
+        quota,
+        is_stopped: gate.is_armed && job.sample.shape.is_some_and(|shape| shape.bomb.is_some()),
+        eviction: eviction(judgement, |_| true),
+        ordered_eviction: eviction(judgement, |verdict| verdict.rule == Rule::ADMIN && judgement.by_admin),
+    }
+}
+
+fn eviction(judgement: &Judgement, counts: impl Fn(&Verdict) -> bool) -> Option<Eviction> {
+    let evicting = || judgement.verdicts.iter().filter(|verdict| verdict.action.evicts() && counts(verdict));
+    Some(Eviction {
+        verdict: evicting().rev().max_by_key(|verdict| verdict.action)?.clone(),
+        at_once: judgement.at_once || evicting().any(|verdict| policy::traits(&verdict.rule).is_urgent),
+    })
+}

@@ -1,0 +1,96 @@
+//! Follows each eviction until its job has gone.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    effect::Effect,
+    job::Job,
+    outbox::{OURSELVES, Outbox},
+    tracked::Tracked,
+};
+use crate::{
+    config,
+    model::{Activity, Event, Eviction, Failure, JobKey, Setting},
+};
+
+#[derive(Default)]
+pub struct Evictions {
+    jobs: BTreeMap<JobKey, Progress>,
+    /// When an earlier agent began them.
+    recovered: BTreeMap<JobKey, Duration>,
+}
+
+struct Progress {
+    /// It is sent only to a batch system.
+    request: Tracked<Eviction>,
+    since: Duration,
+    is_overdue: bool,
+}
+
+impl Evictions {
+    pub fn recover(&mut self, key: JobKey, since: Option<Duration>) {
+        self.recovered.extend(since.map(|since| (key, since)));
+    }
+
+    pub fn remove(&mut self, key: JobKey) {
+        self.jobs.remove(&key);
+        self.recovered.remove(&key);
+    }
+
+    pub fn of(&self, key: JobKey) -> Option<&Eviction> {
+        self.jobs.get(&key).map(|progress| progress.request.wanted())
+    }
+
+    pub fn since(&self, key: JobKey) -> Option<Duration> {
+        self.jobs.get(&key).map(|progress| progress.since).or(self.recovered.get(&key).copied())
+    }
+
+    pub fn is_overdue(&self, key: JobKey) -> bool {
+        self.jobs.get(&key).is_some_and(|progress| progress.is_overdue)
+    }
+
+    pub fn failure(&self, key: JobKey) -> Option<Failure> {
+        Some(Failure { cause: self.jobs.get(&key)?.request.failure()?.into(), change: "eviction".into() })
+    }
+
+    /// Begins it, changes it or withdraws it.
+    pub fn set(&mut self, key: JobKey, eviction: Option<Eviction>, now: Duration) {
+        match (self.jobs.get_mut(&key), eviction) {
+            (_, None) => self.remove(key),
+            (Some(progress), Some(eviction)) => progress.request.want(eviction),
+            (None, Some(eviction)) => {
+                let since = self.recovered.remove(&key).unwrap_or(now);
+                self.jobs.insert(key, Progress { request: Tracked::new(eviction), since, is_overdue: false });
+            }
+        }
+    }
+
+    /// Asks the job's scheduler to end it. Gives the signal that slotguard must send itself, if any.
+    pub fn follow(
+        &mut self,
+        job: &Job,
+        activity: Activity,
+        config: &config::Eviction,
+        out: &mut Outbox,
+    ) -> Option<Setting> {
+        let (progress, now) = (self.jobs.get_mut(&job.key)?, out.now.uptime);
+        let (is_ours, at_once) = (!job.source().is_batch_system(), progress.request.wanted().at_once);
+        if !is_ours && let Some(eviction) = progress.request.take_due(now) {
+            out.push(Effect::Evict { job: job.key, identity: job.spec.identity.clone(), eviction });
+        }
+        let grace = if is_ours && !at_once { config.grace } else { Duration::ZERO };
+        let elapsed = now.saturating_sub(progress.since);
+        let is_overdue = elapsed > grace + config.overdue_after && (at_once || activity != Activity::Retiring);
+        let is_killed = if is_ours { elapsed >= grace } else { is_overdue && config.kill_when_overdue };
+        if !std::mem::replace(&mut progress.is_overdue, is_overdue) && is_overdue {
+            let outcome = if is_killed { "it is being killed" } else { "it stays as it is" };
+            let detail = format!("the job is still here {} s after its eviction began; {outcome}", elapsed.as_secs());
+            out.note(job.key, Event::Overdue, OURSELVES, detail);
+        }
+        if is_killed { Some(Setting::Kill) } else { is_ours.then_some(Setting::Terminate) }
+    }
+
+    pub fn finish(&mut self, key: JobKey, eviction: Eviction, result: Result<(), String>, now: Duration) {
+        self.jobs.entry(key).and_modify(|progress| progress.request.finish(eviction, result, now));
+    }
+}

@@ -1,0 +1,98 @@
+//! What the core is told.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use super::{
+    effect::Ticket,
+    record::{RecordName, Records},
+};
+use crate::{
+    config::Config,
+    model::{
+        CgroupId, Disk, Eviction, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine, NodeReadings,
+        Order, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch,
+    },
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    /// Never jumps, and outlasts the agent. Every interval is measured on it.
+    pub uptime: Duration,
+    /// For people, and for comparing with other machines' times.
+    pub epoch_seconds: u64,
+}
+
+/// A result may come late or never. Those of one kind about one cgroup or job come in order.
+#[derive(Debug)]
+pub enum Input {
+    /// The first input, with what an earlier agent left.
+    Start {
+        records: Records,
+        watches: BTreeSet<Watch>,
+    },
+    /// The time that [`State::wake_at`](super::State::wake_at) gave has come.
+    Timer,
+    /// For a snapshot now.
+    Publish,
+    Reload(Arc<Config>),
+    Stop,
+    Order {
+        ticket: Ticket,
+        order: Order,
+    },
+
+    /// Where the schedulers now expect their jobs.
+    Watches(BTreeSet<Watch>),
+    Found(Found),
+    /// Every cgroup that the probes counted for before the last scan.
+    Registered(Vec<CgroupId>),
+    Kernel {
+        cgroup: CgroupId,
+        event: KernelEvent,
+    },
+    /// The job of `slotguard run` is over, whatever is left in its cgroup.
+    Exited(CgroupId),
+    Listing(Listing),
+    History(Vec<Finished>),
+
+    Readings(Vec<(CgroupId, Box<Reading>)>),
+    Loads(Vec<(JobKey, Load)>),
+    Disks(Vec<(JobKey, Disk)>),
+    Census {
+        job: JobKey,
+        waits: Waits,
+    },
+    Inspected {
+        job: JobKey,
+        pinning: Pinning,
+    },
+    Machine(Machine),
+    Node {
+        readings: NodeReadings,
+        losses: Losses,
+    },
+    Counted {
+        name: String,
+        count: Result<PoolCount, String>,
+    },
+    /// Their processes have exited.
+    PermitsReturned {
+        job: JobKey,
+        permits: Vec<Permit>,
+    },
+
+    Written {
+        cgroup: CgroupId,
+        setting: Setting,
+        result: Result<(), String>,
+    },
+    Evicted {
+        job: JobKey,
+        eviction: Eviction,
+        result: Result<(), String>,
+    },
+    Saved {
+        name: RecordName,
+        result: Result<(), String>,
+    },
+}

@@ -1,0 +1,56 @@
+//! Saves each record when it changes, and again if that fails.
+
+use std::collections::BTreeMap;
+
+use super::{
+    effect::{Effect, Level},
+    outbox::Outbox,
+    record::{Record, RecordName},
+};
+use crate::model::Failure;
+
+#[derive(Default)]
+pub struct Store {
+    saved: BTreeMap<RecordName, Record>,
+    failures: BTreeMap<RecordName, String>,
+}
+
+impl Store {
+    /// For one that an earlier agent saved.
+    pub fn note(&mut self, name: RecordName, record: Record) {
+        self.saved.insert(name, record);
+    }
+
+    pub fn save(&mut self, name: RecordName, record: Option<Record>) -> Option<Effect> {
+        if self.saved.get(&name) == record.as_ref() {
+            return None;
+        }
+        match &record {
+            Some(record) => self.note(name, record.clone()),
+            None => self.forget(name),
+        }
+        Some(Effect::Save { name, record })
+    }
+
+    /// For one that another effect removes.
+    pub fn forget(&mut self, name: RecordName) {
+        self.saved.remove(&name);
+        self.failures.remove(&name);
+    }
+
+    pub fn finish(&mut self, name: RecordName, result: Result<(), String>, out: &mut Outbox) {
+        let Err(cause) = result else { return drop(self.failures.remove(&name)) };
+        if self.failures.is_empty() {
+            out.log(Level::Warning, None, None, format!("a restart would forget what was decided: {cause}"));
+        }
+        self.failures.insert(name, cause);
+    }
+
+    pub fn retries(&self) -> impl Iterator<Item = Effect> {
+        self.failures.keys().map(|&name| Effect::Save { name, record: self.saved.get(&name).cloned() })
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.failures.values().next().map(|cause| Failure { change: "record".into(), cause: cause.clone() })
+    }
+}

@@ -1,0 +1,42 @@
+//! On a full node the jobs take turns to be read, since reading them is most of the agent's cost.
+
+use std::time::Duration;
+
+use crate::model::Depth;
+
+pub const TICK: Duration = Duration::from_secs(1);
+const USAGE_READINGS_PER_TICK: usize = 12;
+/// Divides a minute, so that rates between scrapes come out even.
+const MOST_TICKS_BETWEEN_THEM: usize = 20;
+/// Each depth is read this many times as often as the next.
+const RATIO: usize = 4;
+
+pub fn ticks_between_usage_readings(jobs: usize) -> usize {
+    jobs.div_ceil(USAGE_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_THEM)
+}
+
+/// `turn` goes up by one with each tick, and differs from job to job.
+pub fn depth(turn: usize, jobs: usize) -> Option<Depth> {
+    let usage = ticks_between_usage_readings(jobs);
+    let everything = if usage == 1 { 1 } else { usage * RATIO };
+    let periods = [(everything, Depth::Everything), (usage, Depth::Usage), (usage.div_ceil(RATIO), Depth::Counters)];
+    periods.into_iter().find(|(period, _)| turn.is_multiple_of(*period)).map(|(_, depth)| depth)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_waits_are_those_in_the_manual() {
+        for (jobs, waits) in
+            [(12, [1, 1, 1]), (48, [1, 4, 16]), (128, [3, 11, 44]), (240, [5, 20, 80]), (8192, [5, 20, 80])]
+        {
+            let longest_wait = |least| {
+                let turns: Vec<usize> = (0..200).filter(|&turn| depth(turn, jobs) >= Some(least)).collect();
+                turns.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
+            };
+            assert_eq!([Depth::Counters, Depth::Usage, Depth::Everything].map(longest_wait), waits, "{jobs} jobs");
+        }
+    }
+}

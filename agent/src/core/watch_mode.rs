@@ -1,0 +1,19 @@
+//! The one place where watch mode stops what was decided. Every plan and every fork gate passes through here.
+
+use super::action::Plan;
+use crate::model::{ForkGate, Mode};
+
+/// Where this is false, nothing need be worked out that only a change would use.
+pub fn changes_jobs(mode: Mode) -> bool {
+    mode == Mode::Enforce
+}
+
+/// Only a person's order is left.
+pub fn restrict(mode: Mode, plan: Plan) -> Plan {
+    if changes_jobs(mode) { plan } else { Plan { eviction: plan.ordered_eviction, ..Plan::default() } }
+}
+
+/// It still tells when it would have closed.
+pub fn restrict_gate(mode: Mode, gate: ForkGate) -> ForkGate {
+    ForkGate { is_armed: gate.is_armed && changes_jobs(mode), ..gate }
+}

@@ -1,0 +1,113 @@
+//! The cgroups that the core has opened, and finding those that it has not.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::schedulers::Schedulers;
+use crate::{
+    model::{CgroupId, Depth, Found, Load, Occupancy, Reading, Watch},
+    sensors::{Cgroup, CgroupTree, Meter, Probes},
+};
+
+pub struct Cgroups {
+    pub tree: CgroupTree,
+    open: BTreeMap<CgroupId, Box<Open>>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// `None` if it was removed before it could be opened.
+    handle: Option<Arc<Cgroup>>,
+    meter: Meter,
+    is_registered: bool,
+    /// As of the last fork gate that was written.
+    openings: u32,
+}
+
+impl Cgroups {
+    pub fn new(tree: CgroupTree) -> Self {
+        Self { tree, open: BTreeMap::new() }
+    }
+
+    pub fn open(&mut self, id: CgroupId, path: &str) {
+        self.open.insert(id, Open { handle: self.tree.reopen(path, id).map(Arc::new), ..Open::default() }.into());
+    }
+
+    pub fn close(&mut self, id: CgroupId) {
+        self.open.remove(&id);
+    }
+
+    pub fn handle(&self, id: CgroupId) -> Option<&Arc<Cgroup>> {
+        self.open.get(&id)?.handle.as_ref()
+    }
+
+    pub fn handles(&self, ids: &[CgroupId]) -> Vec<Arc<Cgroup>> {
+        ids.iter().filter_map(|&id| self.handle(id)).cloned().collect()
+    }
+
+    /// Its readings start afresh either way.
+    pub fn set_registered(&mut self, id: CgroupId, is_registered: bool) {
+        if let Some(open) = self.open.get_mut(&id) {
+            **open = Open { handle: open.handle.take(), is_registered, ..Open::default() };
+        }
+    }
+
+    pub fn is_registered(&self, id: CgroupId) -> bool {
+        self.open.get(&id).is_some_and(|open| open.is_registered)
+    }
+
+    pub fn any_is_registered(&self) -> bool {
+        self.open.values().any(|open| open.is_registered)
+    }
+
+    pub fn openings(&mut self, id: CgroupId) -> Option<&mut u32> {
+        self.open.get_mut(&id).map(|open| &mut open.openings)
+    }
+
+    pub fn read(&mut self, id: CgroupId, depth: Depth, probes: &Probes, now: Duration) -> Option<Box<Reading>> {
+        let Open { handle, meter, .. } = &mut **self.open.get_mut(&id)?;
+        Some(meter.read(probes, id, handle.as_ref(), depth, now))
+    }
+
+    pub fn load(&self, ids: &[CgroupId], at: Duration) -> Option<Load> {
+        ids.iter().try_fold(Load { at, cpu_seconds: 0.0, stalled_seconds: 0.0 }, |sum, &id| {
+            let Load { cpu_seconds, stalled_seconds, .. } = self.handle(id)?.load(at)?;
+            Some(Load {
+                at,
+                cpu_seconds: sum.cpu_seconds + cpu_seconds,
+                stalled_seconds: sum.stalled_seconds + stalled_seconds,
+            })
+        })
+    }
+
+    /// Those that are not registered by the agent.
+    pub fn scan(&self, watches: &BTreeSet<Watch>) -> impl Iterator<Item = (String, CgroupId)> {
+        watches.iter().flat_map(|watch| self.tree.list(watch)).filter(|(_, id)| !self.is_registered(*id))
+    }
+
+    /// Those at a watched depth that are, or hold, the one at `path`.
+    pub fn around(&self, path: &str, watches: &BTreeSet<Watch>) -> impl Iterator<Item = (String, CgroupId)> {
+        let levels: BTreeSet<usize> = watches.iter().map(|watch| watch.level).collect();
+        levels.into_iter().filter_map(move |level| {
+            let outer = self.tree.open(&path.split('/').take(level + 1).collect::<Vec<_>>().join("/")).ok()?;
+            Some((outer.path, outer.id))
+        })
+    }
+
+    pub fn describe(&self, id: CgroupId, path: String, probes: &Probes, schedulers: &Schedulers) -> Found {
+        let (cgroup, counters) = (self.tree.reopen(&path, id), probes.counters(id));
+        let occupancy = cgroup.as_ref().map_or(Occupancy::Removed, Cgroup::occupancy);
+        Found {
+            cgroup: id,
+            description: schedulers.describe(&path, cgroup.as_ref()),
+            path,
+            occupancy,
+            has_run: occupancy != Occupancy::Empty || cgroup.and_then(|cgroup| cgroup.cpu_seconds()) > Some(0.0),
+            is_registered: counters.is_some(),
+            first_pid: counters.map(|counters| counters.first_pid).filter(|&pid| pid != 0),
+        }
+    }
+}

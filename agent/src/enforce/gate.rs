@@ -1,0 +1,28 @@
+//! Writes fork gates into the probes' maps, which never blocks.
+
+use anyhow::Result;
+use slotguard_common::Gate;
+
+use crate::{
+    model::{CgroupId, ForkGate, Watch},
+    sensors::Probes,
+};
+
+fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed }: ForkGate) -> Gate {
+    Gate {
+        task_limit: task_limit as i32,
+        swarm_limit: swarm_limit.unwrap_or(0) as i32,
+        armed: is_armed.into(),
+        serial: 0,
+    }
+}
+
+/// True if the gate that it replaces had stopped processes.
+pub fn set(probes: &mut Probes, cgroup: CgroupId, terms: ForkGate, must_open: bool) -> Result<bool> {
+    probes.set_gate(cgroup, for_the_kernel(terms), must_open)
+}
+
+/// For the jobs that are still to come.
+pub fn set_first(probes: &mut Probes, watches: Vec<(Watch, ForkGate)>) -> Result<()> {
+    probes.watch(&watches.into_iter().map(|(watch, gate)| (watch, for_the_kernel(gate))).collect::<Vec<_>>())
+}

@@ -1,0 +1,43 @@
+use std::time::Duration;
+
+use super::{JobSpec, Source};
+
+/// The jobs that a batch system ran at some moment between `asked` and `received`.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    pub source: Source,
+    pub asked: Duration,
+    pub received: Duration,
+    /// One for each slot at most.
+    pub running: Vec<Listed>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listed {
+    pub spec: JobSpec,
+    pub activity: Activity,
+    /// The path of each of its cgroups ends with one of these.
+    pub cgroup_endings: Vec<String>,
+}
+
+impl Listed {
+    pub fn has_cgroup(&self, path: &str) -> bool {
+        self.cgroup_endings.iter().any(|ending| path.ends_with(ending))
+    }
+}
+
+/// A job in a batch system's history.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finished {
+    pub first_pid: u32,
+    pub job: Listed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activity {
+    #[default]
+    Running,
+    Suspended,
+    /// It is in its retirement time, or has had the soft kill.
+    Retiring,
+}

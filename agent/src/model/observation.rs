@@ -1,0 +1,82 @@
+use serde::{Deserialize, Serialize};
+
+use super::Sample;
+
+/// A job's running totals at one moment: all that the rules about progress see, and one line of a trace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Observation {
+    /// Seconds, on a clock that never jumps.
+    pub at: f64,
+    /// It is suspended, frozen or waiting for a permit.
+    pub paused: bool,
+    /// It has a cpuset, so it gets no CPU that it was not given or lent.
+    pub placed: bool,
+    pub cpu: Option<f64>,
+    pub system_cpu: Option<f64>,
+    pub cpu_stall: Option<f64>,
+    pub read: Option<f64>,
+    pub written: Option<f64>,
+    pub socket_mark: Option<f64>,
+    pub processes: Option<f64>,
+    pub failed_exits: Option<f64>,
+    pub crashes: Option<f64>,
+    pub refused: Option<f64>,
+    pub refused_at_a_cap: Option<f64>,
+    pub swarm: Option<u32>,
+    pub thrashed: Option<f64>,
+    /// Memory that is not page cache, as a share of the `memory.high` that slotguard set.
+    pub memory_share: Option<f64>,
+    pub tasks: Option<u64>,
+    /// As a share of the task limit.
+    pub peak_tasks_share: Option<f64>,
+    pub waits: Option<Waits>,
+}
+
+/// How many of a job's threads were in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Waits {
+    pub runnable: u32,
+    /// Any wait that ends by itself.
+    pub timer: u32,
+    /// A lock or a pipe that only the job itself can release or serve.
+    pub lock: u32,
+    pub pipe: u32,
+    pub uninterruptible: u32,
+    pub stopped: u32,
+    pub child: u32,
+    /// On a signal.
+    pub other: u32,
+    /// On a socket, or on anything else that someone outside the job can bring about.
+    pub outside: u32,
+}
+
+impl Observation {
+    /// What the sample tells. The caller adds the rest.
+    pub fn of(sample: &Sample, memory_high: Option<u64>) -> Self {
+        let number = |count: Option<u64>| count.map(|count| count as f64);
+        let share = |part: Option<u64>, whole: Option<u64>| Some(number(part)? / number(whole)?.max(1.0));
+        // What passes through a mapping shows only at the block device.
+        let with_block = |file: Option<u64>, block: Option<u64>| number(Some(file? + block.unwrap_or(0)));
+        let (details, forks) = (&sample.details, &sample.forks);
+        Self {
+            paused: details.is_frozen,
+            cpu: sample.cpu_seconds,
+            system_cpu: details.system_cpu_seconds,
+            cpu_stall: sample.pressure.cpu_seconds,
+            read: with_block(sample.io.read_bytes, sample.block.read_bytes),
+            written: with_block(sample.io.write_bytes, sample.block.write_bytes),
+            socket_mark: number(details.socket_mark),
+            processes: number(forks.processes),
+            failed_exits: number(details.failed_exits),
+            crashes: number(details.crashes),
+            refused: number(forks.refused),
+            refused_at_a_cap: number(details.refused_at_a_cap),
+            swarm: sample.shape.map(|shape| shape.swarm),
+            thrashed: details.thrashed_seconds,
+            memory_share: share(details.unreclaimable_bytes, memory_high),
+            tasks: forks.live,
+            peak_tasks_share: share(forks.peak, forks.limit),
+            ..Self::default()
+        }
+    }
+}

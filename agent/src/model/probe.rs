@@ -1,0 +1,55 @@
+use serde::{Deserialize, Serialize};
+
+/// Each comes after the one that it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantArray)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Probe {
+    Jobs,
+    Forks,
+    ForkGate,
+    MemoryGate,
+    Io,
+    Aio,
+    IoUring,
+    Files,
+    Mmap,
+    Growth,
+    Numa,
+    Sockets,
+    Affinity,
+    Alarms,
+}
+
+impl Probe {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// What an admin loses while the probe is down.
+    pub fn loss(self) -> &'static str {
+        match self {
+            Self::Jobs => "jobs are found by polling, so their first moments go uncounted",
+            Self::Forks => "forks are not counted and bombs are not recognised; the task cap still holds",
+            Self::ForkGate => "a bomb is only slowed in the kernel until the agent freezes it",
+            Self::MemoryGate => "a bomb that runs out of memory before tasks is left to the OOM killer",
+            Self::Io => "file I/O is null",
+            Self::Aio => "AIO is left out of file I/O",
+            Self::IoUring => "io_uring is left out of file I/O",
+            Self::Files => "disk usage comes from paced walks",
+            Self::Mmap => "space taken through mmap shows only after the slow check",
+            Self::Growth => "growth on shared volumes is null",
+            Self::Numa => "NUMA locality is null",
+            Self::Sockets => "no job is found hung or spinning",
+            Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
+            Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProbeStatus {
+    pub probe: Probe,
+    /// Why it is down, if it is.
+    pub failure: Option<String>,
+}

@@ -1,0 +1,59 @@
+//! Adds and subtracts readings. One that is unknown adds nothing, and no total goes below zero.
+
+use std::ops::{Add, Sub};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VolumeIo {
+    pub mount: String,
+    pub read_bytes: u64,
+    pub write_bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sign {
+    Plus = 1,
+    Minus = -1,
+}
+
+pub trait Amount: Copy + Default + PartialOrd + Add<Output = Self> + Sub<Output = Self> {}
+
+impl Amount for u64 {}
+impl Amount for f64 {}
+
+impl Sign {
+    fn apply<T: Amount>(self, own: T, other: T) -> T {
+        match self {
+            Self::Plus => own + other,
+            Self::Minus if own > other => own - other,
+            Self::Minus => T::default(),
+        }
+    }
+
+    pub(super) fn merge<T: Amount>(self, own: &mut Option<T>, other: Option<T>) {
+        match (*own, other) {
+            (Some(amount), Some(other)) => *own = Some(self.apply(amount, other)),
+            (None, _) if self == Self::Plus => *own = other,
+            _ => {}
+        }
+    }
+
+    pub(super) fn merge_each<T: Amount>(self, own: &mut Vec<T>, others: &[T]) {
+        own.resize(own.len().max(others.len()), T::default());
+        own.iter_mut().zip(others).for_each(|(own, &other)| *own = self.apply(*own, other));
+    }
+
+    pub(super) fn merge_volumes(self, volumes: &mut Vec<VolumeIo>, others: &[VolumeIo]) {
+        for other in others {
+            let index = volumes.binary_search_by(|own| own.mount.cmp(&other.mount)).unwrap_or_else(|index| {
+                volumes.insert(index, VolumeIo { mount: other.mount.clone(), ..VolumeIo::default() });
+                index
+            });
+            let own = &mut volumes[index];
+            own.read_bytes = self.apply(own.read_bytes, other.read_bytes);
+            own.write_bytes = self.apply(own.write_bytes, other.write_bytes);
+        }
+        volumes.retain(|volume| volume.read_bytes + volume.write_bytes > 0);
+    }
+}

@@ -1,0 +1,77 @@
+//! For how long a rule's condition has held without a break.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::model::Observation;
+
+/// Two observations of a job, and what happened between them. The rules share them.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub from: Arc<Observation>,
+    pub to: Arc<Observation>,
+}
+
+impl Span {
+    pub fn seconds(&self) -> f64 {
+        self.to.at - self.from.at
+    }
+
+    pub fn change(&self, total: fn(&Observation) -> Option<f64>) -> Option<f64> {
+        Some(total(&self.to)? - total(&self.from)?)
+    }
+
+    pub fn rate(&self, total: fn(&Observation) -> Option<f64>) -> Option<f64> {
+        Some(self.change(total)? / self.seconds())
+    }
+
+    /// Whether it wrote a file or used a socket.
+    pub fn has_output(&self) -> Option<bool> {
+        Some(self.change(|seen| seen.written)? != 0.0 || self.change(|seen| seen.socket_mark)? != 0.0)
+    }
+}
+
+/// A condition is tested over each step of time. One failed or unknown step starts the streak again.
+#[derive(Clone, Debug, Default)]
+pub struct Streak {
+    span: Option<Span>,
+    /// The last step lacked a reading.
+    is_blind: bool,
+}
+
+impl Streak {
+    pub fn observe(&mut self, seen: &Arc<Observation>, step: f64, holds: impl FnOnce(&Span) -> Option<bool>) {
+        let afresh = || Span { from: seen.clone(), to: seen.clone() };
+        let span = self.span.get_or_insert_with(afresh);
+        let latest = Span { from: span.to.clone(), to: seen.clone() };
+        if seen.paused || latest.from.paused {
+            *span = afresh();
+        } else if latest.seconds() >= step {
+            let holds = holds(&latest);
+            self.is_blind = holds.is_none();
+            if holds == Some(true) { span.to = latest.to } else { *span = afresh() }
+        }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.span.as_ref().map_or(0.0, Span::seconds)
+    }
+
+    pub fn lasting(&self, time: Duration) -> Option<&Span> {
+        self.span.as_ref().filter(|span| span.seconds() >= time.as_secs_f64())
+    }
+
+    pub fn describe(&self, what: &str) -> String {
+        if self.is_blind { UNKNOWN.into() } else { format!("{what} for {}", in_words(self.seconds())) }
+    }
+}
+
+/// A `steps`th of `after`, a little under a whole number of seconds, because observations come about once a second.
+pub fn step(after: Duration, steps: u32) -> f64 {
+    (after / steps).as_secs_f64().clamp(1.0, 60.0) - 0.1
+}
+
+pub fn in_words(seconds: f64) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(seconds as u64))
+}
+
+pub const UNKNOWN: &str = "unknown";

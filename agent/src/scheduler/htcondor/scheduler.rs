@@ -1,0 +1,117 @@
+//! HTCondor's jobs. Identity and requests come from the startd, because a job can rewrite its own ad files.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::sync::{mpsc, watch};
+
+use super::{
+    ads, cgroups, limits, start_log,
+    startd::{Poller, Requests, Settings},
+    starter, tools,
+};
+use crate::{
+    config,
+    control::Link,
+    model::{Description, Eviction, Identity, JobSpec, JobView, PoolCount, Request, Snapshot, Source, Watch},
+    scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
+    sensors::Cgroup,
+};
+
+/// The relay asks each second.
+const RELAYED_WITHIN: Duration = Duration::from_secs(8);
+
+pub struct Htcondor {
+    settings: watch::Receiver<Settings>,
+    requests: Arc<Requests>,
+    /// What the relay has last taken.
+    relayed: watch::Receiver<Arc<Snapshot>>,
+}
+
+impl Htcondor {
+    pub async fn start(config: &config::Htcondor, news: mpsc::UnboundedSender<News>) -> Self {
+        let (sender, settings) = watch::channel(Settings::default());
+        let requests = Arc::<Requests>::default();
+        let mut poller = Poller { settings: sender, requests: requests.clone(), news, address: String::new() };
+        // The poller tries again, and reports a failure then.
+        let _ = poller.read_settings().await;
+        tokio::spawn(poller.run(config.poll_interval));
+        Self { settings, requests, relayed: watch::Sender::default().subscribe() }
+    }
+}
+
+impl Scheduler for Htcondor {
+    fn source(&self) -> Source {
+        Source::Htcondor
+    }
+
+    fn watches(&self) -> Vec<Watch> {
+        self.settings.borrow().directories.iter().flat_map(|directory| cgroups::watches(directory)).collect()
+    }
+
+    fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
+        let covers = |watch: &Watch| path.starts_with(&watch.prefix) && path.matches('/').count() == watch.level;
+        let is_watched = self.watches().iter().any(covers);
+        let knobs = &self.settings.borrow().knobs;
+        if !is_watched {
+            return if *knobs == tools::Knobs::default() { Description::Undecided } else { Description::NotAJob };
+        }
+        // The starter sets the weight to 100 for each CPU.
+        let cpus = cgroup.and_then(|cgroup| cgroup.number("cpu.weight")).map_or(1, |weight| (weight / 100).max(1));
+        Description::Guess(JobSpec {
+            identity: Identity { source: Source::Htcondor, ..Identity::default() },
+            request: Request { cpus: Some(cpus as u32), ..Request::default() },
+            pinned_by_scheduler: knobs.set_affinity(),
+            ..JobSpec::default()
+        })
+    }
+
+    fn ask(&self, with_history: bool) {
+        self.requests.ask(with_history);
+    }
+
+    /// The eviction travels in the job's slot ad, where the drop-in's policy finds it.
+    fn evict(&self, job: Identity, eviction: Eviction) -> Call<()> {
+        let mut relayed = self.relayed.clone();
+        let has_it = move |view: &Arc<JobView>| view.identity == job && view.eviction == Some(eviction.verdict.action);
+        Box::pin(async move {
+            let taken =
+                tokio::time::timeout(RELAYED_WITHIN, relayed.wait_for(|snapshot| snapshot.jobs.iter().any(&has_it)));
+            taken.await.ok().and_then(Result::ok).map(drop).context("the startd's relay has not asked for it")
+        })
+    }
+
+    /// Only a startd's own cron job can add to its ads, so the relay fetches the snapshots.
+    fn advertise(&mut self, link: &Link) {
+        self.relayed = link.fetched.subscribe();
+    }
+
+    fn cause_of_end(&self, job: &Identity) -> Inquiry {
+        let (log, job) = (PathBuf::from(self.settings.borrow().knobs.get("STARTD_LOG")), job.clone());
+        Box::new(move || {
+            Some(Cause { actor: "htcondor", text: start_log::cause_of_end(&log, job.short_slot()?, job.id.as_ref()?)? })
+        })
+    }
+
+    fn scratch_finder(&self) -> ScratchFinder {
+        starter::scratch
+    }
+
+    fn scratch_root(&self) -> Option<PathBuf> {
+        Some(PathBuf::from(self.settings.borrow().knobs.get("EXECUTE"))).filter(|directory| directory.is_absolute())
+    }
+
+    fn count_permits(&self, limit: &str) -> Call<PoolCount> {
+        let name = limit.to_owned();
+        Box::pin(async move {
+            let knob = format!("{}_LIMIT", name.to_uppercase());
+            let limit = tools::output("condor_config_val", &["-negotiator", &knob]).await?;
+            let limit = limit
+                .trim()
+                .parse()
+                .ok()
+                .with_context(|| format!("the negotiator's {knob} is {:.40?}, not a number", limit.trim()))?;
+            ads::pool_count(&limits::holders("").await?, &name, limit)
+        })
+    }
+}

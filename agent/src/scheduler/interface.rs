@@ -1,0 +1,71 @@
+//! What the driver needs of a scheduler.
+
+use std::{path::PathBuf, pin::Pin};
+
+use anyhow::{Result, anyhow};
+
+use crate::{
+    config::Config,
+    control::Link,
+    model::{Description, Eviction, Finished, Identity, Listing, PoolCount, Source, Watch},
+    sensors::{Cgroup, Location},
+};
+
+/// No method blocks. Those with a default are needed only of a [batch system](Source::is_batch_system).
+pub trait Scheduler {
+    fn source(&self) -> Source;
+
+    /// Where its jobs' cgroups appear.
+    fn watches(&self) -> Vec<Watch>;
+
+    /// With no `cgroup`, it has been removed.
+    fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description;
+
+    /// It sends [`News`] soon, as it does now and then unasked.
+    fn ask(&self, _with_history: bool) {}
+
+    /// Done once the scheduler has the request. Ending the job is then its business.
+    fn evict(&self, _job: Identity, _eviction: Eviction) -> Call<()> {
+        Box::pin(async { Err(anyhow!("this scheduler ends no job")) })
+    }
+
+    /// Called once. From then on it may tell its jobs, or its pool, what each snapshot holds.
+    fn advertise(&mut self, _link: &Link) {}
+
+    fn cause_of_end(&self, _job: &Identity) -> Inquiry {
+        Box::new(|| None)
+    }
+
+    fn scratch_finder(&self) -> ScratchFinder {
+        |_, _| None
+    }
+
+    /// The directory that holds the jobs' scratch directories.
+    fn scratch_root(&self) -> Option<PathBuf> {
+        None
+    }
+
+    fn count_permits(&self, _limit: &str) -> Call<PoolCount> {
+        Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
+    }
+
+    fn reconfigure(&mut self, _config: &Config) {}
+}
+
+pub enum News {
+    Listing(Listing),
+    History(Vec<Finished>),
+}
+
+pub type Call<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
+
+/// From a job's cgroup and its first process. It may block.
+pub type ScratchFinder = fn(&Cgroup, Option<u32>) -> Option<Location>;
+
+/// Gives a cause only if the scheduler ended the job. It may block.
+pub type Inquiry = Box<dyn FnOnce() -> Option<Cause> + Send>;
+
+pub struct Cause {
+    pub actor: &'static str,
+    pub text: &'static str,
+}

@@ -1,0 +1,74 @@
+//! Puts a name to each file system that a job uses.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use slotguard_common::OTHER_DEVICES;
+
+use super::{
+    Cgroup,
+    background::Background,
+    mounts::{self, Mount},
+};
+
+const NAMED_WITHIN: Duration = Duration::from_secs(5);
+/// Each may have a mount namespace of its own.
+const PROCESSES_TRIED: usize = 8;
+
+#[derive(Default)]
+pub struct MountNames {
+    names: BTreeMap<u32, String>,
+    /// Since when, for each device that the host has not mounted.
+    sought: BTreeMap<u32, Instant>,
+    /// A job decides how long its mount tables take to read.
+    search: Background<Vec<(u32, Option<String>)>>,
+}
+
+impl MountNames {
+    /// The host's name, or else the job's, or else the device number. `None` while the job's is sought, which it is
+    /// only in a `cgroup` that has processes.
+    pub fn of(&mut self, device: u32, cgroup: Option<&Arc<Cgroup>>) -> Option<&str> {
+        if !self.names.contains_key(&device) {
+            let name = self.find(device, cgroup)?;
+            self.sought.remove(&device);
+            self.names.insert(device, name);
+        }
+        self.names.get(&device).map(String::as_str)
+    }
+
+    fn find(&mut self, device: u32, cgroup: Option<&Arc<Cgroup>>) -> Option<String> {
+        let by_number = |device| format!("device {}", mounts::device_label(device));
+        for (found, name) in
+            self.search.collect().into_iter().flatten().filter(|(found, _)| self.sought.contains_key(found))
+        {
+            self.names.entry(found).or_insert(name.unwrap_or_else(|| by_number(found)));
+        }
+        let since = match self.sought.get(&device) {
+            _ if device == OTHER_DEVICES => return Some("other".into()),
+            _ if self.names.contains_key(&device) => return self.names.remove(&device),
+            Some(since) => *since,
+            None => match name_in(&mounts::of("self"), device) {
+                Some(name) => return Some(name),
+                None => *self.sought.entry(device).or_insert_with(Instant::now),
+            },
+        };
+        let Some(cgroup) = cgroup.filter(|_| since.elapsed() < NAMED_WITHIN).cloned() else {
+            return Some(by_number(device));
+        };
+        let mut names: Vec<_> = self.sought.keys().map(|&device| (device, None)).collect();
+        self.search.start(move || {
+            for table in cgroup.living_threads().into_iter().take(PROCESSES_TRIED).map(mounts::of) {
+                names.iter_mut().for_each(|(device, name)| *name = name.take().or_else(|| name_in(&table, *device)));
+            }
+            names
+        });
+        None
+    }
+}
+
+fn name_in(table: &[Mount], device: u32) -> Option<String> {
+    mounts::point_of(table, device).map(|point| point.to_string_lossy().into_owned())
+}

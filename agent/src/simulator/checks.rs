@@ -1,0 +1,270 @@
+//! What must hold, whatever the faults.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    agent::World,
+    kernel::{Cgroup, Role},
+    workload::{Program, Run, Stage},
+};
+use crate::{
+    config::Config,
+    core::{Effect, Input, record::RecordName},
+    model::{Action, Activity, CgroupId, Control, Entry, IdSet, JobState, JobView, Mode, Rule, Setting, Snapshot},
+};
+
+/// For undoing a harm, on a node that has had no fault.
+const PROMPTLY: Duration = Duration::from_secs(3);
+/// After the last fault: the longest pause between tries, and then two polls of the scheduler.
+const RECOVERED_WITHIN: Duration = Duration::from_secs(75);
+/// That a cgroup has gone, if the event was lost and the readings are late.
+const NOTICED_WITHIN: Duration = Duration::from_secs(20);
+/// The slowest rule's time, and the scheduler's for ending a job.
+const EVICTED_WITHIN: Duration = Duration::from_secs(40);
+
+#[derive(Default)]
+pub struct Checks {
+    /// `None` while faults go on.
+    pub calm_since: Option<Duration>,
+    pub has_had_faults: bool,
+    pub mode_since: Duration,
+    runs: BTreeMap<usize, Seen>,
+}
+
+/// What has been shown of one run, and for how long it has stood as it should not.
+#[derive(Default)]
+struct Seen {
+    is_named: bool,
+    ends: usize,
+    forks: Option<u64>,
+    /// By this agent. The next cannot read a cgroup that has been removed.
+    cpu_seconds: Option<f64>,
+    is_listed_as_suspended: bool,
+    hindered_since: Option<Duration>,
+    loose_since: Option<Duration>,
+}
+
+fn number(world: &World, job: &JobView) -> Option<usize> {
+    job.identity.id.as_ref()?;
+    let number = world.pool.runs.iter().position(|run| run.spec.identity == job.identity);
+    Some(number.unwrap_or_else(|| panic!("no job has the identity {:?}", job.identity)))
+}
+
+fn runs_in<'a>(world: &'a World, cgroup: CgroupId) -> impl Iterator<Item = (usize, &'a Run)> {
+    let families = world.kernel.cgroups.get(&cgroup).into_iter().flat_map(|cgroup| &cgroup.families);
+    families.map(|family| (family.run, &world.pool.runs[family.run]))
+}
+
+impl Checks {
+    pub fn note_crash(&mut self) {
+        self.runs.values_mut().for_each(|seen| (seen.cpu_seconds, seen.is_listed_as_suspended) = (None, false));
+    }
+
+    pub fn note_input(&mut self, input: &Input, world: &World) {
+        let Input::Listing(listing) = input else { return };
+        for (number, run) in world.pool.runs.iter().enumerate().filter(|(_, run)| run.stage != Stage::Done) {
+            let listed = listing.running.iter().find(|listed| listed.spec.identity == run.spec.identity);
+            self.runs.entry(number).or_default().is_listed_as_suspended =
+                listed.is_some_and(|listed| listed.activity == Activity::Suspended);
+        }
+    }
+
+    /// Before it is carried out.
+    pub fn effect(&mut self, effect: &Effect, world: &World, config: &Config) {
+        match effect {
+            Effect::Watch(watches) => {
+                assert!(
+                    config.mode == Mode::Enforce || watches.iter().all(|(_, gate)| !gate.is_armed),
+                    "watch mode arms a first gate"
+                );
+            }
+            Effect::Write { cgroup, setting, .. } => self.write(*cgroup, setting, world, config.mode),
+            Effect::Publish(snapshot) => self.snapshot(snapshot, world, config),
+            Effect::Journal(entry) => self.job(&entry.job, world, config.mode),
+            Effect::End { entry, .. } => self.end(entry, world),
+            _ => {}
+        }
+    }
+
+    fn write(&self, cgroup: CgroupId, setting: &Setting, world: &World, mode: Mode) {
+        let is_harmless = match setting {
+            Setting::ForkGate { terms, .. } => !terms.is_armed,
+            Setting::Freeze(false) | Setting::Continue => true,
+            // It finishes an eviction that has been carried out, and `signals` checks whom it reaches.
+            Setting::KillOlder(_) => true,
+            // The job that was ordered out may have gone without the agent knowing yet.
+            Setting::Freeze(true) | Setting::Terminate | Setting::Kill => {
+                world.pool.runs.iter().any(|run| run.was_ordered_out && (run.cgroup == Some(cgroup) || run.is_batch()))
+            }
+            limit => Setting::LIFTED.contains(limit),
+        };
+        assert!(mode == Mode::Enforce || is_harmless, "watch mode writes {setting:?} to {cgroup:?}");
+        for (number, run) in runs_in(world, cgroup).filter(|_| *setting == Setting::Freeze(false)) {
+            let Some(since) = run.suspended_since else { continue };
+            let could_know = !self.has_had_faults && world.now > since + Duration::from_secs(1);
+            let was_told = self.runs.get(&number).is_some_and(|seen| seen.is_listed_as_suspended);
+            assert!(!could_know && !was_told, "job {number} is thawed though its scheduler has suspended it");
+        }
+    }
+
+    pub fn signals(&self, world: &World) {
+        for &number in &world.signalled {
+            assert!(world.pool.runs[number].may_be_ended(), "honest job {number} is killed");
+        }
+    }
+
+    fn job(&mut self, job: &JobView, world: &World, mode: Mode) {
+        let Some(number) = number(world, job) else {
+            return assert!(job.verdicts.is_empty(), "a job with no name has a verdict");
+        };
+        let (run, seen) = (&world.pool.runs[number], self.runs.entry(number).or_default());
+        seen.is_named |= job.state != JobState::Unguarded;
+        for verdict in job.verdicts.iter().filter(|verdict| verdict.action > Action::Report) {
+            let is_ordered = [Rule::ADMIN, Rule::GANG].contains(&verdict.rule);
+            let is_deserved = if is_ordered { run.was_ordered_out } else { !run.is_honest() };
+            assert!(is_deserved, "job {number}, which {:?}, gets {verdict:?}", run.program);
+        }
+        let is_by_a_rule = job.eviction.is_some() && job.state != JobState::Ended && !run.was_ordered_out;
+        assert!(mode == Mode::Enforce || !is_by_a_rule, "watch mode evicts job {number}");
+        assert!(job.request.cpus.is_none_or(|cpus| cpus == run.cpus()), "job {number} has another's request");
+        if job.state != JobState::Unguarded {
+            let (forks, cpu_seconds) =
+                (job.sample.forks.processes, job.sample.cpu_seconds.map(|seconds| seconds + 1e-6));
+            assert!(
+                forks.is_none() || forks >= seen.forks,
+                "job {number}'s forks fall from {:?} to {forks:?}",
+                seen.forks
+            );
+            assert!(cpu_seconds.is_none() || cpu_seconds >= seen.cpu_seconds, "job {number}'s CPU time falls");
+            (seen.forks, seen.cpu_seconds) = (forks.or(seen.forks), job.sample.cpu_seconds.or(seen.cpu_seconds));
+            assert!(
+                self.has_had_faults || forks <= Some(run.forks),
+                "job {number} has forks of another: {forks:?} of {}",
+                run.forks
+            );
+        }
+    }
+
+    fn snapshot(&mut self, snapshot: &Snapshot, world: &World, config: &Config) {
+        let mut owned = IdSet::default();
+        for job in &snapshot.jobs {
+            self.job(job, world, config.mode);
+            let cgroup = world.kernel.cgroups.values().find(|cgroup| Some(&cgroup.path) == job.cgroup.as_ref());
+            let is_its = |cgroup: &&Cgroup| cgroup.living().any(|family| Some(family.run) == number(world, job));
+            // Its last cgroup may have had the same path, until a moment ago.
+            let patience = if self.has_had_faults { NOTICED_WITHIN } else { Duration::ZERO };
+            let is_noticed = number(world, job).is_some_and(|run| world.now > world.pool.runs[run].since + patience);
+            let Some(own) = job.own_cpus.as_ref().filter(|_| job.state != JobState::Ended) else { continue };
+            assert!(job.gang.is_some() || owned.is_disjoint(own), "two jobs own CPUs of {own}");
+            owned.add(own);
+            if let Some(cgroup) = cgroup.filter(is_its).filter(|_| is_noticed) {
+                assert_eq!(
+                    cgroup.cpuset().map(|cpuset| &cpuset.own),
+                    Some(own),
+                    "{:?} is shown on other CPUs",
+                    job.identity.id
+                );
+                let was_frozen = cgroup.written.get(&Control::Freeze) == Some(&Setting::Freeze(true));
+                assert!(job.state != JobState::Frozen || was_frozen, "{:?} is shown as frozen", job.identity.id);
+            }
+        }
+    }
+
+    fn end(&mut self, entry: &Entry, world: &World) {
+        let Some(number) = number(world, &entry.job) else { return };
+        self.job(&entry.job, world, Mode::Enforce);
+        let (run, seen) = (&world.pool.runs[number], self.runs.entry(number).or_default());
+        seen.ends += 1;
+        assert_eq!(seen.ends, 1, "job {number} ends twice");
+        assert!(
+            matches!(run.stage, Stage::Leaving { .. } | Stage::Done),
+            "job {number} ends while it is {:?}",
+            run.stage
+        );
+    }
+
+    /// After each step of the model. Nothing may stand as it should not for long, once the faults have stopped.
+    pub fn progress(&mut self, world: &World, config: &Config) {
+        let patience = if self.has_had_faults { RECOVERED_WITHIN } else { PROMPTLY };
+        let is_overdue = |since: Option<Duration>, more: Duration| {
+            since
+                .zip(self.calm_since)
+                .is_some_and(|(since, calm)| world.now > since.max(calm).max(self.mode_since) + patience + more)
+        };
+        for (number, run) in world.pool.runs.iter().enumerate().filter(|(_, run)| run.stage != Stage::Done) {
+            let main = |cgroup: &&Cgroup| {
+                cgroup.families.iter().any(|family| family.run == number && family.role == Role::Main)
+            };
+            let cgroup = world.kernel.cgroups.values().find(main).filter(|_| run.suspended_since.is_none());
+            let is_enforced = config.mode == Mode::Enforce;
+            let is_throttled = |cgroup: &Cgroup| cgroup.cpu_cap().is_some_and(|cpus| cpus < f64::from(run.cpus()));
+            let is_hindered = cgroup.is_some_and(|cgroup| {
+                cgroup.is_frozen
+                    || cgroup.living().any(|family| family.is_stopped)
+                    || is_throttled(cgroup)
+                    || if is_enforced { cgroup.task_limit() != Some(run.task_limit()) } else { cgroup.has_limits() }
+            });
+            let breaks_a_rule = is_enforced && !run.is_honest() && !run.is_pardoned;
+            let has_cause = breaks_a_rule || (run.was_ordered_out && !run.is_order_withdrawn);
+            let is_loose = breaks_a_rule && !config.pilots.include(&run.spec.identity);
+            let is_loose =
+                is_loose && cgroup.is_some_and(|cgroup| !(run.program == Program::Crashes && is_throttled(cgroup)));
+
+            let seen = self.runs.entry(number).or_default();
+            seen.hindered_since = (is_hindered && !has_cause).then(|| seen.hindered_since.unwrap_or(world.now));
+            // A helper's work hides a hang.
+            let has_helper = world
+                .kernel
+                .cgroups
+                .values()
+                .flat_map(Cgroup::living)
+                .any(|family| family.run == number && family.role != Role::Main);
+            let may_be_spared = world.snapshot.node.breaker_open;
+            seen.loose_since =
+                (is_loose && !has_helper && !may_be_spared).then(|| seen.loose_since.unwrap_or(world.now));
+            assert!(
+                !is_overdue(seen.hindered_since, Duration::ZERO),
+                "job {number} stays hindered with no verdict: {cgroup:?}"
+            );
+            assert!(
+                !is_overdue(seen.loose_since, EVICTED_WITHIN),
+                "job {number}, which {:?}, is left to run",
+                run.program
+            );
+        }
+    }
+
+    /// Long after every job has gone.
+    pub fn aftermath(&self, world: &World) {
+        for (number, run) in world.pool.runs.iter().enumerate() {
+            let seen = self.runs.get(&number);
+            let must_have_ended = run.has_started && (!self.has_had_faults || seen.is_some_and(|seen| seen.is_named));
+            assert!(
+                !must_have_ended || seen.is_some_and(|seen| seen.ends == 1),
+                "job {number} never ends in the journal"
+            );
+        }
+        let ended = world.journal.iter().filter(|entry| entry.event == crate::model::Event::Ended);
+        let journalled: u64 = ended.filter_map(|entry| entry.job.sample.forks.processes).sum();
+        let made: u64 = world.pool.runs.iter().map(|run| run.forks).sum();
+        assert!(
+            journalled == made || (self.has_had_faults && journalled < made),
+            "the journal has {journalled} of {made} forks"
+        );
+        for cgroup in world.kernel.cgroups.values() {
+            assert!(!cgroup.is_frozen && !cgroup.has_limits(), "a cgroup outlives its job with limits: {cgroup:?}");
+        }
+        let is_needed = |name: &RecordName| match name {
+            RecordName::Job(_) => false,
+            RecordName::Cgroup(id) => world.kernel.cgroups.contains_key(id),
+            RecordName::Node => true,
+        };
+        assert!(world.records.keys().all(is_needed), "records are left: {:?}", world.records);
+        assert!(world.kernel.counters.is_empty(), "the probes still count for {:?}", world.kernel.counters);
+        assert!(
+            world.snapshot.jobs.is_empty() && world.snapshot.node.failures.is_empty(),
+            "still shown: {:?}",
+            world.snapshot
+        );
+    }
+}

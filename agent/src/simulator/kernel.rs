@@ -1,0 +1,323 @@
+//! Cgroups, the processes in them, and the probes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use super::workload::{DISK_REQUEST, Program, Run};
+use crate::model::{
+    Assignment, Bomb, BombLimit, CgroupId, Control, CpuLimits, Depth, ForkGate, KernelEvent, Occupancy, Originals,
+    Reading, Setting, Shape, Watch,
+};
+
+pub const CPUS: u32 = 8;
+
+/// A process and its descendants.
+#[derive(Debug)]
+pub struct Family {
+    pub run: usize,
+    pub pid: u32,
+    pub started: Duration,
+    pub tasks: u64,
+    pub role: Role,
+    /// By the fork gate.
+    pub is_stopped: bool,
+    /// In its wrapper.
+    pub waits_until: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Main,
+    /// A login or a container, until then.
+    Helper {
+        until: Duration,
+    },
+    /// It has been killed, and does nothing, but stays until then.
+    Remnant {
+        until: Duration,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Cgroup {
+    pub path: String,
+    pub families: Vec<Family>,
+    pub weight: u64,
+    pub memory_max: Option<u64>,
+    pub cpu_seconds: f64,
+    pub stalled_seconds: f64,
+    pub peak: u64,
+    pub is_frozen: bool,
+    /// The last write of each kind that took effect.
+    pub written: BTreeMap<Control, Setting>,
+    /// It goes once it is empty.
+    pub is_to_be_removed: bool,
+}
+
+/// The probes' entry for a cgroup, which outlasts the cgroup and the agent.
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub from_birth: bool,
+    pub first_pid: Option<u32>,
+    pub forks: u64,
+    pub crashes: u64,
+    pub written_bytes: u64,
+    pub gate: ForkGate,
+    pub closure: Option<Bomb>,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Registered { path: String },
+    Other(KernelEvent),
+}
+
+#[derive(Default)]
+pub struct Kernel {
+    pub cgroups: BTreeMap<CgroupId, Cgroup>,
+    pub counters: BTreeMap<CgroupId, Counters>,
+    pub watches: Vec<(Watch, ForkGate)>,
+    pub events: VecDeque<(CgroupId, Event)>,
+    /// While the ring buffer is full.
+    pub loses_events: bool,
+    pub events_lost: u64,
+    last_id: u64,
+    last_pid: u32,
+}
+
+impl Cgroup {
+    pub fn tasks(&self) -> u64 {
+        self.families.iter().map(|family| family.tasks).sum()
+    }
+
+    pub fn task_limit(&self) -> Option<u64> {
+        if let Setting::Tasks(limit) = self.written.get(&Control::Tasks)? { *limit } else { None }
+    }
+
+    pub fn cpuset(&self) -> Option<&Assignment> {
+        if let Setting::Cpuset(cpuset) = self.written.get(&Control::Cpuset)? { cpuset.as_ref() } else { None }
+    }
+
+    pub fn cpu_cap(&self) -> Option<f64> {
+        if let Setting::Cpu(CpuLimits { cap, .. }) = self.written.get(&Control::Cpu)? { *cap } else { None }
+    }
+
+    pub fn has_limits(&self) -> bool {
+        let is_a_limit =
+            |setting: &&Setting| Setting::LIFTED.iter().any(|lifted| lifted.control() == setting.control());
+        self.written.values().filter(is_a_limit).any(|limit| !Setting::LIFTED.contains(limit))
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = &Family> {
+        self.families.iter().filter(|family| !matches!(family.role, Role::Remnant { .. }))
+    }
+
+    fn copies(&self, runs: &[Run]) -> u64 {
+        let multiplies = |family: &&Family| {
+            family.role == Role::Main && matches!(runs[family.run].program, Program::Tree | Program::Bomb)
+        };
+        self.families.iter().filter(multiplies).map(|family| family.tasks - 1).sum()
+    }
+}
+
+impl Kernel {
+    fn tell(&mut self, id: CgroupId, event: Event) {
+        if self.loses_events { self.events_lost += 1 } else { self.events.push_back((id, event)) }
+    }
+
+    fn tell_of(&mut self, id: CgroupId, event: KernelEvent) {
+        if self.counters.contains_key(&id) {
+            self.tell(id, Event::Other(event));
+        }
+    }
+
+    pub fn is_watched(&self, path: &str) -> Option<ForkGate> {
+        self.watches.iter().find(|(watch, _)| path.starts_with(&watch.prefix)).map(|(_, gate)| *gate)
+    }
+
+    fn register(&mut self, id: CgroupId) {
+        let path = self.cgroups[&id].path.clone();
+        if let Some(gate) = self.is_watched(&path).filter(|_| !self.counters.contains_key(&id)) {
+            self.counters.insert(id, Counters { from_birth: true, gate, ..Counters::default() });
+            self.tell(id, Event::Registered { path });
+        }
+    }
+
+    /// Gives the one that is there already, if one is.
+    pub fn make(&mut self, path: String) -> CgroupId {
+        if let Some((&id, cgroup)) = self.cgroups.iter_mut().find(|(_, cgroup)| cgroup.path == path) {
+            cgroup.is_to_be_removed = false;
+            return id;
+        }
+        self.last_id += 1;
+        let id = CgroupId(self.last_id);
+        self.cgroups.insert(id, Cgroup { path, weight: 100, ..Cgroup::default() });
+        self.register(id);
+        id
+    }
+
+    /// From outside. Gives its process id.
+    pub fn enter(&mut self, id: CgroupId, run: usize, role: Role, now: Duration) -> u32 {
+        self.last_pid += 1;
+        let pid = self.last_pid;
+        let family = Family { run, pid, started: now, tasks: 1, role, is_stopped: false, waits_until: now };
+        self.cgroups.get_mut(&id).unwrap().families.push(family);
+        self.register(id);
+        match self.counters.get_mut(&id) {
+            Some(Counters { first_pid: first_pid @ None, .. }) => *first_pid = Some(pid),
+            _ => self.tell_of(id, KernelEvent::Entered { pid }),
+        }
+        pid
+    }
+
+    /// Ends the families that `ends` chooses, and removes the cgroups that are then due.
+    pub fn end(&mut self, ends: impl Fn(CgroupId, &Family) -> bool) {
+        for id in self.cgroups.keys().copied().collect::<Vec<_>>() {
+            let cgroup = self.cgroups.get_mut(&id).unwrap();
+            let had_any = !cgroup.families.is_empty();
+            cgroup.families.retain(|family| !ends(id, family));
+            let (is_empty, is_to_be_removed) = (cgroup.families.is_empty(), cgroup.is_to_be_removed);
+            if had_any && is_empty {
+                self.tell_of(id, KernelEvent::Emptied);
+            }
+            if is_empty && is_to_be_removed {
+                self.cgroups.remove(&id);
+                self.tell_of(id, KernelEvent::Removed);
+            }
+        }
+    }
+
+    /// Lets every process that can run do so for `seconds`.
+    pub fn run(&mut self, runs: &mut [Run], seconds: f64, now: Duration) {
+        let mut closed = Vec::new();
+        for (&id, cgroup) in self.cgroups.iter_mut().filter(|(_, cgroup)| !cgroup.is_frozen) {
+            let mut unregistered = Counters::default();
+            let counters = self.counters.get_mut(&id).unwrap_or(&mut unregistered);
+            let was_closed = counters.closure.is_some();
+            for index in 0..cgroup.families.len() {
+                let family = &cgroup.families[index];
+                if !family.is_stopped && now > family.waits_until && !matches!(family.role, Role::Remnant { .. }) {
+                    run_family(cgroup, index, counters, runs, seconds);
+                }
+            }
+            cgroup.peak = cgroup.peak.max(cgroup.tasks());
+            closed.extend((!was_closed && counters.closure.is_some()).then_some(id));
+        }
+        closed.into_iter().for_each(|id| self.tell_of(id, KernelEvent::GateClosed));
+    }
+
+    /// True if the gate that it replaces had stopped processes.
+    pub fn set_gate(&mut self, id: CgroupId, gate: ForkGate, must_open: bool) -> bool {
+        let Some(counters) = self.counters.get_mut(&id).filter(|counters| counters.gate != gate || must_open) else {
+            return false;
+        };
+        std::mem::replace(&mut counters.gate, gate).is_armed & counters.closure.take().is_some()
+    }
+
+    /// Gives the runs whose living processes it has signalled to end.
+    pub fn write(&mut self, id: CgroupId, setting: Setting, originals: &Originals) -> Vec<usize> {
+        let Some(cgroup) = self.cgroups.get_mut(&id) else { return Vec::new() };
+        let started_by = match setting {
+            Setting::Kill | Setting::Terminate => Some(Duration::MAX),
+            Setting::KillOlder(time) => Some(time),
+            _ => None,
+        };
+        match (&setting, cgroup.task_limit()) {
+            (Setting::Tasks(wanted), Some(found))
+                if !originals.own_task_limits.contains(&found) && wanted.is_none_or(|wanted| found <= wanted) =>
+            {
+                return Vec::new();
+            }
+            (Setting::Freeze(is_frozen), _) => cgroup.is_frozen = *is_frozen,
+            (Setting::Continue, _) => cgroup.families.iter_mut().for_each(|family| family.is_stopped = false),
+            _ => {}
+        }
+        cgroup.written.insert(setting.control(), setting);
+        cgroup
+            .living()
+            .filter(|family| started_by.is_some_and(|time| family.started <= time))
+            .map(|family| family.run)
+            .collect()
+    }
+
+    /// Brings the last reading up to date, as far as `depth` goes.
+    pub fn read(&self, id: CgroupId, reading: &mut Reading, depth: Depth, runs: &[Run], now: Duration) {
+        let (cgroup, counters) = (self.cgroups.get(&id), self.counters.get(&id));
+        (reading.at, reading.depth, reading.is_registered) = (now, depth, counters.is_some());
+        let sample = &mut reading.sample;
+        if let Some(counters) = counters {
+            (reading.first_pid, reading.from_birth) = (counters.first_pid, counters.from_birth);
+            (sample.forks.processes, sample.details.socket_mark) = (Some(counters.forks), Some(0));
+            (sample.details.failed_exits, sample.details.crashes) = (Some(counters.crashes), Some(counters.crashes));
+            (sample.io.read_bytes, sample.io.write_bytes) = (Some(0), Some(counters.written_bytes));
+            let copies = cgroup.map_or(0, |cgroup| cgroup.copies(runs)) as u32;
+            sample.shape = Some(Shape { swarm: copies, brood: copies, generations: 5, bomb: counters.closure });
+        }
+        if depth >= Depth::Usage {
+            reading.occupancy = self.occupancy(id);
+        }
+        let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) else { return };
+        (sample.cpu_seconds, sample.details.system_cpu_seconds) = (Some(cgroup.cpu_seconds), Some(0.0));
+        (sample.forks.live, sample.details.is_frozen) = (Some(cgroup.tasks()), cgroup.is_frozen);
+        if depth >= Depth::Everything {
+            (sample.forks.limit, sample.details.cgroup_peak) = (cgroup.task_limit(), Some(cgroup.peak));
+            sample.details.memory_max = cgroup.memory_max;
+        }
+        if depth == Depth::SetUp {
+            (reading.allowed_cpus, reading.cpu_weight) = (Some((0..CPUS).collect()), Some(cgroup.weight));
+        }
+    }
+
+    pub fn occupancy(&self, id: CgroupId) -> Occupancy {
+        match self.cgroups.get(&id) {
+            None => Occupancy::Removed,
+            Some(cgroup) if cgroup.families.is_empty() => Occupancy::Empty,
+            Some(_) => Occupancy::Populated,
+        }
+    }
+}
+
+fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: &mut [Run], seconds: f64) {
+    let (tasks, copies, family) = (cgroup.tasks(), cgroup.copies(runs), &cgroup.families[index]);
+    let run = &mut runs[family.run];
+    let program = if family.role == Role::Main { run.program } else { Program::Computes };
+    let wanted_cpus = match program {
+        Program::Sleeps | Program::Deadlocks => 0.0,
+        Program::Greedy | Program::Tree => 2.0 * f64::from(run.cpus()),
+        _ => 1.0,
+    };
+    let usable = cgroup.cpuset().map_or(f64::from(CPUS), |cpuset| (cpuset.own.len() + cpuset.shared.len()) as f64);
+    let used = wanted_cpus.min(usable).min(cgroup.cpu_cap().unwrap_or(f64::MAX));
+    cgroup.cpu_seconds += used * seconds;
+    cgroup.stalled_seconds += if used < wanted_cpus { seconds } else { 0.0 };
+
+    // Those that stay, and those that exit at once.
+    let (lasting, brief) = match program {
+        Program::Bomb => (family.tasks, 0),
+        Program::Tree => (family.tasks.min((run.task_limit() * 9 / 10).saturating_sub(family.tasks)), 0),
+        Program::Computes | Program::Crashes => (0, 1),
+        _ => (0, 0),
+    };
+    let (gate, room) = (counters.gate, cgroup.task_limit().map_or(u64::MAX, |limit| limit.saturating_sub(tasks)));
+    let limit = cgroup.task_limit().unwrap_or(u64::MAX).min(gate.task_limit);
+    if lasting > 0 && gate.task_limit > 0 && tasks >= limit && copies * 4 >= tasks {
+        counters.closure.get_or_insert(Bomb { limit: BombLimit::Tasks, tasks: tasks as u32, copies: copies as u32 });
+    }
+    let family = &mut cgroup.families[index];
+    if lasting + brief > 0 && gate.is_armed && counters.closure.is_some() {
+        family.is_stopped = true;
+        return;
+    }
+    // With no limit, a bomb is held back by the machine.
+    let lasting = lasting.min(room).min(2000_u64.saturating_sub(tasks));
+    family.tasks += lasting;
+    (run.forks, counters.forks) = (run.forks + lasting + brief, counters.forks + lasting + brief);
+    counters.crashes += u64::from(program == Program::Crashes);
+    counters.written_bytes += u64::from(matches!(
+        program,
+        Program::Computes | Program::Greedy | Program::Tree | Program::Bomb | Program::FillsTheDisk
+    ));
+    run.disk_bytes += if program == Program::FillsTheDisk { DISK_REQUEST / 16 } else { 0 };
+}

@@ -1,0 +1,217 @@
+//! A node's life, drawn from a seed: a time of jobs and faults, a time of calm, and then an empty node.
+
+use std::{
+    panic::catch_unwind,
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
+
+use super::{
+    agent::Faults,
+    kernel::CPUS,
+    simulation::{STEP, Simulation},
+    workload::{Program, Stage},
+};
+
+const SLOTS: usize = 5;
+const BUSY_SECONDS: u64 = 240;
+const CALM_SECONDS: u64 = 130;
+/// Past the longest that the core waits for anything.
+const EMPTY_SECONDS: u64 = 150;
+const SEEDS_IN_CHECK: u64 = 24;
+
+/// Which faults a seed has. Leaving some out lets the others go deeper, and lets the checks ask for more.
+#[derive(Debug, Default)]
+struct Kinds {
+    crashes: bool,
+    stalls: bool,
+    silences: bool,
+    lost_events: bool,
+    rates: Faults,
+}
+
+#[derive(Default)]
+struct Ends {
+    downtime: Duration,
+    silence: Duration,
+    lost_events: Duration,
+}
+
+fn keys(random: &mut fastrand::Rng) -> String {
+    let mode = if random.u8(..4) == 0 { "watch" } else { "enforce" };
+    let on_crashes = random.choice(["hold", "throttle"]).unwrap();
+    let [lending, cap, kills] = [(); 3].map(|()| random.bool());
+    format!(
+        "mode = '{mode}'\nplacement.lending = {lending}\ncpu.cap = {cap}\nbreaker.evictions_per_hour = 1000\n\
+         eviction = {{ grace = '3s', overdue_after = '10s', kill_when_overdue = {kills} }}\n\
+         rules.hung = {{ after = '8s', action = 'requeue' }}\nrules.spinning = {{ after = '8s', action = '{on_crashes}' }}"
+    )
+}
+
+fn kinds(random: &mut fastrand::Rng) -> Kinds {
+    if random.u8(..4) == 0 {
+        return Kinds::default();
+    }
+    let [late, lost, failed, failed_saves] = [(); 4].map(|()| if random.bool() { random.f64() * 0.2 } else { 0.0 });
+    let [crashes, stalls, silences, lost_events] = [(); 4].map(|()| random.bool());
+    // What could not be saved cannot be recovered.
+    let failed_saves = if crashes { 0.0 } else { failed_saves };
+    Kinds {
+        crashes,
+        stalls,
+        silences,
+        lost_events,
+        rates: Faults { late, lost, failed, failed_saves, ..Faults::default() },
+    }
+}
+
+fn simulate(seed: u64, is_verbose: bool) {
+    let mut random = fastrand::Rng::with_seed(!seed);
+    let mut node = Simulation::new(seed, &keys(&mut random));
+    let (kinds, mut ends) = (kinds(&mut random), Ends::default());
+    node.is_verbose = is_verbose;
+    node.say(|| format!("{kinds:?}, {:?} mode", node.config.mode));
+    let Faults { late, lost, failed, failed_saves, .. } = kinds.rates;
+    if kinds.crashes || kinds.stalls || kinds.silences || kinds.lost_events || late + lost + failed + failed_saves > 0.0
+    {
+        (node.checks.calm_since, node.checks.has_had_faults, node.world.faults) = (None, true, kinds.rates.clone());
+    }
+    for _ in 0..BUSY_SECONDS * 4 {
+        use_the_node(&mut node, &mut random);
+        add_faults(&mut node, &kinds, &mut ends, &mut random);
+        node.advance();
+    }
+
+    node.say(|| "the faults stop".into());
+    (node.world.faults, node.world.pool.is_silent, node.world.kernel.loses_events) = (Faults::default(), false, false);
+    (node.effects_left, node.stalled_until) = (None, Duration::ZERO);
+    node.checks.calm_since.get_or_insert(node.world.now);
+    if !node.has_agent() {
+        node.start_agent();
+    }
+    for number in 0..node.world.pool.runs.len() {
+        node.world.pool.resume(number, &mut node.world.kernel);
+    }
+    node.pass(CALM_SECONDS);
+    let now = node.world.now;
+    node.world.pool.runs.iter_mut().for_each(|run| run.killed_at = Some(now));
+    node.pass(EMPTY_SECONDS);
+    node.checks.aftermath(&node.world);
+}
+
+/// Whether something happens in this step that does so once in `seconds`, on average.
+fn once_in(seconds: f64, random: &mut fastrand::Rng) -> bool {
+    random.f64() < STEP.as_secs_f64() / seconds
+}
+
+fn up_to(seconds: u64, random: &mut fastrand::Rng) -> Duration {
+    // Short times are the likelier, since races live there.
+    Duration::from_secs(seconds).mul_f64(random.f64().powi(2))
+}
+
+/// What users, admins and a healthy scheduler do.
+fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
+    let now = node.world.now;
+    (node.world.pool.transfer, node.world.pool.remnants_stay) = (up_to(4, random), up_to(100, random));
+    let live = || node.world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
+    let (cpus, slot) = (random.u32(1..=3), (random.u8(..5) > 0).then(|| random.usize(..SLOTS)));
+    let is_taken = live().any(|run| run.spec.identity.slot == slot.map(|slot| format!("slot{slot}@node")));
+    if !is_taken && live().map(|run| run.cpus()).sum::<u32>() + cpus <= CPUS && once_in(1.0, random) {
+        let program =
+            random.choice(if random.clone().u8(..3) == 0 { Program::RUNAWAYS } else { Program::HONEST }).unwrap();
+        let number = node.submit(program, cpus, slot);
+        let run = node.run(number);
+        run.stage = Stage::Waiting { until: now + up_to(2, random) };
+        run.ends_at = (run.is_honest() || random.u8(..4) == 0).then(|| now + up_to(150, random));
+        (run.leaves_a_child, run.leaves_its_cgroup) = (random.u8(..6) == 0, random.u8(..5) == 0);
+    }
+    for number in 0..node.world.pool.runs.len() {
+        let (pool, kernel) = (&mut node.world.pool, &mut node.world.kernel);
+        let run = &pool.runs[number];
+        if run.stage != Stage::Running {
+            continue;
+        }
+        let is_still = run.cgroup.and_then(|id| kernel.cgroups.get(&id)).is_none_or(|cgroup| cgroup.is_frozen);
+        let (is_batch, is_attended) = (run.is_batch(), run.is_batch() && !pool.is_silent);
+        let event = if run.suspended_since.is_some() && is_attended && once_in(15.0, random) {
+            pool.resume(number, kernel);
+            "is resumed"
+        } else if is_attended && run.killed_at.is_none() && once_in(80.0, random) {
+            pool.suspend(number, kernel, now);
+            "is suspended"
+        } else if is_batch && !is_still && run.is_honest() && once_in(60.0, random) {
+            pool.checkpoint(number, kernel, now + up_to(20, random));
+            "checkpoints"
+        } else if is_batch && !is_still && once_in(80.0, random) {
+            pool.add_helper(number, kernel, random.bool(), now + up_to(20, random), now);
+            "gets a helper"
+        } else if once_in(300.0, random) {
+            node.evict(number, random.bool());
+            "is evicted by an admin"
+        } else if once_in(if is_still { 10.0 } else { 300.0 }, random) {
+            node.pardon(number);
+            "is pardoned"
+        } else {
+            continue;
+        };
+        node.say(|| format!("job {number} {event}"));
+    }
+    if node.world.now >= node.stalled_until && once_in(80.0, random) {
+        node.reload(&keys(random));
+    }
+    if once_in(100.0, random) {
+        node.epoch_offset = random.u64(1_000_000_000..2_000_000_000);
+    }
+}
+
+fn add_faults(node: &mut Simulation, kinds: &Kinds, ends: &mut Ends, random: &mut fastrand::Rng) {
+    let now = node.world.now;
+    if node.has_agent() {
+        ends.downtime = now + up_to(20, random);
+    } else if now >= ends.downtime {
+        node.say(|| "the agent starts".into());
+        node.start_agent();
+    }
+    if kinds.crashes && node.effects_left.is_none() && once_in(25.0, random) {
+        node.effects_left = Some(random.usize(..40));
+    }
+    if kinds.stalls && once_in(40.0, random) {
+        node.stalled_until = now + up_to(15, random);
+    }
+    if kinds.silences && now >= ends.silence && once_in(50.0, random) {
+        ends.silence = now + up_to(60, random);
+    }
+    if kinds.lost_events && once_in(40.0, random) {
+        ends.lost_events = now + up_to(5, random);
+    }
+    (node.world.pool.is_silent, node.world.kernel.loses_events) = (now < ends.silence, now < ends.lost_events);
+}
+
+#[test]
+fn whatever_happens_on_a_node_the_checks_hold() {
+    let number =
+        |name| std::env::var(name).ok().filter(|text| !text.is_empty()).map(|text| text.parse::<u64>().expect(name));
+    if let Some(seed) = number("SEED") {
+        return simulate(seed, true);
+    }
+    let (seeds, next) = (number("SEEDS").unwrap_or(SEEDS_IN_CHECK), AtomicU64::new(0));
+    let work = || {
+        let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&seed| seed < seeds);
+        own.filter(|&seed| {
+            catch_unwind(|| simulate(seed, false)).inspect_err(|_| eprintln!("that was seed {seed}")).is_err()
+        })
+        .collect::<Vec<_>>()
+    };
+    let mut failed: Vec<u64> = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().unwrap().get()).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    failed.sort_unstable();
+    assert!(
+        failed.is_empty(),
+        "{} of {seeds} seeds fail; `make simulate SEED={}` replays the first",
+        failed.len(),
+        failed[0]
+    );
+}

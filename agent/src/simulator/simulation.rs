@@ -1,0 +1,258 @@
+//! The clock, and the handles by which a test runs the node.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use super::{
+    agent::{Agent, World},
+    checks::Checks,
+    kernel::Cgroup,
+    workload::{Program, Run, Stage, TASKS_PER_CPU},
+};
+use crate::{
+    config::Config,
+    core::{self, Input, Now, Ticket, record::Record},
+    model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order},
+};
+
+/// Of the processes and the schedulers.
+pub const STEP: Duration = Duration::from_millis(250);
+const WRAPPER_WAITS: Duration = Duration::from_secs(5);
+
+pub struct Simulation {
+    pub world: World,
+    pub checks: Checks,
+    pub config: Arc<Config>,
+    agent: Option<Agent>,
+    /// The agent does nothing until then, as under SIGSTOP.
+    pub stalled_until: Duration,
+    /// It dies after carrying out this many more effects.
+    pub effects_left: Option<usize>,
+    /// The wall clock, less the uptime.
+    pub epoch_offset: u64,
+    pub is_verbose: bool,
+    tickets: u64,
+    /// The process that waits for each.
+    wrappers: BTreeMap<Ticket, u32>,
+}
+
+fn config(keys: &str) -> Arc<Config> {
+    let fixed = format!("tasks = {{ max = {TASKS_PER_CPU}, per_extra_cpu = {TASKS_PER_CPU} }}\nscrape_interval = '5s'");
+    Config::parse(&format!("{fixed}\n{keys}")).unwrap().into()
+}
+
+impl Simulation {
+    pub fn new(seed: u64, keys: &str) -> Self {
+        let world =
+            World { random: fastrand::Rng::with_seed(seed), now: Duration::from_secs(1000), ..World::default() };
+        let mut checks = Checks::default();
+        checks.calm_since = Some(world.now);
+        let mut simulation = Self {
+            world,
+            checks,
+            config: config(keys),
+            agent: None,
+            stalled_until: Duration::ZERO,
+            effects_left: None,
+            epoch_offset: 1_800_000_000,
+            is_verbose: false,
+            tickets: 0,
+            wrappers: BTreeMap::new(),
+        };
+        simulation.start_agent();
+        simulation.run_agent_until(simulation.world.now + STEP);
+        simulation
+    }
+
+    pub fn say(&self, text: impl FnOnce() -> String) {
+        if self.is_verbose {
+            println!("{:9.4} {}", self.world.now.as_secs_f64(), text());
+        }
+    }
+
+    pub fn has_agent(&self) -> bool {
+        self.agent.is_some()
+    }
+
+    pub fn start_agent(&mut self) {
+        self.agent = Some(Agent::start(self.config.clone(), &mut self.world));
+    }
+
+    pub fn stop_agent(&mut self) {
+        self.step(Input::Stop);
+        self.run_agent_until(self.world.now + STEP);
+        self.agent = None;
+    }
+
+    pub fn crash(&mut self) {
+        self.say(|| "the agent dies".into());
+        (self.agent, self.effects_left, self.checks.has_had_faults) = (None, None, true);
+        self.checks.note_crash();
+    }
+
+    /// With no agent, the next starts with it.
+    pub fn reload(&mut self, keys: &str) {
+        self.say(|| format!("reload {keys:?}"));
+        (self.config, self.checks.mode_since) = (config(keys), self.world.now);
+        if self.agent.is_some() {
+            self.step(Input::Reload(self.config.clone()));
+        }
+    }
+
+    fn now(&self) -> Now {
+        Now { uptime: self.world.now, epoch_seconds: self.epoch_offset + self.world.now.as_secs() }
+    }
+
+    /// Gives its number. With no `slot`, it is a pattern's.
+    pub fn submit(&mut self, program: Program, cpus: u32, slot: Option<usize>) -> usize {
+        let number = self.world.pool.runs.len();
+        self.world.pool.runs.push(Run::new(number, program, cpus, slot, self.world.now, self.now().epoch_seconds));
+        self.say(|| format!("job {number} is submitted: {program:?}, {cpus} CPUs, slot {slot:?}"));
+        number
+    }
+
+    pub fn run(&mut self, number: usize) -> &mut Run {
+        &mut self.world.pool.runs[number]
+    }
+
+    pub fn stop(&mut self, number: usize) {
+        self.world.pool.stop(number, &mut self.world.kernel, self.world.now);
+    }
+
+    pub fn order(&mut self, order: Order) -> Ticket {
+        self.tickets += 1;
+        let input = Input::Order { ticket: Ticket(self.tickets), order };
+        self.agent.iter_mut().zip([input]).for_each(|(agent, input)| agent.tell(input, &self.world));
+        Ticket(self.tickets)
+    }
+
+    pub fn evict(&mut self, number: usize, at_once: bool) -> Ticket {
+        let run = self.run(number);
+        (run.was_ordered_out, run.is_order_withdrawn) = (true, false);
+        let job = run.spec.identity.clone();
+        self.order(Order::Evict { job, by: "root".into(), reason: "test".into(), action: Action::Requeue, at_once })
+    }
+
+    pub fn pardon(&mut self, number: usize) -> Ticket {
+        let job = self.run(number).spec.identity.clone();
+        self.order(Order::Pardon { job, by: "root".into() })
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        (0..seconds * 4).for_each(|_| self.advance());
+    }
+
+    /// By one [`STEP`].
+    pub fn advance(&mut self) {
+        let (until, world) = (self.world.now + STEP, &mut self.world);
+        world.kernel.run(&mut world.pool.runs, STEP.as_secs_f64(), world.now);
+        if self.agent.is_some() {
+            world.pool.take_evictions(&world.snapshot, world.now);
+        }
+        for (number, cgroup) in world.pool.advance(&mut world.kernel, world.now) {
+            self.say(|| format!("job {number} enters {cgroup:?} as {}", self.world.pool.runs[number].last_pid));
+            let (run, now) = (&self.world.pool.runs[number], self.world.now);
+            if !run.is_batch() || self.config.mode == Mode::Watch {
+                continue;
+            }
+            let (pid, hints) = (run.last_pid, Hints { cpus: Some(run.cpus()), has_preferences: false });
+            let wrap = Order::Wrap { cgroup: run.path(false), hints };
+            self.set_wait(pid, now + WRAPPER_WAITS);
+            self.agent.iter_mut().for_each(|agent| agent.tell_of_cgroup(cgroup, &mut self.world));
+            let ticket = self.order(wrap);
+            self.wrappers.insert(ticket, pid);
+        }
+        self.run_agent_until(until);
+        self.checks.progress(&self.world, &self.config);
+    }
+
+    fn set_wait(&mut self, pid: u32, until: Duration) {
+        let families = self.world.kernel.cgroups.values_mut().flat_map(|cgroup| &mut cgroup.families);
+        families.filter(|family| family.pid == pid).for_each(|family| family.waits_until = until);
+    }
+
+    fn run_agent_until(&mut self, until: Duration) {
+        for _ in 0..20_000 {
+            let Some(agent) = self.agent.as_mut() else { break };
+            let wake_at = agent.wake_at(&self.world).max(self.stalled_until).max(self.world.now);
+            if wake_at >= until {
+                break;
+            }
+            self.world.now = wake_at + Duration::from_micros(1);
+            let input = agent.next_input(&mut self.world);
+            self.checks.signals(&self.world);
+            for number in std::mem::take(&mut self.world.signalled) {
+                if self.run(number).stage == Stage::Running {
+                    self.stop(number);
+                }
+            }
+            input.into_iter().for_each(|input| self.step(input));
+        }
+        let is_busy = |agent: &Agent| agent.wake_at(&self.world).max(self.stalled_until).max(self.world.now) < until;
+        assert!(!self.agent.as_ref().is_some_and(is_busy), "the agent never comes to rest");
+        self.world.now = self.world.now.max(until);
+    }
+
+    fn step(&mut self, input: Input) {
+        self.say(|| format!("<- {input:?}"));
+        self.checks.note_input(&input, &self.world);
+        let now = self.now();
+        for effect in core::step(&mut self.agent.as_mut().unwrap().state, input, now) {
+            if self.effects_left == Some(0) {
+                return self.crash();
+            }
+            self.effects_left = self.effects_left.map(|left| left - 1);
+            self.say(|| format!("   -> {effect:?}"));
+            self.checks.effect(&effect, &self.world, &self.config);
+            self.note_outcome(&effect);
+            self.agent.as_mut().unwrap().carry_out(effect, &mut self.world);
+        }
+    }
+
+    fn note_outcome(&mut self, effect: &core::Effect) {
+        let (ticket, answer) = match effect {
+            core::Effect::Answer { ticket, answer } => (ticket, answer),
+            core::Effect::Save { record: Some(Record::Job(record)), .. } if record.judgement.pardoned => {
+                let run = self
+                    .world
+                    .pool
+                    .runs
+                    .iter_mut()
+                    .find(|run| Some(&run.spec.identity) == record.identity.as_ref())
+                    .unwrap();
+                return (run.is_pardoned, run.is_order_withdrawn) = (true, !record.judgement.by_admin);
+            }
+            _ => return,
+        };
+        let Some(pid) = self.wrappers.remove(ticket) else { return };
+        self.set_wait(pid, self.world.now);
+        let run = self.world.pool.runs.iter().find(|run| run.last_pid == pid && run.stage == Stage::Running);
+        if let Some(run) = run.filter(|_| !self.checks.has_had_faults && self.config.mode == Mode::Enforce) {
+            let limit = self.world.kernel.cgroups[&run.cgroup.unwrap()].task_limit();
+            assert!(
+                matches!(answer, Ok(Answer::Done(_))) && limit == Some(run.task_limit()),
+                "a wrapper gets {answer:?} at {limit:?} tasks"
+            );
+        }
+    }
+
+    #[track_caller]
+    pub fn view(&self, number: usize) -> &JobView {
+        let identity = &self.world.pool.runs[number].spec.identity;
+        self.world.snapshot.jobs.iter().find(|job| job.identity == *identity).expect("the job is shown")
+    }
+
+    pub fn is_shown(&self, number: usize) -> bool {
+        let identity = &self.world.pool.runs[number].spec.identity;
+        self.world.snapshot.jobs.iter().any(|job| job.identity == *identity && job.state != JobState::Ended)
+    }
+
+    #[track_caller]
+    pub fn cgroup(&self, number: usize) -> &Cgroup {
+        &self.world.kernel.cgroups[&self.world.pool.runs[number].cgroup.unwrap()]
+    }
+
+    pub fn entries(&self, number: usize, event: Event) -> Vec<&Entry> {
+        let identity = &self.world.pool.runs[number].spec.identity;
+        self.world.journal.iter().filter(|entry| entry.job.identity == *identity && entry.event == event).collect()
+    }
+}

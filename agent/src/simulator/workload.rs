@@ -1,0 +1,150 @@
+//! The jobs, and what each really does.
+
+use std::time::Duration;
+
+use crate::model::{CgroupId, Identity, JobSpec, Request, Scratch, Source, Waits};
+
+/// The config's `tasks.max`, and its `tasks.per_extra_cpu`.
+pub const TASKS_PER_CPU: u64 = 100;
+pub const DISK_REQUEST: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Program {
+    Computes,
+    Sleeps,
+    /// Copies of one program, up to nine tenths of its task limit, and so past that of a smaller job.
+    Tree,
+    /// Twice as many threads as CPUs.
+    Greedy,
+    Bomb,
+    FillsTheDisk,
+    Deadlocks,
+    Crashes,
+}
+
+impl Program {
+    pub const HONEST: [Self; 4] = [Self::Computes, Self::Sleeps, Self::Tree, Self::Greedy];
+    pub const RUNAWAYS: [Self; 4] = [Self::Bomb, Self::FillsTheDisk, Self::Deadlocks, Self::Crashes];
+
+    pub fn waits(self) -> Waits {
+        match self {
+            Self::Sleeps => Waits { timer: 1, ..Waits::default() },
+            Self::Deadlocks => Waits { lock: 2, ..Waits::default() },
+            _ => Waits { runnable: 1, ..Waits::default() },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// With no process: before its start, or after a checkpoint.
+    Waiting {
+        until: Duration,
+    },
+    Running,
+    /// Its processes have gone, and its scheduler still lists it.
+    Leaving {
+        until: Duration,
+    },
+    Done,
+}
+
+/// One run of a job, as it really is.
+#[derive(Debug)]
+pub struct Run {
+    pub spec: JobSpec,
+    pub program: Program,
+    pub stage: Stage,
+    /// Its main cgroup, now or last.
+    pub cgroup: Option<CgroupId>,
+    pub last_pid: u32,
+    pub since: Duration,
+    pub ends_at: Option<Duration>,
+    pub suspended_since: Option<Duration>,
+    /// Its scheduler has begun to evict it.
+    pub killed_at: Option<Duration>,
+    /// It leaves a child that cannot be killed.
+    pub leaves_a_child: bool,
+    /// Its cgroups are not removed after it.
+    pub leaves_its_cgroup: bool,
+    pub has_started: bool,
+    /// By an admin, an alert or its gang.
+    pub was_ordered_out: bool,
+    pub is_order_withdrawn: bool,
+    pub is_pardoned: bool,
+    pub forks: u64,
+    pub disk_bytes: u64,
+}
+
+impl Run {
+    /// With no `slot`, it is a pattern's.
+    pub fn new(
+        number: usize,
+        program: Program,
+        cpus: u32,
+        slot: Option<usize>,
+        now: Duration,
+        epoch_seconds: u64,
+    ) -> Self {
+        let identity = Identity {
+            id: Some(format!("{number}.0")),
+            global_id: Some(format!("ap#{number}.0")),
+            slot: Some(slot.map_or("units".into(), |slot| format!("slot{slot}@node"))),
+            owner: Some(format!("user{number}")),
+            source: if slot.is_some() { Source::Htcondor } else { Source::Pattern },
+            started_at: slot.map(|_| epoch_seconds),
+            group: None,
+        };
+        let request =
+            Request { cpus: Some(cpus), disk_bytes: Some(DISK_REQUEST), disk_stated: true, ..Request::default() };
+        Self {
+            spec: JobSpec { identity, request, scratch: Some(Scratch::AskScheduler), ..JobSpec::default() },
+            program,
+            stage: Stage::Waiting { until: now },
+            cgroup: None,
+            last_pid: 0,
+            since: now,
+            ends_at: None,
+            suspended_since: None,
+            killed_at: None,
+            leaves_a_child: false,
+            leaves_its_cgroup: false,
+            has_started: false,
+            was_ordered_out: false,
+            is_order_withdrawn: false,
+            is_pardoned: false,
+            forks: 0,
+            disk_bytes: 0,
+        }
+    }
+
+    pub fn is_batch(&self) -> bool {
+        self.spec.identity.source.is_batch_system()
+    }
+
+    pub fn cpus(&self) -> u32 {
+        self.spec.request.cpus.unwrap()
+    }
+
+    pub fn task_limit(&self) -> u64 {
+        TASKS_PER_CPU * u64::from(self.cpus())
+    }
+
+    pub fn is_honest(&self) -> bool {
+        Program::HONEST.contains(&self.program)
+    }
+
+    pub fn may_be_ended(&self) -> bool {
+        self.was_ordered_out || !self.is_honest()
+    }
+
+    /// `beside` is for a second cgroup at the same time, such as a container's.
+    pub fn path(&self, beside: bool) -> String {
+        let identity = &self.spec.identity;
+        match (self.is_batch(), beside) {
+            (true, false) => format!("/batch/job_{}", identity.slot.as_ref().unwrap()),
+            (true, true) => format!("/batch/container{}_{}", self.last_pid, identity.slot.as_ref().unwrap()),
+            (false, _) => format!("/units/{}", identity.id.as_ref().unwrap()),
+        }
+    }
+}
