@@ -159,7 +159,7 @@ impl Cgroups {
 
     pub fn continue_stopped(&mut self, id: CgroupId) {
         self.change(id, |cgroup| {
-            cgroup.writes.retain(|write| *write.wanted() != Setting::Continue);
+            cgroup.writes.iter_mut().filter(|write| *write.wanted() == Setting::Continue).for_each(Tracked::renew);
             cgroup.want(Setting::Continue);
         });
     }

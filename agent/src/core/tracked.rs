@@ -17,12 +17,15 @@ pub struct Tracked<T> {
     sent: Option<(T, Duration)>,
     failure: Option<String>,
     pause: Duration,
+    /// The next success may be of a try that came too early.
+    is_needed_again: bool,
 }
 
 impl<T: Clone + PartialEq> Tracked<T> {
     pub fn new(wanted: T) -> Self {
         let (applied_at, due_at) = (Duration::ZERO, Some(Duration::ZERO));
-        Self { wanted, applied: None, applied_at, due_at, sent: None, failure: None, pause: FIRST_PAUSE }
+        let (pause, is_needed_again) = (FIRST_PAUSE, false);
+        Self { wanted, applied: None, applied_at, due_at, sent: None, failure: None, pause, is_needed_again }
     }
 
     pub fn wanted(&self) -> &T {
@@ -65,6 +68,12 @@ impl<T: Clone + PartialEq> Tracked<T> {
         }
     }
 
+    /// For an effect that must follow what has just happened, whatever has been sent before.
+    pub fn renew(&mut self) {
+        self.is_needed_again = self.sent.is_some() || self.failure.is_some();
+        self.due_at = Some(Duration::ZERO);
+    }
+
     /// What to send now. One is outstanding at a time, until its result is overdue.
     pub fn take_due(&mut self, now: Duration) -> Option<T> {
         if let Some((value, _)) = self.sent.clone().filter(|(_, sent_at)| now >= *sent_at + ANSWER_WITHIN) {
@@ -82,7 +91,7 @@ impl<T: Clone + PartialEq> Tracked<T> {
         let is_wanted = value == self.wanted;
         self.due_at = match &result {
             _ if !is_wanted => Some(Duration::ZERO),
-            Ok(()) => None,
+            Ok(()) => std::mem::take(&mut self.is_needed_again).then_some(Duration::ZERO),
             Err(_) => Some(now + self.pause),
         };
         self.pause = if result.is_ok() { FIRST_PAUSE } else { (self.pause * 2).min(LONGEST_PAUSE) };

@@ -50,7 +50,7 @@ fn number(world: &World, job: &JobView) -> Option<usize> {
     Some(number.unwrap_or_else(|| panic!("no job has the identity {:?}", job.identity)))
 }
 
-fn runs_in<'a>(world: &'a World, cgroup: CgroupId) -> impl Iterator<Item = (usize, &'a Run)> {
+fn runs_in(world: &World, cgroup: CgroupId) -> impl Iterator<Item = (usize, &Run)> {
     let families = world.kernel.cgroups.get(&cgroup).into_iter().flat_map(|cgroup| &cgroup.families);
     families.map(|family| (family.run, &world.pool.runs[family.run]))
 }
