@@ -82,6 +82,10 @@ impl Member {
         self.was_alive || self.reading().is_some_and(|reading| reading.first_pid.is_some())
     }
 
+    pub fn has_arrival(&self, pid: u32, at: Duration) -> bool {
+        self.record.arrivals.iter().any(|arrival| (arrival.pid, arrival.at) == (pid, at))
+    }
+
     pub fn last_arrival(&self) -> Option<Duration> {
         self.record.arrivals.last().map(|arrival| arrival.at)
     }

@@ -32,7 +32,13 @@ fn recover_job(state: &mut State, key: JobKey, record: JobRecord) {
     state.store.note(RecordName::Job(key), Record::Job(record.clone().into()));
     state.out.need(key, Need::Review);
     // A crash can come between saving a cgroup's next job and saving that the last has left it. Then that happens again.
-    if record.members.iter().any(|member| state.jobs.owner(member.cgroup).is_some()) {
+    let members = || state.jobs.iter().flat_map(|job| &job.members);
+    if record.members.iter().any(|member| state.jobs.owner(member.cgroup).is_some())
+        || record
+            .past
+            .first_pid
+            .is_some_and(|pid| members().any(|member| member.has_arrival(pid, record.past.found_at)))
+    {
         return;
     }
     let since = state.out.now.uptime;
