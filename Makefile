@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard
 PYTHON := $(CACHE)/python/bin
 SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
-	$(addprefix tests/guest/,build-image build-systemtap fetch-kernel keep-hooks kernels run)
+	$(addprefix tests/guest/,build-image build-release build-systemtap fetch-kernel keep-hooks kernels run)
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
 in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
 	--test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
@@ -34,20 +34,22 @@ test:
 	@tests/guest/build-image > /dev/null 2>&1 &
 	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
 
-test-all: test slow-test
+test-all: test simulate slow-test
 	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
-	@$(MAKE) --no-print-directory programs-test kernel-test soak-test
+	@$(MAKE) --no-print-directory upgrade-test programs-test kernel-test soak-test
 
 lint:
 	@scripts/setup build lint
 	$(call say,checking format and lints)
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 agent/src/policy/rules/*.rs
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
 	cargo clippy --locked --release --workspace --all-targets --test guest --test programs --test soak -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
+	cargo run --quiet --locked --package slotguard-lint
 
 # Optimising the agent for its unit tests would take ten times as long as running them.
 unit-test:
@@ -68,7 +70,7 @@ simulate:
 guest: build
 	@scripts/setup guest
 
-POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_monitoring:: pool_placement:: pool_policy::
+POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_lives:: pool_monitoring:: pool_placement:: pool_policy::
 # These take long, and each varies what a quicker test shows. They are left to test-all.
 SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs honest::deep_recursion honest::thousands_of_short \
 	honest::wide_xargs package:: pool::requeue_sends pool::a_job_is_unguarded pool_disk::a_shared_volume
@@ -82,7 +84,7 @@ ifdef TEST
 	GUEST_QUICK=1 $(call in_guest,guest) $(TEST)
 else
 	$(IN_POOL_GUEST) $(POOL_TESTS) $(addprefix --skip=,$(SLOW_TESTS)) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
-	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) $(SLOW_TESTS)); rest=$$?; \
+	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) $(SLOW_TESTS) upgrade::); rest=$$?; \
 	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
 endif
 
@@ -93,6 +95,11 @@ slow-test: guest package
 pool-test: guest package
 	$(call say,running the tests that need HTCondor in the guest)
 	$(IN_POOL_GUEST) $(or $(TEST),package:: $(POOL_TESTS))
+
+# From the first release with each stored format.
+upgrade-test: guest
+	$(call say,upgrading from an earlier release in the guest)
+	GUEST_INPUT=$$(tests/guest/build-release 3af705a) $(IN_POOL_GUEST) upgrade::
 
 programs-test: guest
 	$(call say,running real programs as jobs in the guest)

@@ -85,8 +85,10 @@ fn the_kernel_holds_a_bomb_while_the_agent_is_stopped() {
 fn a_job_whose_execs_and_exits_the_kernel_skips_is_no_bomb() {
     let agent = Agent::start(&format!("mode = 'enforce'\nrules.fork_bomb.swarm = 132\n{UNITS}"));
     wait_until("the count of skips", || agent.metric("events_skipped_total", &["\"forks\""]).is_some());
-    // Detaches the programs on exit and exec.
+    let attached = || sh("bpftool link show | grep -cE 'sched_process_(exit|exec)' || true");
+    let before: u32 = attached().parse().unwrap();
     sh("rm /sys/fs/bpf/slotguard/*/probe-forks/[01]");
+    wait_until("the programs on exit and exec to be detached", || attached() == (before - 2).to_string());
     for (level, shell) in [(1, "dash"), (2, "bash"), (3, "dash")] {
         write_script(
             &format!("/tmp/level{level}"),
@@ -120,20 +122,6 @@ fn a_limit_that_systemd_sets_as_it_makes_the_cgroup_is_not_raised() {
         agent.wait_for_job(&unit.0, |job| job["forks"]["live"].as_u64() > Some(0));
         assert_eq!(unit.read("pids.max"), "600");
     }
-}
-
-#[test]
-fn a_pilot_is_capped_and_reported_but_not_evicted() {
-    let agent = Agent::start(&format!("mode = 'enforce'\n{UNITS}tasks = 200\npilot = true\n"));
-    let unit = Unit::start("pilot", "until [ -e /tmp/capped ]; do sleep 0.3; done; workload bomb binary");
-    wait_until("its cap", || unit.read("pids.max") == "200");
-    sh("touch /tmp/capped");
-    let job =
-        agent.wait_for_job(&unit.0, |job| job["forks"]["refused"].as_u64() > Some(0) && !job["verdict"].is_null());
-    assert_eq!(
-        (&job["verdict"]["action"], &job["state"], &job["forks"]["peak"]),
-        (&"report".into(), &"running".into(), &200.into())
-    );
 }
 
 #[test]

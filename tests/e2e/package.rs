@@ -48,11 +48,11 @@ fn the_install_page_leads_to_an_alert_and_a_job_outlives_upgrade_and_removal() {
     assert!(after["forks"]["processes"].as_u64() > before["forks"]["processes"].as_u64());
 
     sh("dpkg --remove slotguard");
-    let walls = format!(
+    let limits = format!(
         "cd '/sys/fs/cgroup{}'; cat pids.max cgroup.freeze cpuset.cpus.effective",
         after["cgroup"].as_str().unwrap()
     );
-    assert_eq!(sh(&walls), "max\n0\n0-3");
+    assert_eq!(sh(&limits), "max\n0\n0-3");
     assert!(!succeeds("ls /sys/fs/bpf/slotguard"));
     let next = pool.submit("next", "", "touch /home/ada/removed");
     [id, next].iter().for_each(|id| pool.wait_until_completed(id));

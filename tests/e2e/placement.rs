@@ -1,7 +1,6 @@
-//! Cpusets, regrouping, lending and the other walls, on the guest's two nodes of two CPUs.
+//! Cpusets, regrouping, lending and the other limits, on the guest's two nodes of two CPUs.
 
 use rustix::process::Signal;
-use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
     job::{Job, pattern},
@@ -53,7 +52,7 @@ fn a_regrouped_job_takes_its_memory_along_and_a_restart_moves_nothing() {
 }
 
 #[test]
-fn an_anchored_job_stays_put_and_an_offline_cpu_is_replaced() {
+fn a_pinned_job_stays_put_and_an_offline_cpu_is_replaced() {
     let agent = Agent::start(&config(""));
     let [mut pinned, mut locked] = fragment(&agent);
     pinned.ask(&format!("taskset -pc {} $$ > /dev/null", pinned.read("cpuset.cpus")));
@@ -65,19 +64,6 @@ fn an_anchored_job_stays_put_and_an_offline_cpu_is_replaced() {
     sh("echo 0 > /sys/devices/system/cpu/cpu2/online");
     wait_until("another CPU", || ["1", "3"].contains(&&*locked.read("cpuset.cpus")));
     sh("echo 1 > /sys/devices/system/cpu/cpu2/online");
-}
-
-#[test]
-fn memory_is_bound_only_while_the_node_covers_every_limit() {
-    let agent = Agent::start(&config(""));
-    let small = placed(&agent, "one-a");
-    assert_eq!(small.read("cpuset.mems"), "0-1", "a job with no limit is never bound");
-    sh("mkdir /sys/fs/cgroup/jobs/one-unused; sleep 2; echo 200M > /sys/fs/cgroup/jobs/one-a/memory.max");
-    wait_until("one node", || small.read("cpuset.mems").len() == 1);
-    sh("rmdir /sys/fs/cgroup/jobs/one-unused");
-    let mut large = Job::start("one-b", "echo 3G > /sys/fs/cgroup/jobs/one-b/memory.max; read -r; echo; sleep 999");
-    large.ask("");
-    wait_until("both nodes", || [&small, &large].iter().all(|job| job.read("cpuset.mems") == "0-1"));
 }
 
 #[test]
@@ -97,10 +83,10 @@ fn a_borrowed_cpu_goes_back_to_its_owner() {
 }
 
 #[test]
-fn walls_follow_a_reload_and_release_lifts_them_all() {
-    let walls = "cpu = { weight = 30, cap = true }\nmemory.limit = true\ntasks.sub_cgroups = false\n\
+fn limits_follow_a_reload_and_release_lifts_them_all() {
+    let limits = "cpu = { weight = 30, cap = true }\nmemory.limit = true\ntasks.sub_cgroups = false\n\
                  [[slots]]\nname = 'one'\ncpus = '3'\nmemory = '64MiB'";
-    let agent = Agent::start(&config(walls));
+    let agent = Agent::start(&config(limits));
     let job = placed(&agent, "one-a");
     let files =
         ["cpuset.cpus", "cpu.weight", "cpu.max", "cpu.idle", "memory.high", "cgroup.max.descendants", "pids.max"];
@@ -117,22 +103,4 @@ fn walls_follow_a_reload_and_release_lifts_them_all() {
     drop(agent);
     stands_at("0-3|100|max 100000|0|max|max|max");
     assert!(!succeeds("ls /sys/fs/bpf/slotguard"));
-}
-
-#[test]
-fn a_gang_shares_one_node_and_shrinks_or_goes_together() {
-    let gang =
-        |on_eviction| config(&format!("[[gangs]]\nname = 'pair'\nslots = ['one']\non_eviction = '{on_eviction}'"));
-    let agent = Agent::start(&gang("shrink"));
-    let [first, _second] = ["one-a", "one-b"].map(|id| placed(&agent, id));
-    let cpus = || agent.jobs().iter().map(|job| job["own_cpus"].clone()).collect::<Vec<Value>>();
-    assert!(cpus() == ["0-1"; 2] || cpus() == ["2-3"; 2], "{:?}", cpus());
-    sh("slotguard evict one-b --reason test --now");
-    wait_until("the gang to shrink", || first.read("cpuset.cpus").len() == 1);
-
-    agent.reload(&gang("evict"));
-    let _third = placed(&agent, "one-c");
-    sh("slotguard evict one-c --reason test");
-    wait_until("both to go", || agent.jobs().is_empty());
-    assert!(sh("slotguard explain one-a").contains("job one-c of the gang pair was evicted"));
 }

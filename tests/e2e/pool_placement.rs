@@ -32,7 +32,7 @@ fn open_mpi_starts_as_many_ranks_as_it_does_without_a_cpuset() {
 }
 
 #[test]
-fn walls_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
+fn limits_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
     let agent = Agent::start("mode = 'enforce'\nplacement.self_managed = true");
     write_script("/usr/local/bin/site", "export SITE=wrapped; exec \"$@\"");
     let pool = Pool::start("USER_JOB_WRAPPER = /usr/local/bin/site\nASSIGN_CPU_AFFINITY = true");

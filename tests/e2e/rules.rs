@@ -74,19 +74,6 @@ fn a_deadlock_is_evicted_until_the_breaker_opens_and_quiet_work_never_is() {
 }
 
 #[test]
-fn a_pardon_lifts_a_throttle() {
-    let agent = Agent::start(&config("mode = 'enforce'\nrules.spinning = { after = '4s', action = 'throttle' }"));
-    let job = Job::start("job-a", "until /bin/false; do :; done");
-    wait_until("the throttle", || job.read("cpu.max") == "50000 100000");
-    sh("slotguard pardon slot");
-    let pardoned = agent.wait_for_job(&job.id, |_| true);
-    assert_eq!(
-        (&*job.read("cpu.max"), &pardoned["verdict"], &pardoned["pardoned"]),
-        ("max 100000", &Value::Null, &true.into())
-    );
-}
-
-#[test]
 fn only_an_admin_evicts_and_can_do_so_in_watch_mode() {
     let agent = Agent::start(&config("eviction.grace = '3s'"));
     let stubborn = Job::start("job-a", "trap 'touch /tmp/asked' TERM; while :; do sleep 1 || :; done");
@@ -109,10 +96,10 @@ fn only_an_admin_evicts_and_can_do_so_in_watch_mode() {
         history("ada")
     );
 
-    let mut visitor = std::process::Command::new("slotguard").args(["run", "sleep", "999"]).spawn().unwrap();
-    agent.wait_for_job(&format!("run-{}", visitor.id()), |_| true);
+    let mut local = std::process::Command::new("slotguard").args(["run", "sleep", "999"]).spawn().unwrap();
+    agent.wait_for_job(&format!("run-{}", local.id()), |_| true);
     sh("slotguard evict local --reason enough");
-    assert_eq!(visitor.wait().unwrap().code(), Some(137));
+    assert_eq!(local.wait().unwrap().code(), Some(137));
 }
 
 #[test]

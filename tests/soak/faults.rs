@@ -32,6 +32,32 @@ fn a_full_state_disk_costs_journal_entries_and_nothing_else() {
 }
 
 #[test]
+fn a_state_disk_that_fills_in_mid_line_leaves_every_line_whole() {
+    sh("mkdir -p /var/lib/slotguard; mount -t tmpfs -o size=64K none /var/lib/slotguard");
+    let agent = Agent::start(&config(""));
+    let end = |id: &str| {
+        let job = Job::shell(id);
+        agent.wait_for_job(id, |_| true);
+        drop(job);
+        wait_until("its end", || agent.jobs().is_empty());
+    };
+    end("job-first");
+    agent.wait_for_end("job-first");
+    // What is left of the journal's last page takes a part of a line.
+    sh("cat /dev/zero > /var/lib/slotguard/filler || true");
+    let lost = || agent.metric("journal_errors_total", &[]) > Some(0.0);
+    assert!((0..10).any(|number| {
+        end(&format!("job-{number}"));
+        lost()
+    }));
+    sh("rm /var/lib/slotguard/filler");
+    end("job-last");
+    agent.wait_for_end("job-last");
+    let journal = sh("cat /var/lib/slotguard/journal.jsonl; umount -l /var/lib/slotguard");
+    assert!(journal.lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()), "{journal}");
+}
+
+#[test]
 fn a_clock_jump_gives_no_verdict_and_stops_no_reading() {
     let agent = Agent::start(&config("rules.hung.action = 'hold'"));
     let mut job = Job::shell("job-a");

@@ -21,21 +21,29 @@ pub struct Agent {
 
 impl Agent {
     pub fn start(config: &str) -> Self {
-        let agent = Self::spawn(config);
+        Self::start_program("slotguard", config)
+    }
+
+    pub fn start_program(program: &str, config: &str) -> Self {
+        let agent = Self::spawn_program(program, config);
         wait_until("the agent", || agent.log().contains("agent ready"));
         agent
     }
 
     /// Without waiting for it to be ready.
     pub fn spawn(config: &str) -> Self {
+        Self::spawn_program("slotguard", config)
+    }
+
+    fn spawn_program(program: &str, config: &str) -> Self {
         crate::require_guest();
         fs::write(CONFIG, config).unwrap();
         let log = File::create(LOG).unwrap();
-        let process = Command::new("slotguard").args(["agent", "--config", CONFIG]).stderr(log).spawn().unwrap();
+        let process = Command::new(program).args(["agent", "--config", CONFIG]).stderr(log).spawn().unwrap();
         Self { process, leaves_its_state: false }
     }
 
-    /// Its walls, records, probes and journal stay for the next.
+    /// Its limits, records, probes and journal stay for the next.
     pub fn end_by(mut self, signal: Signal) {
         self.leaves_its_state = true;
         self.signal(signal);

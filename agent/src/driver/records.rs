@@ -140,3 +140,69 @@ impl RecordFiles {
         names.try_for_each(|name| self.save(name, None))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::model::{Action, Control, Rule};
+
+    /// In the form that 3af705a wrote.
+    const JOB_V1: &str = r#"{"version":1,"cgroup":"/jobs/a","identity":{"id":"a","global_id":"/jobs/a","slot":"jobs/*",
+        "owner":"ada","group":null,"source":"pattern","started_at":null},"first_seen":1798546139,"mode":"enforce",
+        "verdicts":[{"rule":"fork_bomb","action":"hold","reason":"why"}],"by_admin":false,"at_once":false,
+        "evicting_since":70,"pardoned":false,"cpuset":{"cpus":"1","mems":"0-1"},"anchored":true,"moved_at":null,
+        "throttled_tasks":null,"frozen_at":7000,"marks":{"touched":["tasks","cpuset"],"task_limits":[300],
+        "first_weight":null},"claims":[],"inherited":[1,2.5,3,4,null,null,null],"peak_disk_bytes":45056}"#;
+    const NODE_V1: &str = r#"{"version":1,"breaker":{"evictions":[],"open_until":0},"hangs":{"jobs":0,"latest":0},
+        "moves":3,"actions":[[["admin","requeue","enforce"],2]]}"#;
+
+    fn files_with(contents: &[(&str, &str)]) -> (tempfile::TempDir, RecordFiles) {
+        let runtime = tempfile::tempdir().unwrap();
+        let files = RecordFiles::lock_in(runtime.path()).unwrap();
+        contents.iter().for_each(|(name, text)| fs::write(files.directory.join(name), text).unwrap());
+        (runtime, files)
+    }
+
+    #[test]
+    fn version_1_is_read_whole_and_the_same_once_it_has_been_rewritten() {
+        let (_runtime, files) = files_with(&[("2058.json", JOB_V1), ("node.json", NODE_V1)]);
+        let records = files.load();
+        let (job, cgroup) = (&records.jobs[&JobKey(2058)], &records.cgroups[&CgroupId(2058)]);
+        assert_eq!(job.identity.as_ref().unwrap().owner.as_deref(), Some("ada"));
+        assert_eq!(
+            (job.judgement.verdicts[0].action, job.evicting_since),
+            (Action::Hold, Some(Duration::from_secs(70)))
+        );
+        assert!(job.placement.is_immovable && job.placement.cpuset.as_ref().unwrap().cpus.to_string() == "1");
+        assert_eq!(
+            (job.members[0].baseline.as_ref().unwrap().cpu_seconds, job.peak_disk_bytes),
+            (Some(2.5), Some(45056))
+        );
+        assert_eq!((&cgroup.limits, cgroup.frozen_at), (&[Control::Tasks, Control::Cpuset].into(), job.evicting_since));
+        assert_eq!(cgroup.originals.own_task_limits, [300].into());
+        let action = &records.node.actions[0];
+        assert_eq!((records.node.moves, &action.rule, action.count), (3, &Rule::ADMIN, 2));
+
+        files.save(RecordName::Node, Some(&Record::Node(records.node.clone().into()))).unwrap();
+        for name in files.names() {
+            assert!(fs::read_to_string(files.file(name)).unwrap().starts_with(r#"{"version":2,"#), "{name:?}");
+        }
+        assert_eq!(files.load(), records);
+    }
+
+    #[test]
+    fn a_cut_record_and_one_of_a_later_version_cost_only_themselves_and_stay() {
+        let (_runtime, files) =
+            files_with(&[("1.json", &JOB_V1[..90]), ("2.json", r#"{"version":3}"#), ("3.json", JOB_V1)]);
+        assert_eq!(files.load().cgroups.into_keys().collect::<Vec<_>>(), [CgroupId(3)]);
+        assert!([1, 2].iter().all(|&id| files.file(RecordName::Cgroup(CgroupId(id))).exists()));
+    }
+
+    #[test]
+    fn only_one_process_has_them() {
+        let (runtime, _files) = files_with(&[]);
+        assert_eq!(RecordFiles::lock_in(runtime.path()).err().unwrap().to_string(), "another agent is running");
+    }
+}
