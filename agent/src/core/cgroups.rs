@@ -94,8 +94,8 @@ impl Cgroups {
     /// surely the job's at `confirmed_at` are killed before it is thawed.
     pub fn pass_on(&mut self, id: CgroupId, confirmed_at: Option<Duration>) {
         self.open_gate(id);
+        self.signal(id, None, false);
         self.change(id, |cgroup| {
-            cgroup.writes.retain(|write| !matches!(write.wanted(), Setting::Terminate | Setting::Kill));
             (cgroup.quota, cgroup.record.is_suspended) = (None, false);
             if let Some((frozen_at, confirmed_at)) = cgroup.record.frozen_at.zip(confirmed_at) {
                 let time = *cgroup.record.kill_older.insert(frozen_at.min(confirmed_at));
@@ -206,14 +206,20 @@ impl Cgroups {
         self.record(id).is_some_and(|record| record.frozen_at.is_some())
     }
 
-    /// `signal` is `Terminate` or `Kill`. With `None`, one that has not been sent yet is withdrawn.
+    /// With no `signal`, one that has not been sent yet is withdrawn.
     pub fn signal(&mut self, id: CgroupId, signal: Option<Setting>, is_repeated: bool) {
-        let is_signal = |write: &Tracked<Setting>| matches!(write.wanted(), Setting::Terminate | Setting::Kill);
-        if signal.is_none() && self.cgroups.get(&id).is_none_or(|cgroup| !cgroup.writes.iter().any(is_signal)) {
+        let Some(cgroup) = self.cgroups.get(&id) else { return };
+        let kills_an_earlier_job = cgroup.record.kill_older.is_some();
+        let is_signal = |write: &Tracked<Setting>| match write.wanted() {
+            Setting::KillOlder(_) => !kills_an_earlier_job,
+            other => matches!(other, Setting::Terminate | Setting::Kill),
+        };
+        if signal.is_none() && !cgroup.writes.iter().any(is_signal) {
             return;
         }
         self.change(id, |cgroup| {
-            cgroup.writes.retain(|write| !is_signal(write) || Some(write.wanted()) == signal.as_ref());
+            let control = signal.as_ref().map(Setting::control);
+            cgroup.writes.retain(|write| !is_signal(write) || Some(write.wanted().control()) == control);
             cgroup.writes.iter_mut().filter(|write| is_signal(write) && is_repeated).for_each(Tracked::repeat);
             signal.into_iter().for_each(|signal| cgroup.want(signal));
         });
@@ -374,7 +380,7 @@ impl Cgroup {
         match setting {
             Setting::ForkGate { openings, .. } => return record.must_open_gate &= *openings != self.openings,
             Setting::Freeze(false) => self.note_thaw(),
-            Setting::KillOlder(_) => record.kill_older = None,
+            Setting::KillOlder(_) if record.kill_older.is_some() => record.kill_older = None,
             Setting::Continue => {}
             limit if Setting::LIFTED.contains(limit) => {
                 record.limits.remove(&limit.control());

@@ -55,7 +55,10 @@ pub fn take_registered(state: &mut State, registered: Vec<CgroupId>) {
 }
 
 pub fn take_found(state: &mut State, found: Found) {
-    if let Some(key) = state.jobs.owner(found.cgroup) {
+    if let Some((key, member)) = state.jobs.member_mut(found.cgroup) {
+        if let Some(pid) = found.first_pid.filter(|&pid| member.takes_for_an_arrival(pid)) {
+            lifecycle::note_arrival(state, key, found.cgroup, pid);
+        }
         return lifecycle::describe(state, key, found.description);
     }
     let spec = match &found.description {

@@ -68,6 +68,7 @@ pub enum Input {
     },
     Machine(Machine),
     Node {
+        at: Duration,
         readings: NodeReadings,
         losses: Losses,
     },

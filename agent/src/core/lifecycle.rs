@@ -44,10 +44,8 @@ pub fn take_history(state: &mut State, history: Vec<Finished>) {
                 && job.past.first_pid == Some(first_pid)
                 && listed.has_cgroup(&job.past.path)
         };
-        let has_ended = |job: &Job| {
-            matches!(job.phase, Phase::Ended { .. }) && job.spec.identity.is_same_run(&listed.spec.identity)
-        };
-        let found = state.jobs.iter().find(is_it).filter(|_| !state.jobs.iter().any(has_ended)).map(|job| job.key);
+        let has_ended = || state.listings.has_ended(&listed.spec.identity);
+        let found = state.jobs.iter().find(is_it).filter(|_| !has_ended()).map(|job| job.key);
         if let Some(key) = found {
             name_as_listed(state, key, listed);
         }
@@ -415,6 +413,7 @@ fn await_restart(state: &mut State, key: JobKey, since: Duration) {
 
 fn end(state: &mut State, key: JobKey) {
     state.verdicts.note_end(key);
+    state.listings.note_end(&state.jobs[key].spec.identity, state.out.now.uptime);
     enter(state, key, Phase::Ended { at: state.out.now.uptime });
     match state.evictions.of(key).map(|eviction| &eviction.verdict) {
         Some(verdict) => {

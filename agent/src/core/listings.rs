@@ -1,7 +1,7 @@
 //! What each batch system has last said of its jobs.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -12,7 +12,11 @@ use crate::model::{Activity, Identity, Listed, Listing, Source};
 pub const ANSWERS_LAST: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Listings(BTreeMap<Source, Latest>);
+pub struct Listings {
+    latest: BTreeMap<Source, Latest>,
+    /// The runs whose ends have lately gone into the journal, oldest first.
+    ended: VecDeque<(Duration, Identity)>,
+}
 
 pub struct Latest {
     pub asked: Duration,
@@ -29,19 +33,28 @@ struct Slot {
 impl Listings {
     /// Gives the slots whose job has changed, or does something else.
     pub fn insert(&mut self, Listing { source, asked, received, running }: Listing) -> BTreeSet<Option<String>> {
-        let (earlier, mut changed) = (self.0.get(&source), BTreeSet::new());
+        let (earlier, mut changed) = (self.latest.get(&source), BTreeSet::new());
         let slot = |job: Listed| {
             let before = earlier.and_then(|earlier| earlier.find(&job.spec.identity)).map(|job| job.activity);
             changed.extend((before != Some(job.activity)).then(|| job.spec.identity.slot.clone()));
             (job.spec.identity.slot.clone(), Slot { job, is_settled: before.is_some() })
         };
         let by_slot = running.into_iter().map(slot).collect();
-        self.0.insert(source, Latest { asked, received, by_slot });
+        self.latest.insert(source, Latest { asked, received, by_slot });
         changed
     }
 
+    pub fn note_end(&mut self, run: &Identity, now: Duration) {
+        while self.ended.pop_front_if(|(at, _)| now > *at + ANSWERS_LAST).is_some() {}
+        self.ended.extend(run.source.is_batch_system().then(|| (now, run.clone())));
+    }
+
+    pub fn has_ended(&self, run: &Identity) -> bool {
+        self.ended.iter().any(|(_, ended)| ended.is_same_run(run))
+    }
+
     pub fn of(&self, source: Source) -> Option<&Latest> {
-        self.0.get(&source)
+        self.latest.get(&source)
     }
 
     pub fn activity(&self, job: &Job, now: Duration) -> Activity {
@@ -53,12 +66,15 @@ impl Listings {
     }
 
     pub fn is_any_suspended_in(&self, path: &str) -> bool {
-        self.0.values().filter_map(|latest| latest.with_cgroup(path)).any(|job| job.activity == Activity::Suspended)
+        self.latest
+            .values()
+            .filter_map(|latest| latest.with_cgroup(path))
+            .any(|job| job.activity == Activity::Suspended)
     }
 
     /// The jobs that have run for a while, with or without a cgroup.
     pub fn settled(&self) -> impl Iterator<Item = &Listed> {
-        let slots = self.0.values().flat_map(|latest| latest.by_slot.values());
+        let slots = self.latest.values().flat_map(|latest| latest.by_slot.values());
         slots.filter(|slot| slot.is_settled).map(|slot| &slot.job)
     }
 }

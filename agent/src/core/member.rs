@@ -82,6 +82,13 @@ impl Member {
         self.was_alive || self.reading().is_some_and(|reading| reading.first_pid.is_some())
     }
 
+    /// In a cgroup that was in use before the probes knew it, they take the next process that enters for its first.
+    pub fn takes_for_an_arrival(&self, first_pid: u32) -> bool {
+        let had_none = |reading: &Reading| !reading.from_birth && reading.first_pid.is_none();
+        let is_noted = self.record.arrivals.iter().any(|arrival| arrival.pid == first_pid);
+        self.was_alive && self.reading().is_some_and(had_none) && !is_noted
+    }
+
     pub fn has_arrival(&self, pid: u32, at: Duration) -> bool {
         self.record.arrivals.iter().any(|arrival| (arrival.pid, arrival.at) == (pid, at))
     }

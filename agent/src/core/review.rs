@@ -107,13 +107,15 @@ fn observe(state: &mut State, key: JobKey) {
 }
 
 fn carry_out(state: &mut State, key: JobKey, plan: Plan) {
-    let State { jobs, listings, evictions, placements, cgroups, config, out, .. } = state;
+    let State { jobs, listings, evictions, placements, cgroups, config, node, out, .. } = state;
     let (job, now) = (&jobs[key], out.now.uptime);
     let activity = listings.activity(job, now);
-    // A signal could reach the slot's next job.
+    // The slot's next job could be in its cgroup, so only what is surely this one's is killed.
     let signal = evictions.follow(job, activity, &config.eviction, out).filter(|_| !job.is_in_doubt());
+    let sure_until = job.confirmed_at.unwrap_or_default().max(node.events_known_until);
+    let signal = if job.source().is_batch_system() { signal.and(Some(Setting::KillOlder(sure_until))) } else { signal };
     // With no scheduler to end it, whatever comes into its cgroup is the same job.
-    let is_repeated = signal == Some(Setting::Kill) && !job.source().is_batch_system();
+    let is_repeated = signal == Some(Setting::Kill);
     for (member, reading) in job.members.iter().filter_map(|member| Some((member, member.reading()?))) {
         cgroups.set_quota(member.id(), plan.quota.clone(), reading.cpu_weight);
         cgroups.signal(member.id(), signal.clone(), is_repeated);

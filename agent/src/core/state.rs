@@ -56,6 +56,8 @@ pub struct Node {
     pub watches: BTreeSet<Watch>,
     pub readings: NodeReadings,
     pub losses: Losses,
+    /// The probes' events up to then have come, or have been counted as lost.
+    pub events_known_until: Duration,
     pub ticks: usize,
     pub next_tick: Duration,
     pub next_scan: Duration,

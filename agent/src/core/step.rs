@@ -82,12 +82,15 @@ fn take(state: &mut State, input: Input) {
             state.placements.take_machine(machine, &mut state.out);
             cpus::place(state);
         }
-        Input::Node { readings, losses } => {
+        Input::Node { at, readings, losses } => {
             let lost = |losses: &crate::model::Losses| losses.events.get(Probe::Jobs.name()).copied().unwrap_or(0);
             if lost(&losses) != lost(&state.node.losses) {
                 discovery::scan(state, true);
             }
             (state.node.readings, state.node.losses) = (readings, losses);
+            if state.node.is_up(Probe::Jobs) {
+                state.node.events_known_until = at.saturating_sub(TICK);
+            }
             // It is the last of a tick's readings.
             state.publisher.publish_now();
         }

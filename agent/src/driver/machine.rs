@@ -56,6 +56,7 @@ impl MachineMeter {
             (self.skipped_calls, self.next_skips) = (probes.skipped(), now + SKIPS_EVERY);
         }
         Input::Node {
+            at: now,
             readings: self.node.read(|| schedulers.0.iter().find_map(|scheduler| scheduler.scratch_root()), now),
             losses: Losses { journal_entries, events: probes.lost(), skipped_calls: self.skipped_calls.clone() },
         }

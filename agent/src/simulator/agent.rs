@@ -313,7 +313,7 @@ impl Agent {
             Effect::ReadNode => {
                 let losses =
                     Losses { events: [(Probe::Jobs.name(), world.kernel.events_lost)].into(), ..Losses::default() };
-                self.send("reading", Input::Node { readings: NodeReadings::default(), losses }, world);
+                self.send("reading", Input::Node { at: world.now, readings: NodeReadings::default(), losses }, world);
             }
             Effect::TakeCensus { job, cgroups } => {
                 let cgroups = cgroups.iter().filter_map(|id| world.kernel.cgroups.get(id));

@@ -28,6 +28,9 @@ pub struct Checks {
     pub calm_since: Option<Duration>,
     pub has_had_faults: bool,
     pub mode_since: Duration,
+    last_input_at: Duration,
+    /// After a stall or a crash.
+    resumed_at: Duration,
     runs: BTreeMap<usize, Seen>,
 }
 
@@ -61,6 +64,9 @@ impl Checks {
     }
 
     pub fn note_input(&mut self, input: &Input, world: &World) {
+        if world.now > std::mem::replace(&mut self.last_input_at, world.now) + PROMPTLY {
+            self.resumed_at = world.now;
+        }
         let Input::Listing(listing) = input else { return };
         for (number, run) in world.pool.runs.iter().enumerate().filter(|(_, run)| run.stage != Stage::Done) {
             let listed = listing.running.iter().find(|listed| listed.spec.identity == run.spec.identity);
@@ -153,7 +159,8 @@ impl Checks {
             let is_its = |cgroup: &&Cgroup| cgroup.living().any(|family| Some(family.run) == number(world, job));
             // Its last cgroup may have had the same path, until a moment ago.
             let patience = if self.has_had_faults { NOTICED_WITHIN } else { Duration::ZERO };
-            let is_noticed = number(world, job).is_some_and(|run| world.now > world.pool.runs[run].since + patience);
+            let is_noticed = number(world, job)
+                .is_some_and(|run| world.now > world.pool.runs[run].since.max(self.resumed_at) + patience);
             let Some(own) = job.own_cpus.as_ref().filter(|_| job.state != JobState::Ended) else { continue };
             assert!(job.gang.is_some() || owned.is_disjoint(own), "two jobs own CPUs of {own}");
             owned.add(own);

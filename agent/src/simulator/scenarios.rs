@@ -266,3 +266,56 @@ fn a_switch_to_enforce_forgets_what_watch_mode_would_have_done() {
     node.pass(10);
     assert_eq!((rule(&node, job), node.view(job).state), (None, JobState::Running));
 }
+
+#[test]
+fn a_restart_moves_no_job() {
+    let mut node = node("");
+    let [first, second] = [0, 1].map(|slot| start(&mut node, Program::Computes, 1, slot));
+    node.evict(first, true);
+    node.pass(40);
+    let cpus = node.view(second).own_cpus.clone();
+    node.crash();
+    node.start_agent();
+    node.pass(20);
+    assert!(cpus.is_some() && node.view(second).own_cpus == cpus);
+}
+
+#[test]
+fn the_kill_of_an_overdue_job_spares_the_next_one_even_if_nothing_has_told_of_that() {
+    for quarters in 0..16 {
+        let mut node = node("eviction = { overdue_after = '10s', kill_when_overdue = true }");
+        node.world.pool.remnants_stay = Duration::from_secs(999);
+        let evicted = start(&mut node, Program::Computes, 1, 0);
+        node.run(evicted).leaves_a_child = true;
+        node.evict(evicted, false);
+        for _ in 0..32 + quarters {
+            node.run(evicted).killed_at = None;
+            node.advance();
+        }
+        (node.world.kernel.loses_events, node.world.pool.transfer) = (true, Duration::ZERO);
+        node.checks.has_had_faults = true;
+        node.stop(evicted);
+        node.advance();
+        let next = start(&mut node, Program::Computes, 1, 0);
+        node.pass(10);
+        assert!(node.run(next).cgroup.is_some() && !node.world.signalled.contains(&next));
+    }
+}
+
+#[test]
+fn the_job_after_an_adopted_one_in_the_same_cgroup_is_not_taken_for_it() {
+    let mut node = node("");
+    (node.world.pool.remnants_stay, node.world.pool.transfer) = (Duration::from_secs(999), Duration::ZERO);
+    node.crash();
+    let adopted = start(&mut node, Program::Computes, 1, 0);
+    node.run(adopted).leaves_a_child = true;
+    node.world.kernel.counters.clear();
+    node.world.kernel.events.clear();
+    node.start_agent();
+    node.pass(5);
+    assert!(node.view(adopted).adopted);
+    node.stop(adopted);
+    node.advance();
+    let next = start(&mut node, Program::Computes, 2, 0);
+    assert_eq!((node.view(next).request.cpus, node.view(next).state), (Some(2), JobState::Running));
+}
