@@ -20,6 +20,8 @@ const FIRST_LOOK: Duration = Duration::from_millis(50);
 const LATER_LOOKS: Duration = Duration::from_millis(200);
 /// A job that outruns the agent must not keep the loop from the others.
 const CHANGES_AT_ONCE: usize = 100_000;
+/// In one tick. Jobs that started together would otherwise each need a thread in the same moment, every minute.
+const JOBS_FOR_EACH_IDLE_ROUND: usize = 50;
 const LAST_READING_WITHIN: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -103,11 +105,16 @@ impl Scratches {
         let lost = probes.lost().get(Probe::Files.name()).copied().unwrap_or(0);
         let has_lost_more = std::mem::replace(&mut self.events_lost, lost) != lost;
         let (mut devices, now) = (BTreeSet::new(), Instant::now());
+        let mut turns = 0..=self.followed.len() / JOBS_FOR_EACH_IDLE_ROUND;
         for Followed { meter, limit_bytes, .. } in self.followed.values_mut() {
             if has_lost_more {
                 meter.note_lost_events();
             }
-            meter.start_round(now, *limit_bytes, devices.insert(meter.device), is_last);
+            let is_prompt = devices.insert(meter.device);
+            if is_last || meter.has_news() || (meter.is_stale(now, is_prompt) && (is_prompt || turns.next().is_some()))
+            {
+                meter.start_round(now, *limit_bytes, is_last);
+            }
         }
         self.look_again_after(FIRST_LOOK);
     }

@@ -100,12 +100,17 @@ impl DiskMeter {
         matches!(self.state, State::Idle(_))
     }
 
+    pub fn is_stale(&self, now: Instant, is_prompt: bool) -> bool {
+        self.is_idle() && now >= self.last_round + if is_prompt { PROMPT_ROUND_EVERY } else { IDLE_ROUND_EVERY }
+    }
+
+    pub fn has_news(&self) -> bool {
+        matches!(&self.state, State::Idle(survey) if !self.pending.is_empty() || self.lost_events || survey.has_work())
+    }
+
     /// The probes' epoch must have moved on since the last change was noted, or a later write could go unreported.
-    pub fn start_round(&mut self, now: Instant, limit_bytes: Option<u64>, is_prompt: bool, is_last: bool) {
-        let State::Idle(survey) = &self.state else { return };
-        let has_news = !self.pending.is_empty() || self.lost_events || is_last;
-        let pause = if is_prompt { PROMPT_ROUND_EVERY } else { IDLE_ROUND_EVERY };
-        if !has_news && !survey.has_work() && now < self.last_round + pause {
+    pub fn start_round(&mut self, now: Instant, limit_bytes: Option<u64>, is_last: bool) {
+        if !self.is_idle() {
             return;
         }
         let State::Idle(mut survey) = std::mem::replace(&mut self.state, State::Failed) else { return };
