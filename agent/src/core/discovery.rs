@@ -118,7 +118,11 @@ pub fn take_event(state: &mut State, cgroup: CgroupId, event: KernelEvent) {
 pub fn take_reading(state: &mut State, cgroup: CgroupId, reading: Box<Reading>) {
     state.cgroups.compare(cgroup, &reading);
     if let Some((key, member)) = state.jobs.member_mut(cgroup) {
-        state.out.need(key, if reading.depth >= Depth::Usage { Need::Observe } else { Need::Show });
+        if reading.depth >= Depth::Usage {
+            state.out.need(key, Need::Observe);
+        } else if member.reading().is_none_or(|last| last.sample != reading.sample) {
+            state.out.need(key, Need::Show);
+        }
         if member.reading().is_none() {
             state.placements.note_change();
         }

@@ -21,7 +21,7 @@ const CLEANED_UP_WITHIN: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Disks {
     followed: BTreeMap<JobKey, Followed>,
-    /// The latest reading of each file system that holds a scratch directory.
+    /// The latest reading of each nearly full file system that holds a scratch directory.
     volumes: BTreeMap<u32, Space>,
     making_room: BTreeSet<JobKey>,
 }
@@ -97,6 +97,10 @@ impl Disks {
         nearly_full: f64,
         out: &mut Outbox,
     ) {
+        self.volumes.retain(|_, &mut space| disk_limit::is_nearly_full(space, nearly_full));
+        if self.volumes.is_empty() {
+            return self.making_room.clear();
+        }
         let mut by_volume = BTreeMap::<u32, Vec<DiskUser>>::new();
         for (job, user) in users {
             let still_holds_files = match job.phase {

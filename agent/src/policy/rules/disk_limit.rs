@@ -90,11 +90,14 @@ pub struct DiskUser<'a> {
     pub is_leaving: bool,
 }
 
+pub fn is_nearly_full(space: Space, nearly_full: f64) -> bool {
+    space.size_bytes.saturating_sub(space.free_bytes) as f64 >= nearly_full * space.size_bytes as f64
+}
+
 /// The job that must go if the volume is nearly full, and would be so even after those that are leaving.
 pub fn must_make_room(space: Space, nearly_full: f64, users: &[DiskUser]) -> Option<JobKey> {
     let coming_free: u64 = users.iter().filter(|user| user.is_leaving).filter_map(|user| user.disk.bytes).sum();
-    let staying = space.size_bytes.saturating_sub(space.free_bytes).saturating_sub(coming_free);
-    if (staying as f64) < nearly_full * space.size_bytes as f64 {
+    if !is_nearly_full(Space { free_bytes: space.free_bytes.saturating_add(coming_free), ..space }, nearly_full) {
         return None;
     }
     let overuse = |user: &DiskUser| {
