@@ -98,14 +98,17 @@ impl Cgroups {
     }
 
     pub fn describe(&self, id: CgroupId, path: String, probes: &Probes, schedulers: &Schedulers) -> Found {
-        let (cgroup, counters) = (self.tree.reopen(&path, id), probes.counters(id));
+        let cgroup = self.tree.reopen(&path, id);
+        // In this order, a job that starts meanwhile is never taken for one that has come and gone unseen.
+        let has_used_cpu = cgroup.as_ref().and_then(Cgroup::cpu_seconds) > Some(0.0);
         let occupancy = cgroup.as_ref().map_or(Occupancy::Removed, Cgroup::occupancy);
+        let counters = probes.counters(id);
         Found {
             cgroup: id,
             description: schedulers.describe(&path, cgroup.as_ref()),
             path,
             occupancy,
-            has_run: occupancy != Occupancy::Empty || cgroup.and_then(|cgroup| cgroup.cpu_seconds()) > Some(0.0),
+            has_run: occupancy != Occupancy::Empty || has_used_cpu,
             is_registered: counters.is_some(),
             first_pid: counters.map(|counters| counters.first_pid).filter(|&pid| pid != 0),
         }
