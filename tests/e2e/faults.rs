@@ -1,6 +1,11 @@
 //! Writes and reads that fail or hang, and freezes and stops that are not slotguard's.
 
-use rustix::process::Signal;
+use std::{fs::File, io};
+
+use rustix::{
+    fs::{Mode, OFlags, open},
+    process::Signal,
+};
 use slotguard_tests::{
     agent::{Agent, CONFIG},
     job::{Job, pattern},
@@ -12,29 +17,37 @@ fn config(keys: &str) -> String {
 }
 
 /// A file that another hides until this is dropped.
-struct Hidden(String);
+struct Hidden {
+    path: String,
+    _pipe: Option<File>,
+}
 
 impl Hidden {
-    fn behind(other: &str, file: String) -> Self {
-        sh(&format!("mount --bind {other} {file}"));
-        Self(file)
+    fn behind(other: &str, path: String) -> Self {
+        sh(&format!("mount --bind {other} {path}"));
+        Self { path, _pipe: None }
     }
 
-    /// Whoever opens it waits.
-    fn behind_a_fifo(file: String) -> Self {
+    /// Whoever reads or writes it waits. The pipe is full, so a write can only fail: none seems to have been applied.
+    fn behind_a_pipe(path: String) -> Self {
         sh("rm -f /tmp/silent; mkfifo /tmp/silent");
-        Self::behind("/tmp/silent", file)
+        let mut pipe =
+            File::from(open("/tmp/silent", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).unwrap());
+        assert_eq!(io::copy(&mut io::repeat(b'\n'), &mut pipe).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        let mut hidden = Self::behind("/tmp/silent", path);
+        hidden._pipe = Some(pipe);
+        hidden
     }
 }
 
 impl Drop for Hidden {
     fn drop(&mut self) {
-        attempt(&format!("umount -l {}; [ -p /tmp/silent ] && : <> /tmp/silent", self.0));
+        attempt(&format!("umount -l {}", self.path));
     }
 }
 
-fn waits_at_a_fifo(agent: &Agent) -> bool {
-    succeeds(&format!("grep -E 'wait_for_partner|fifo_open' /proc/{}/task/*/wchan", agent.pid()))
+fn waits_at_the_pipe(agent: &Agent) -> bool {
+    succeeds(&format!("for fd in /proc/{}/fd/*; do [ $fd -ef /tmp/silent ] && exit; done; false", agent.pid()))
 }
 
 #[test]
@@ -44,9 +57,9 @@ fn a_cpuset_that_fails_or_hangs_is_shown_and_tried_again_and_delays_no_other() {
     let [failing, hanging] = ["job-fails", "job-hangs"].map(Job::shell);
     let cpuset = |job: &Job| format!("/sys/fs/cgroup/jobs/{}/cpuset.cpus", job.id);
     sh("cd /sys/fs/cgroup; for d in . jobs; do echo +cpuset > $d/cgroup.subtree_control; done");
-    let hidden = [Hidden::behind("/dev/full", cpuset(&failing)), Hidden::behind_a_fifo(cpuset(&hanging))];
+    let hidden = [Hidden::behind("/dev/full", cpuset(&failing)), Hidden::behind_a_pipe(cpuset(&hanging))];
     agent.signal(Signal::CONT);
-    wait_until("the write to hang", || waits_at_a_fifo(&agent));
+    wait_until("the write to hang", || waits_at_the_pipe(&agent));
 
     let other = Job::shell("job-other");
     agent.wait_for_job(&other.id, |view| view["placed"] == true && view["own_cpus"] == *other.read("cpuset.cpus"));
@@ -73,9 +86,9 @@ fn a_mount_table_that_cannot_be_read_delays_no_other_job() {
     let script = "read -r; echo; exec unshare -m bash -c 'mount -t tmpfs none /mnt; echo > /mnt/file; exec sleep 600'";
     let mut blocking = Job::start("job-blocks", script);
     agent.wait_for_job(&blocking.id, |view| view["placed"] == true);
-    let _hidden = Hidden::behind_a_fifo(format!("/proc/{}/mountinfo", blocking.read("cgroup.procs")));
+    let _hidden = Hidden::behind_a_pipe(format!("/proc/{}/mountinfo", blocking.read("cgroup.procs")));
     blocking.ask("");
-    wait_until("the read to hang", || waits_at_a_fifo(&agent));
+    wait_until("the read to hang", || waits_at_the_pipe(&agent));
 
     let mut other = Job::shell("job-other");
     agent.wait_for_job(&other.id, |view| view["placed"] == true);
