@@ -31,6 +31,7 @@ fn the_job_after_one_that_left_an_unkillable_child_has_its_own_name_limits_and_c
     let agent = Agent::start(ENFORCE);
     let pool = Pool::start("");
     let _volume = FrozenVolume::mount();
+    sh("rm -f /home/ada/stuck");
     let script =
         "for _ in {1..40}; do /bin/true; done; touch /mnt/frozen/file & until [ -e /home/ada/stuck ]; do sleep 1; done";
     let first = pool.submit("first", "request_cpus = 4", script);
@@ -52,6 +53,7 @@ fn the_job_after_one_that_left_an_unkillable_child_has_its_own_name_limits_and_c
 fn a_suspended_job_stays_so_over_a_restart_and_a_pardon() {
     let agent = Agent::start(ENFORCE);
     let pool = Pool::start("");
+    sh("rm -f /home/ada/resumed");
     let id = pool.submit("paused", "", "until [ -e /home/ada/resumed ]; do sleep 1; done");
     let job = agent.wait_for_job(&id, |job| job["placed"] == true);
     let is_frozen = || sh(&format!("cat /sys/fs/cgroup{}/cgroup.freeze", job["cgroup"].as_str().unwrap())) == "1";
