@@ -2,6 +2,12 @@
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
+pub fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+    let (sender, receiver) = oneshot::channel();
+    tokio::task::spawn_blocking(move || drop(sender.send(work())));
+    receiver
+}
+
 pub struct Background<T>(Option<oneshot::Receiver<T>>);
 
 impl<T> Default for Background<T> {
@@ -14,9 +20,7 @@ impl<T: Send + 'static> Background<T> {
     /// Does nothing until the last reading has been collected.
     pub fn start(&mut self, read: impl FnOnce() -> T + Send + 'static) {
         if self.0.is_none() {
-            let (sender, receiver) = oneshot::channel();
-            tokio::task::spawn_blocking(move || drop(sender.send(read())));
-            self.0 = Some(receiver);
+            self.0 = Some(in_background(read));
         }
     }
 

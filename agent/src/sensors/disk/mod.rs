@@ -30,7 +30,7 @@ use self::{
     root::Root,
     survey::{News, Survey},
 };
-use super::{Cgroup, Change, Probes};
+use super::{Cgroup, Change, Probes, background::in_background};
 use crate::{config, model::Disk};
 
 /// More changes than this in one round are dropped for a walk.
@@ -54,12 +54,6 @@ pub struct DiskMeter {
     pending: HashSet<Change>,
     lost_events: bool,
     last_round: Instant,
-}
-
-fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
-    let (sender, receiver) = oneshot::channel();
-    tokio::task::spawn_blocking(move || drop(sender.send(work())));
-    receiver
 }
 
 impl DiskMeter {
