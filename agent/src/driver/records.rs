@@ -8,7 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde_json::from_slice;
 use tracing::warn;
 
 use super::records_v1;
@@ -109,19 +110,15 @@ impl RecordFiles {
     }
 
     fn load_into(&self, records: &mut Records, name: RecordName) -> Result<()> {
-        fn content<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-            Ok(serde_json::from_slice(bytes)?)
-        }
-
         let bytes = fs::read(self.file(name))?;
-        match (content::<Header>(&bytes)?.version, name) {
-            (VERSION, RecordName::Job(key)) => _ = records.jobs.insert(key, content(&bytes)?),
-            (VERSION, RecordName::Cgroup(id)) => _ = records.cgroups.insert(id, content(&bytes)?),
-            (VERSION, RecordName::Node) => records.node = content(&bytes)?,
-            (1, RecordName::Node) => records.node = content::<records_v1::Node>(&bytes)?.into(),
+        match (from_slice::<Header>(&bytes)?.version, name) {
+            (VERSION, RecordName::Job(key)) => _ = records.jobs.insert(key, from_slice(&bytes)?),
+            (VERSION, RecordName::Cgroup(id)) => _ = records.cgroups.insert(id, from_slice(&bytes)?),
+            (VERSION, RecordName::Node) => records.node = from_slice(&bytes)?,
+            (1, RecordName::Node) => records.node = from_slice::<records_v1::Node>(&bytes)?.into(),
             (1, RecordName::Cgroup(id)) => {
                 // The job is named after its cgroup and saved first, so a crash in between only makes this happen again.
-                let (key, (job, cgroup)) = (JobKey(id.0), content::<records_v1::Job>(&bytes)?.split(id));
+                let (key, (job, cgroup)) = (JobKey(id.0), from_slice::<records_v1::Job>(&bytes)?.split(id));
                 let saved = self.save(RecordName::Job(key), Some(&Record::Job(job.clone().into())));
                 let saved = saved.and_then(|()| self.save(name, Some(&Record::Cgroup(cgroup.clone().into()))));
                 saved.err().into_iter().for_each(|error| warn!("{error:#}"));

@@ -74,9 +74,7 @@ impl Journal {
         });
         let mut written = Some(written);
         for file in journal.spool.iter().flat_map(|spool| spooled_files(spool)) {
-            let Some(line) =
-                fs::read(&file).ok().and_then(|bytes| serde_json::from_slice::<Stored<Entry>>(&bytes).ok())
-            else {
+            let Some(entry) = spooled_entry(&file) else {
                 unspool(Some(file));
                 continue;
             };
@@ -84,7 +82,7 @@ impl Journal {
             let directory = written.take();
             let is_new = move |entry: &Entry| directory.is_none_or(|directory| !is_written(&directory, entry));
             let amend = |entry| Some(entry).filter(is_new);
-            journal.enqueue(Spooled { entry: line.content.into(), file: Some(file) }, Box::new(amend));
+            journal.enqueue(Spooled { entry, file: Some(file) }, Box::new(amend));
         }
         journal
     }
@@ -129,13 +127,16 @@ fn spooled_files(spool: &Path) -> BTreeSet<PathBuf> {
     entries.into_iter().flatten().flatten().map(|file| file.path()).collect()
 }
 
+/// `None` if it is not whole.
+fn spooled_entry(file: &Path) -> Option<Box<Entry>> {
+    Some(serde_json::from_slice::<Stored<_>>(&fs::read(file).ok()?).ok()?.content)
+}
+
 /// The jobs whose ends are whole in the spool, though their records may still be there.
 pub fn spooled_ends(spool: &Path) -> impl Iterator<Item = JobKey> {
-    let is_whole =
-        |file: &PathBuf| fs::read(file).is_ok_and(|bytes| serde_json::from_slice::<Stored<Entry>>(&bytes).is_ok());
     spooled_files(spool)
         .into_iter()
-        .filter(is_whole)
+        .filter(|file| spooled_entry(file).is_some())
         .filter_map(|file| file.extension()?.to_str()?.parse().ok())
         .map(JobKey)
 }
