@@ -31,6 +31,11 @@ impl MountNames {
     /// The host's name, or else the job's, or else the device number. `None` while the job's is sought, which it is
     /// only in a `cgroup` that has processes.
     pub fn of(&mut self, device: u32, cgroup: Option<&Arc<Cgroup>>) -> Option<&str> {
+        for (found, name) in self.search.collect().into_iter().flatten() {
+            if self.sought.remove(&found).is_some() {
+                self.names.insert(found, name.unwrap_or_else(|| by_number(found)));
+            }
+        }
         if !self.names.contains_key(&device) {
             let name = self.find(device, cgroup)?;
             self.sought.remove(&device);
@@ -40,15 +45,8 @@ impl MountNames {
     }
 
     fn find(&mut self, device: u32, cgroup: Option<&Arc<Cgroup>>) -> Option<String> {
-        let by_number = |device| format!("device {}", mounts::device_label(device));
-        for (found, name) in
-            self.search.collect().into_iter().flatten().filter(|(found, _)| self.sought.contains_key(found))
-        {
-            self.names.entry(found).or_insert(name.unwrap_or_else(|| by_number(found)));
-        }
         let since = match self.sought.get(&device) {
             _ if device == OTHER_DEVICES => return Some("other".into()),
-            _ if self.names.contains_key(&device) => return self.names.remove(&device),
             Some(since) => *since,
             None => match name_in(&mounts::of("self"), device) {
                 Some(name) => return Some(name),
@@ -67,6 +65,10 @@ impl MountNames {
         });
         None
     }
+}
+
+fn by_number(device: u32) -> String {
+    format!("device {}", mounts::device_label(device))
 }
 
 fn name_in(table: &[Mount], device: u32) -> Option<String> {
