@@ -26,7 +26,7 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
     let (key, now, assessment) = (job.key, state.out.now.uptime, state.verdicts.of(job.key));
     let (eviction, cpuset, runs) = (state.evictions.of(key), cpuset(state, job), !job.members.is_empty());
     let write_failures = job.members.iter().flat_map(|member| state.cgroups.failures(member.id()));
-    let mut view = Arc::new(JobView {
+    Arc::new(JobView {
         identity: job.spec.identity.clone(),
         state: match job.phase {
             Phase::EmptyUnnamed { .. } | Phase::Over { .. } | Phase::Ended { .. } => JobState::Ended,
@@ -42,7 +42,7 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         gang: state.placements.gang(key).map(String::from),
         swarming: runs && !assessment.has(&fork_bomb::RULE) && assessment.is_swarming(),
         request: if job.is_named() { job.spec.request.clone() } else { Default::default() },
-        sample: Sample::clone(&job.sample),
+        sample: Sample { details: Details::default(), ..Sample::clone(&job.sample) },
         verdict: eviction.map(|eviction| &eviction.verdict).or(assessment.hardest()).cloned(),
         verdicts: assessment.judgement().verdicts.clone(),
         eviction: eviction.map(|eviction| eviction.verdict.action),
@@ -52,9 +52,7 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         pardoned: assessment.judgement().pardoned,
         permits: state.permits.of(key).into(),
         failures: write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect(),
-    });
-    Arc::make_mut(&mut view).sample.details = Details::default();
-    view
+    })
 }
 
 /// CPUs are a job's own once every cgroup of its has them, and until they are promised to another.

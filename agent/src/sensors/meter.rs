@@ -39,8 +39,9 @@ impl Meter {
         if let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) {
             // Whether a job is at its task limit matters once a fork has been refused.
             let may_be_capped = self.reading.sample.forks.refused != Some(0);
-            self.read_totals(cgroup, depth >= Depth::Everything || may_be_capped);
-            self.read_levels(cgroup, depth.max(if may_be_capped { Depth::Everything } else { depth }));
+            let depth = if may_be_capped { depth.max(Depth::Everything) } else { depth };
+            self.read_totals(cgroup, depth >= Depth::Everything);
+            self.read_levels(cgroup, depth);
         }
         let counters = probes.counters(id);
         self.reading.is_registered = counters.is_some();
