@@ -13,8 +13,8 @@ export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
-.PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test
-.PHONY: simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
+.PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
+.PHONY: machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
@@ -35,8 +35,8 @@ test:
 	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
 
 test-all: test simulate slow-test
-	@$(MAKE) --no-print-directory pool-test CONDOR=25 GUEST_IMAGE=condor25
-	@$(MAKE) --no-print-directory upgrade-test programs-test kernel-test soak-test
+	@$(MAKE) --no-print-directory pool-test kinds-test CONDOR=25 GUEST_IMAGE=condor25
+	@$(MAKE) --no-print-directory kinds-test machine-test upgrade-test programs-test kernel-test soak-test
 
 lint:
 	@scripts/setup build lint
@@ -46,7 +46,7 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
-	cargo clippy --locked --release --workspace --all-targets --test guest --test programs --test soak -- -D warnings
+	cargo clippy --locked --release --workspace --all-targets --test guest --test kinds --test programs --test soak -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 	cargo run --quiet --locked --package slotguard-lint
@@ -95,6 +95,15 @@ slow-test: guest package
 pool-test: guest package
 	$(call say,running the tests that need HTCondor in the guest)
 	$(IN_POOL_GUEST) $(or $(TEST),package:: $(POOL_TESTS))
+
+kinds-test: guest
+	$(call say,running each kind of job and site in the guest)
+	GUEST_IMAGE=$(if $(filter 25,$(CONDOR)),condor25,kinds23) GUEST_QUICK=1 GUEST_SHAPE=smt GUEST_TIMEOUT=7200 \
+		$(call in_guest,kinds) --skip=machines:: $(if $(filter 25,$(CONDOR)),,--skip=from_25) $(TEST)
+
+machine-test: guest
+	$(call say,imitating a large node and an older one in the guest)
+	GUEST_BOOT='possible_cpus=512 psi=0' $(call in_guest,kinds) machines::
 
 # From the first release with each stored format.
 upgrade-test: guest

@@ -129,3 +129,15 @@ tests:
             exp_annotations:
               summary: The agent on n does not answer
               runbook: docs/alerts.md#slotguardagentdown
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_jobs_with_gap{instance="n",kind="cgroup"}', values: 0x35 2x35}
+    alert_rule_test:
+      - {alertname: SlotguardJobsNotGuarded, eval_time: 40m}
+      - alertname: SlotguardJobsNotGuarded
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", kind: "cgroup"}
+            exp_annotations:
+              summary: "Jobs on n are not fully guarded (cgroup): slotguard doctor gives the cause and the fix"
+              runbook: docs/alerts.md#slotguardjobsnotguarded

@@ -80,6 +80,13 @@ groups:
         annotations:
           summary: "The {{ $labels.probe }} probe on {{ $labels.instance }} is down"
           runbook: docs/alerts.md#slotguardprobedown
+      - alert: SlotguardJobsNotGuarded
+        expr: slotguard_jobs_with_gap > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs on {{ $labels.instance }} are not fully guarded ({{ $labels.kind }}): slotguard doctor gives the cause and the fix"
+          runbook: docs/alerts.md#slotguardjobsnotguarded
       - alert: SlotguardEventsLost
         expr: increase(slotguard_events_lost_total[10m]) > 0
         labels: {severity: info}

@@ -7,12 +7,14 @@ pub const MAX_NUMA_NODES: usize = 64;
 /// File systems counted apart for one job. The rest add up under [`OTHER_DEVICES`].
 pub const MAX_VOLUMES_PER_JOB: i32 = 64;
 pub const OTHER_DEVICES: u32 = 0;
-/// Of [`JobCounters`], [`Gate`], [`Process`] and [`VolumeBytes`], which an upgrade carries over to its own maps.
-pub const MAPS_VERSION: u32 = 2;
+/// Sub-cgroups of one pilot that are counted apart at once.
+pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
+/// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and [`Stripes`], which an upgrade carries over.
+pub const MAPS_VERSION: u32 = 3;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
-/// Written by the agent, but for `generation`.
+/// Written by the agent, but for `generation` and `has_fuse_servers`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Settings {
@@ -22,6 +24,8 @@ pub struct Settings {
     pub epoch: u32,
     /// Changes whenever a cgroup may have become a job. The probes add 1, and the agent more with each write.
     pub generation: u32,
+    /// 1 once some job has served a file system of its own.
+    pub has_fuse_servers: u32,
     /// The file systems on which jobs' growth is counted, ended by 0.
     pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
 }
@@ -46,12 +50,26 @@ pub struct Gate {
     pub armed: u32,
     /// Changes with the other fields, which opens the gate again.
     pub serial: u32,
+    /// One of [`payloads`].
+    pub payloads: u32,
+}
+
+/// What is done for each of a job's sub-cgroups. Each includes those before it.
+pub mod payloads {
+    pub const IGNORE: u32 = 0;
+    pub const COUNT: u32 = 1;
+    /// A bomb in one closes the gate early, while the others still have room to fork.
+    pub const TELL: u32 = 2;
+    /// The gate then stops only the sub-cgroups that are multiplying.
+    pub const STOP: u32 = 3;
 }
 
 pub mod closure_cause {
     pub const TASKS: u32 = 1;
     pub const MEMORY: u32 = 2;
     pub const SWARM: u32 = 3;
+    /// Added to one of those.
+    pub const IN_A_PAYLOAD: u32 = 1 << 8;
 }
 
 /// The job at the moment that its gate last closed.
@@ -97,7 +115,8 @@ pub struct JobCounters {
     pub closure: Closure,
     /// 1 if the probes saw the job's first process arrive, so that every counter is complete.
     pub from_birth: u32,
-    pub unused: u32,
+    /// Its entries among the [`PayloadCounters`].
+    pub payloads: i32,
     /// Wrapping counts of the times the job was found running on each node.
     pub node_samples: [u32; MAX_NUMA_NODES],
 }
@@ -119,9 +138,21 @@ impl JobCounters {
         first_pid: 0,
         closure: Closure { cause: 0, serial: 0, tasks: 0, copies: 0 },
         from_birth: 0,
-        unused: 0,
+        payloads: 0,
         node_samples: [0; MAX_NUMA_NODES],
     };
+}
+
+/// A part of a pilot's counts, by sub-cgroup. Its bytes are among the volumes, under its own id and [`OTHER_DEVICES`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PayloadCounters {
+    pub job: u64,
+    pub processes: u64,
+    /// Of the closed gate that `barred` is about.
+    pub serial: u32,
+    /// Its forks since one of its multiplying copies met that gate.
+    pub barred: u32,
 }
 
 /// The shape of a job's process tree. `slotguard_ebpf::lineage` defines the terms.
@@ -205,6 +236,36 @@ pub struct VolumeBytes {
     pub written: u64,
     /// Counted on shared volumes only.
     pub grown: i64,
+}
+
+pub const STRIPES: usize = 16;
+
+/// One total, spread so that neighbouring CPUs add on different cache lines. A copy for every CPU would make the memory
+/// of a full node grow with the square of its CPUs.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Stripes(pub [Stripe; STRIPES]);
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Stripe {
+    pub bytes: VolumeBytes,
+    rest_of_the_line: [u64; 5],
+}
+
+impl Stripes {
+    pub const ZERO: Self =
+        Self([Stripe { bytes: VolumeBytes { read: 0, written: 0, grown: 0 }, rest_of_the_line: [0; 5] }; STRIPES]);
+}
+
+impl<'a> core::iter::Sum<&'a VolumeBytes> for VolumeBytes {
+    fn sum<I: Iterator<Item = &'a Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            read: sum.read + part.read,
+            written: sum.written + part.written,
+            grown: sum.grown.wrapping_add(part.grown),
+        })
+    }
 }
 
 /// Indexes into the per-CPU counts of what the probes had to drop.

@@ -86,6 +86,9 @@ pub struct FileLayout {
     pub inode_links: u32,
     pub inode_size: u32,
     pub inode_super: u32,
+    pub inode_special_device: u32,
+    /// The size of an inode, where overlayfs keeps the file's entry in its upper layer.
+    pub inode_end: u32,
     pub super_device: u32,
     pub super_magic: u32,
     pub super_flags: u32,

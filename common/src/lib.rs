@@ -20,5 +20,5 @@ mod pod {
         )*};
     }
     plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
-    plain_data!(FileKey, FileEvent);
+    plain_data!(PayloadCounters, Stripes, FileKey, FileEvent);
 }

@@ -8,6 +8,9 @@ const FEWEST_COPIES_AT_THE_CAP: i32 = 8;
 /// A few large workers run out of memory by their size, not by their number.
 const FEWEST_COPIES_OUT_OF_MEMORY: i32 = 32;
 
+/// A payload may fill all but one in this many of its pilot's tasks, so that the others can still fork.
+const SPARED_FOR_OTHER_PAYLOADS: u32 = 8;
+
 /// As the kernel counts them against `max`.
 #[derive(Clone, Copy)]
 pub struct Tasks {
@@ -27,15 +30,17 @@ fn closure(gate: &Gate, cause: u32, tasks: Tasks, copies: i32) -> Closure {
 
 /// The default where the gate stays open. `tasks` costs reads, so it is asked of few jobs.
 #[inline(always)]
-pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, tasks: impl FnOnce() -> Tasks) -> Closure {
+pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, in_a_payload: bool, tasks: impl FnOnce() -> Tasks) -> Closure {
     let is_swarm_limit = gate.swarm_limit != 0 && family.swarm >= gate.swarm_limit;
     if gate.task_limit == 0 || (family.brood < FEWEST_COPIES_AT_THE_CAP && !is_swarm_limit) {
         return Closure::default();
     }
     let tasks = tasks();
+    let limit = tasks.max.min(gate.task_limit) as u32;
+    let limit = if in_a_payload { limit - limit / SPARED_FOR_OTHER_PAYLOADS } else { limit };
     if is_swarm_limit {
         closure(gate, closure_cause::SWARM, tasks, family.swarm)
-    } else if tasks.current >= tasks.max.min(gate.task_limit) && is_multiplying(family, tasks) {
+    } else if tasks.current >= limit as i32 && is_multiplying(family, tasks) {
         closure(gate, closure_cause::TASKS, tasks, family.brood)
     } else {
         Closure::default()

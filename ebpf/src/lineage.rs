@@ -165,6 +165,11 @@ pub fn is_one_of_many<F: Family>(family: &F, key: u64) -> bool {
 }
 
 #[inline(always)]
+pub fn is_in_brood<F: Family>(family: &F, key: u64) -> bool {
+    family.with(key, |process| process.in_brood != 0).unwrap_or(false)
+}
+
+#[inline(always)]
 fn become_breeder<F: Family>(family: &F, counters: &mut FamilyCounters, key: u64, process: &mut Process) {
     process.has_forked = 1;
     enrol::<F>(counters, process, process.in_brood != 0, process.born_of_echo != 0);

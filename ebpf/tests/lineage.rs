@@ -9,7 +9,7 @@ use slotguard_ebpf::{
 };
 
 const CAP: i32 = 4096;
-const GATE: Gate = Gate { task_limit: CAP, swarm_limit: 0, armed: 1, serial: 0 };
+const GATE: Gate = Gate { task_limit: CAP, swarm_limit: 0, armed: 1, serial: 0, payloads: 0 };
 const SEEDS: std::ops::Range<u64> = 0..10;
 
 #[derive(Default)]
@@ -78,7 +78,7 @@ fn play(seed: u64, gate: Gate, most: i32, mut step_at: impl FnMut(usize) -> Step
         let index = random.usize(..runnable.len());
         let (key, depth, step) = runnable[index];
         let tasks = Tasks { current: alive.len() as i32, max: i32::MAX };
-        closure = bomb::at_a_fork(&gate, &counters, || tasks);
+        closure = bomb::at_a_fork(&gate, &counters, false, || tasks);
         if step.children == 0 || tasks.current == most {
             runnable.swap_remove(index);
             if step.then_exits && closure.cause == 0 {
@@ -171,6 +171,16 @@ fn running_out_of_memory_convicts_a_swarm_and_not_a_few_workers() {
         bomb::out_of_memory(&gate, &outcome.family, Tasks { current: outcome.tasks, max: CAP }).cause
     };
     assert_eq!([cause(GATE, 31), cause(GATE, 100), cause(Gate::default(), 100)], [0, closure_cause::MEMORY, 0]);
+}
+
+#[test]
+fn a_payload_leaves_an_eighth_of_its_pilots_tasks_to_the_others() {
+    let family = FamilyCounters { brood: CAP / 2, ..FamilyCounters::default() };
+    let closes = |in_a_payload, current| {
+        bomb::at_a_fork(&GATE, &family, in_a_payload, || Tasks { current, max: CAP }).cause != 0
+    };
+    let limit = CAP - CAP / 8;
+    assert_eq!([closes(true, limit - 1), closes(true, limit), closes(false, limit)], [false, true, false]);
 }
 
 #[test]

@@ -12,6 +12,20 @@ const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATO
      STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\n";
 const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
+/// The starts of their names.
+const NEED_A_RESTART: [&str; 11] = [
+    "SLOT_TYPE",
+    "SLOT2_",
+    "MACHINE_RESOURCE",
+    "NUM_CPUS",
+    "COUNT_HYPERTHREAD",
+    "CGROUP_ALL",
+    "STARTD_ENFORCE",
+    "DAEMON_LIST",
+    "DOCKER_",
+    "GPU_",
+    "SCHEDD_NAME",
+];
 
 /// Emptied when dropped. The daemons stay up for the next test, which restarts them only if it must.
 pub struct Pool;
@@ -19,11 +33,19 @@ pub struct Pool;
 impl Pool {
     /// With the drop-in for the config of the agent that was last started.
     pub fn start(extra_config: &str) -> Self {
-        Self::configured(extra_config, sh(&format!("slotguard condor config --config {CONFIG}")) + "\n")
+        Self::around_drop_in(extra_config, "")
     }
 
     pub fn without_slotguard() -> Self {
         Self::configured("", String::new())
+    }
+
+    /// HTCondor reads `last_config` after the drop-in.
+    pub fn around_drop_in(extra_config: &str, last_config: &str) -> Self {
+        Self::configured(
+            extra_config,
+            sh(&format!("slotguard condor config --config {CONFIG}")) + "\n" + last_config + "\n",
+        )
     }
 
     fn configured(extra_config: &str, drop_in: String) -> Self {
@@ -31,7 +53,7 @@ impl Pool {
         let files = [("/etc/condor/config.d/50-site.conf", site), (DROP_IN, drop_in)];
         let old = files.each_ref().map(|(path, _)| fs::read_to_string(path).unwrap_or_default()).concat();
         let new = files.each_ref().map(|(_, text)| text.clone()).concat();
-        let is_fixed = |line: &&str| ["SLOT_TYPE", "MACHINE_RESOURCE"].iter().any(|knob| line.contains(knob));
+        let is_fixed = |line: &&str| NEED_A_RESTART.iter().any(|knob| line.starts_with(knob));
         let needs_restart =
             !old.lines().filter(is_fixed).eq(new.lines().filter(is_fixed)) || !succeeds("systemctl is-active condor");
         if needs_restart {

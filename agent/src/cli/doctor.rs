@@ -1,6 +1,7 @@
-use std::{path::PathBuf, process::ExitCode};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use nix::unistd::User;
 use serde::Serialize;
 
 use super::{
@@ -10,14 +11,16 @@ use super::{
 use crate::{
     config::Config,
     control,
-    model::{Failure, Finding, NodeView, printable},
-    scheduler::htcondor::checkup,
+    model::{Failure, Finding, Gap, GapKind, JobView, NodeView, in_brief, printable},
+    scheduler::htcondor::{checkup, exercise::Exercise},
     sensors::{CgroupTree, Probes, topology},
 };
 
 /// Show what works on this node, and how to mend the rest
 #[derive(clap::Args)]
-#[command(after_help = "Exits with 1 only if the agent could not start here.\n\nExample:\n  slotguard doctor --json")]
+#[command(
+    after_help = "Exits with 1 only if the agent could not start here, or the exercise fails.\n\nExample:\n  slotguard doctor --exercise --schedd ap1.example.org"
+)]
 pub struct Arguments {
     /// [default: /etc/slotguard/config.toml, if it exists]
     #[arg(long, value_name = "FILE")]
@@ -25,6 +28,27 @@ pub struct Arguments {
     /// Print {"checks": [...]}
     #[arg(long)]
     json: bool,
+    /// Also send one small job to this node, and see it found, counted, placed and advertised
+    #[arg(long)]
+    exercise: bool,
+    /// Who submits that job [default: whoever ran sudo, or nobody]
+    #[arg(long, value_name = "NAME", requires = "exercise")]
+    user: Option<String>,
+    /// The access point that takes it [default: this machine's]
+    #[arg(long, value_name = "NAME", requires = "exercise")]
+    schedd: Option<String>,
+    /// How long it may wait for a slot
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = crate::units::parse_time, requires = "exercise")]
+    wait: Duration,
+}
+
+impl Arguments {
+    fn exercise(&self) -> Result<Exercise> {
+        let by_sudo = std::env::var("SUDO_USER").ok().filter(|name| name != "root");
+        let name = self.user.clone().or(by_sudo).unwrap_or("nobody".into());
+        let user = User::from_name(&name)?.with_context(|| format!("there is no user {name:?}"))?;
+        Ok(Exercise { user, schedd: self.schedd.clone(), wait: self.wait })
+    }
 }
 
 #[derive(Serialize)]
@@ -33,7 +57,7 @@ struct Check {
     ok: bool,
     detail: String,
     effect: Option<&'static str>,
-    fix: Option<&'static str>,
+    fix: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -44,14 +68,14 @@ struct Checks {
 impl From<Finding> for Check {
     fn from(Finding { name, outcome, effect, fix }: Finding) -> Self {
         let (ok, detail) = (outcome.is_ok(), outcome.unwrap_or_else(|error| format!("{error:#}")));
-        Self { name, ok, detail, effect: (!ok).then_some(effect), fix: (!ok).then_some(fix) }
+        Self { name, ok, detail, effect: (!ok).then_some(effect), fix: (!ok).then(|| fix.into()) }
     }
 }
 
 impl Checks {
     fn text(&self) -> String {
         let lines = |check: &Check| {
-            let advice = [("so", check.effect), ("fix", check.fix)]
+            let advice = [("so", check.effect), ("fix", check.fix.as_deref())]
                 .map(|(label, text)| Some(format!("{:24}{label}: {}\n", "", text?)));
             let verdict = if check.ok { "ok" } else { "NO" };
             format!(
@@ -68,8 +92,9 @@ impl Checks {
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let config = Config::load(arguments.config.as_deref())?;
     require_root("doctor")?;
+    let exercise = arguments.exercise.then(|| arguments.exercise()).transpose()?;
     let tree = CgroupTree::find();
-    let can_start = tree.is_ok();
+    let mut succeeds = tree.is_ok();
     let mut findings = of_cgroups(tree);
     findings.extend(of_probes(&config));
     findings.push(Finding {
@@ -79,11 +104,20 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         effect: "jobs get no CPUs of their own",
         fix: "check that `lstopo` works",
     });
+    findings.push(Finding {
+        name: "pressure".into(),
+        outcome: std::fs::read("/proc/pressure/memory")
+            .map(|_| "the kernel keeps it".into())
+            .context("the kernel keeps no figures"),
+        effect: "stall times are null, no CPUs are lent, and memory_limit goes by looks at the job's threads",
+        fix: "boot with psi=1",
+    });
 
     let node = control::call::<NodeView>(&control::Request::Node).await;
-    let mode = node.as_ref().map_or(config.mode, |node| node.mode);
+    let config = Config { mode: node.as_ref().map_or(config.mode, |node| node.mode), ..config };
+    let jobs = control::running_jobs().await.ok();
     if let Ok(node) = &node {
-        findings.extend(of_the_running_agent(node).await);
+        findings.extend(of_the_running_agent(node, jobs.as_deref().unwrap_or_default()));
     }
     findings.push(Finding {
         name: "agent".into(),
@@ -92,16 +126,22 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         fix: "run `systemctl start slotguard`",
     });
     if config.htcondor.enabled {
-        findings.extend(checkup::run(&Config { mode, ..config }).await);
+        findings.extend(checkup::run(&config).await);
+    }
+    let of_jobs = jobs.as_deref().map(of_jobs).unwrap_or_default();
+    let mut checks = Checks { checks: findings.into_iter().map(Check::from).chain(of_jobs).collect() };
+    if let Some(exercise) = exercise {
+        let findings = exercise.run(&config).await;
+        succeeds &= findings.iter().all(|finding| finding.outcome.is_ok());
+        checks.checks.extend(findings.into_iter().map(Check::from));
     }
 
-    let checks = Checks { checks: findings.into_iter().map(Check::from).collect() };
     if arguments.json {
         print_json(&checks)?
     } else {
         print(&checks.text())?
     };
-    Ok(if can_start { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if succeeds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn of_cgroups(tree: Result<CgroupTree>) -> Vec<Finding> {
@@ -135,24 +175,42 @@ fn of_probes(config: &Config) -> impl Iterator<Item = Finding> {
     })
 }
 
-async fn of_the_running_agent(node: &NodeView) -> Vec<Finding> {
-    const JOBS_NAMED: usize = 5;
+fn name_of(job: &JobView) -> &str {
+    job.identity.id.as_deref().or(job.cgroup.as_deref()).unwrap_or_default()
+}
 
+/// One for each cause. A failed change has a check of its own.
+fn of_jobs(jobs: &[JobView]) -> Vec<Check> {
+    let mut by_cause = BTreeMap::<&str, (&Gap, Vec<&str>)>::new();
+    for job in jobs {
+        for gap in job.gaps.iter().filter(|gap| gap.kind != GapKind::Limits) {
+            by_cause.entry(&gap.cause).or_insert((gap, Vec::new())).1.push(name_of(job));
+        }
+    }
+    let failed = |(gap, names): (&Gap, Vec<&str>)| Check {
+        name: format!("jobs {}", gap.kind.name()),
+        ok: false,
+        detail: format!("for {}: {}", in_brief(&names), gap.cause),
+        effect: Some(gap.kind.effect()),
+        fix: Some(gap.fix.clone()),
+    };
+    let guarded = jobs.iter().filter(|job| job.gaps.is_empty()).count();
+    let (ok, detail) = (guarded == jobs.len(), format!("{guarded} of {} fully guarded", jobs.len()));
+    let all = Check { name: "jobs".into(), ok, detail, effect: None, fix: None };
+    [all].into_iter().chain(by_cause.into_values().map(failed)).collect()
+}
+
+fn of_the_running_agent(node: &NodeView, jobs: &[JobView]) -> Vec<Finding> {
     let mut findings = vec![Finding {
         name: "agent health".into(),
         outcome: node.healthy.then(|| "healthy".into()).context("one of its probes is down, or an eviction is overdue"),
         effect: "some jobs are not measured, or not ended",
         fix: "see `journalctl -u slotguard`",
     }];
-    let jobs = control::running_jobs().await.unwrap_or_default();
     for Failure { change, cause } in &node.failures {
         let failing = jobs.iter().filter(|job| job.failures.iter().any(|failure| failure.change == *change));
-        let names: Vec<&str> = failing.filter_map(|job| job.identity.id.as_deref().or(job.cgroup.as_deref())).collect();
-        let subject = match names.split_at_checked(JOBS_NAMED) {
-            Some((first, rest @ [_, ..])) => format!("for {} and {} more: ", first.join(", "), rest.len()),
-            _ if names.is_empty() => String::new(),
-            _ => format!("for {}: ", names.join(", ")),
-        };
+        let names: Vec<&str> = failing.map(name_of).collect();
+        let subject = if names.is_empty() { String::new() } else { format!("for {}: ", in_brief(&names)) };
         findings.push(Finding {
             name: format!("change {change}"),
             outcome: Err(anyhow!("{subject}{cause}")),

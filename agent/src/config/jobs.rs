@@ -52,7 +52,7 @@ pub struct Pattern {
     pub pilot: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pilots {
     pub owners: Vec<Glob>,
@@ -60,6 +60,23 @@ pub struct Pilots {
     pub slots: Vec<Glob>,
     /// Treat a pilot like any other job, at the cost of all its payloads.
     pub evict: bool,
+    /// Kill a sub-cgroup that is a fork bomb, and let the rest go on.
+    pub kill_payloads: bool,
+    /// With this many, the pilot itself gets the verdict.
+    pub bombs_per_hour: NonZeroU32,
+}
+
+impl Default for Pilots {
+    fn default() -> Self {
+        Self {
+            owners: Vec::new(),
+            groups: Vec::new(),
+            slots: Vec::new(),
+            evict: false,
+            kill_payloads: true,
+            bombs_per_hour: const { NonZeroU32::new(3).unwrap() },
+        }
+    }
 }
 
 impl Pilots {

@@ -31,12 +31,24 @@ pub struct Eviction {
     /// Between SIGTERM and SIGKILL, for a job that has no scheduler to end it.
     #[serde(deserialize_with = "units::interval")]
     pub grace: Duration,
+    /// From a rule's verdict. With none, the site's policy alone decides.
+    #[serde(deserialize_with = "some_period")]
+    pub max_retirement: Option<Duration>,
 }
 
 impl Default for Eviction {
     fn default() -> Self {
-        Self { overdue_after: Duration::from_secs(120), kill_when_overdue: false, grace: Duration::from_secs(10) }
+        Self {
+            overdue_after: Duration::from_secs(120),
+            kill_when_overdue: false,
+            grace: Duration::from_secs(10),
+            max_retirement: None,
+        }
     }
+}
+
+fn some_period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    units::period(deserializer).map(Some)
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -58,6 +58,7 @@ pub fn fork_gate(limits: &Limits, may_stop: bool) -> ForkGate {
         task_limit: limits.tasks,
         swarm_limit: limits.swarm_is_a_bomb.then_some(limits.swarm),
         is_armed: may_stop && limits.on_fork_bomb.evicts(),
+        ..ForkGate::default()
     }
 }
 
@@ -104,15 +105,23 @@ pub fn plan(config: &Config, Grounds { job, judgement, limits, gate, cpuset, is_
     Plan {
         quota,
         is_stopped: gate.is_armed && job.sample.shape.is_some_and(|shape| shape.bomb.is_some()),
-        eviction: eviction(judgement, |_| true),
-        ordered_eviction: eviction(judgement, |verdict| verdict.rule == Rule::ADMIN && judgement.by_admin),
+        eviction: eviction(config, judgement, |_| true),
+        ordered_eviction: eviction(config, judgement, |verdict| is_ordered(judgement, verdict)),
     }
 }
 
-fn eviction(judgement: &Judgement, counts: impl Fn(&Verdict) -> bool) -> Option<Eviction> {
+fn is_ordered(judgement: &Judgement, verdict: &Verdict) -> bool {
+    verdict.rule == Rule::ADMIN && judgement.by_admin
+}
+
+fn eviction(config: &Config, judgement: &Judgement, counts: impl Fn(&Verdict) -> bool) -> Option<Eviction> {
     let evicting = || judgement.verdicts.iter().filter(|verdict| verdict.action.evicts() && counts(verdict));
     Some(Eviction {
         verdict: evicting().rev().max_by_key(|verdict| verdict.action)?.clone(),
         at_once: judgement.at_once || evicting().any(|verdict| policy::traits(&verdict.rule).is_urgent),
+        max_retirement: config
+            .eviction
+            .max_retirement
+            .filter(|_| evicting().any(|verdict| !is_ordered(judgement, verdict))),
     })
 }

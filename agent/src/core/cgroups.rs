@@ -95,6 +95,7 @@ impl Cgroups {
     pub fn pass_on(&mut self, id: CgroupId, confirmed_at: Option<Duration>) {
         self.open_gate(id);
         self.signal(id, None, false);
+        self.kill_payload(id, None);
         self.change(id, |cgroup| {
             (cgroup.quota, cgroup.record.is_suspended) = (None, false);
             if let Some((frozen_at, confirmed_at)) = cgroup.record.frozen_at.zip(confirmed_at) {
@@ -225,13 +226,28 @@ impl Cgroups {
         });
     }
 
-    /// systemd rewrites a unit's task limit, and a scheduler thaws a job that it resumes.
+    /// With `None`, the last is withdrawn.
+    pub fn kill_payload(&mut self, id: CgroupId, payload: Option<CgroupId>) {
+        self.change(id, |cgroup| match payload {
+            Some(payload) => cgroup.want(Setting::KillPayload(payload)),
+            None => cgroup.writes.retain(|write| write.wanted().control() != Control::KillPayload),
+        });
+    }
+
+    pub fn has_killed_payload(&self, id: CgroupId, payload: CgroupId) -> bool {
+        self.applied(id, Control::KillPayload) == Some(&Setting::KillPayload(payload))
+    }
+
+    /// systemd rewrites a unit's task limit and CPUs, and a scheduler thaws a job that it resumes.
     pub fn compare(&mut self, id: CgroupId, reading: &Reading) {
         let Some(cgroup) = self.cgroups.get_mut(&id).filter(|_| reading.depth >= Depth::Everything) else { return };
         for write in cgroup.writes.iter_mut().filter(|write| write.in_force_since().is_some_and(|at| at <= reading.at))
         {
             let is_undone = match *write.wanted() {
                 Setting::Tasks(Some(limit)) => reading.sample.forks.limit.is_none_or(|found| found > limit),
+                Setting::Cpuset(Some(Assignment { ref own, ref shared, .. })) => {
+                    reading.sample.numa.cpus.as_ref().is_some_and(|found| !found.without(own).is_subset(shared))
+                }
                 Setting::Freeze(true) => !reading.sample.details.is_frozen,
                 _ => false,
             };

@@ -111,6 +111,8 @@ pub fn take_event(state: &mut State, cgroup: CgroupId, event: KernelEvent) {
         (KernelEvent::Emptied, Some(_)) => state.out.after(EMPTY_WITHIN, Alarm::Read(cgroup)),
         (KernelEvent::GateClosed | KernelEvent::Removed, Some(_)) => state.out.read(cgroup, Depth::Everything),
         (KernelEvent::Entered { .. }, None) => state.node.next_scan = Duration::ZERO,
+        // The probes may have counted for a container that was never anyone's.
+        (KernelEvent::Removed, None) => state.out.push(Effect::Unregister(cgroup)),
         (_, None) => {}
     }
 }

@@ -29,6 +29,7 @@ pub struct Disks {
 struct Followed {
     cgroup: CgroupId,
     scratch: Scratch,
+    since: Duration,
     limit_bytes: Option<u64>,
     /// The counts of a new meter start from zero.
     earlier_walks: u64,
@@ -47,8 +48,17 @@ impl Disks {
             let (source, first_pid, scratch) = (job.source(), job.past.first_pid, scratch.clone());
             out.push(Effect::FollowScratch { job: job.key, source, cgroup, first_pid, scratch: scratch.clone() });
             let (earlier_walks, earlier_drift_bytes) = (disk.walks.unwrap_or(0), disk.drift_bytes.unwrap_or(0));
-            self.followed
-                .insert(job.key, Followed { cgroup, scratch, limit_bytes: None, earlier_walks, earlier_drift_bytes });
+            self.followed.insert(
+                job.key,
+                Followed {
+                    cgroup,
+                    scratch,
+                    since: out.now.uptime,
+                    limit_bytes: None,
+                    earlier_walks,
+                    earlier_drift_bytes,
+                },
+            );
         }
         if let Some(known) = self.followed.get_mut(&job.key).filter(|known| known.limit_bytes != limit_bytes) {
             known.limit_bytes = limit_bytes;
@@ -64,6 +74,10 @@ impl Disks {
 
     pub fn follows(&self, key: JobKey) -> bool {
         self.followed.contains_key(&key)
+    }
+
+    pub fn followed_since(&self, key: JobKey) -> Option<Duration> {
+        self.followed.get(&key).map(|followed| followed.since)
     }
 
     pub fn take_reading(&mut self, job: &mut Job, reading: Disk, out: &mut Outbox) {

@@ -69,6 +69,12 @@ pub enum Effect {
         job: JobKey,
         cgroups: Vec<CgroupId>,
     },
+    /// `Payloads`.
+    ReadPayloads {
+        job: JobKey,
+        cgroups: Vec<CgroupId>,
+        first_pid: Option<u32>,
+    },
     /// In place of what was followed for the job before.
     FollowScratch {
         job: JobKey,

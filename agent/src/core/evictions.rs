@@ -24,6 +24,7 @@ struct Progress {
     /// It is sent only to a batch system.
     request: Tracked<Eviction>,
     since: Duration,
+    is_retired: bool,
     is_overdue: bool,
 }
 
@@ -45,6 +46,11 @@ impl Evictions {
         self.jobs.get(&key).map(|progress| progress.since).or(self.recovered.get(&key).copied())
     }
 
+    /// It has had all the retirement that it gets.
+    pub fn is_retired(&self, key: JobKey) -> bool {
+        self.jobs.get(&key).is_some_and(|progress| progress.is_retired)
+    }
+
     pub fn is_overdue(&self, key: JobKey) -> bool {
         self.jobs.get(&key).is_some_and(|progress| progress.is_overdue)
     }
@@ -60,7 +66,10 @@ impl Evictions {
             (Some(progress), Some(eviction)) => progress.request.want(eviction),
             (None, Some(eviction)) => {
                 let since = self.recovered.remove(&key).unwrap_or(now);
-                self.jobs.insert(key, Progress { request: Tracked::new(eviction), since, is_overdue: false });
+                self.jobs.insert(
+                    key,
+                    Progress { request: Tracked::new(eviction), since, is_retired: false, is_overdue: false },
+                );
             }
         }
     }
@@ -80,6 +89,8 @@ impl Evictions {
         }
         let grace = if is_ours && !at_once { config.grace } else { Duration::ZERO };
         let elapsed = now.saturating_sub(progress.since);
+        let is_retired = !is_ours && progress.request.wanted().max_retirement.is_some_and(|most| elapsed >= most);
+        out.has_news |= std::mem::replace(&mut progress.is_retired, is_retired) != is_retired;
         let is_overdue = elapsed > grace + config.overdue_after && (at_once || activity != Activity::Retiring);
         let is_killed = if is_ours { elapsed >= grace } else { is_overdue && config.kill_when_overdue };
         if !std::mem::replace(&mut progress.is_overdue, is_overdue) && is_overdue {

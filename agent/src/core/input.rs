@@ -10,7 +10,7 @@ use crate::{
     config::Config,
     model::{
         CgroupId, Disk, Eviction, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine, NodeReadings,
-        Order, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch,
+        Order, Payload, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch,
     },
 };
 
@@ -65,6 +65,12 @@ pub enum Input {
     Inspected {
         job: JobKey,
         pinning: Pinning,
+    },
+    /// As they were at some time after `at`.
+    Payloads {
+        job: JobKey,
+        at: Duration,
+        payloads: Vec<Payload>,
     },
     Machine(Machine),
     Node {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     effect::{Effect, Level},
     job::{Job, Phase},
-    listings::ANSWERS_LAST,
+    listings::{ANSWERS_LAST, Latest},
     member::{Member, Stretch},
     outbox::{Need, OURSELVES},
     record::{Past, Vacancy},
@@ -199,6 +199,7 @@ fn leave(state: &mut State, key: JobKey, cgroups: &[CgroupId], confirmed_at: Opt
     state.placements.release(key, &mut state.out);
     state.lending.remove(key);
     state.disks.forget(key, &mut state.out);
+    state.payloads.remove(key);
     state.permits.remove(key);
     match (job.past.began, job.is_named()) {
         (None, _) => state.remove_job(key),
@@ -370,6 +371,10 @@ fn confirm(state: &mut State, key: JobKey) {
     };
     let (asked, received) = (latest.asked, latest.received);
     let Some(listed) = latest.find(&job.spec.identity) else {
+        // A container is named without a listing, so the latest may be from before its job.
+        if Some(asked) < job.past.named_at {
+            return state.out.ask(source, false);
+        }
         let has_arrivals = job.members.iter().any(|member| member.last_arrival().is_some());
         let has_successor = has_arrivals || latest.with_cgroup(&job.past.path).is_some();
         if is_read_since(state, key, received) {
@@ -403,7 +408,8 @@ fn await_restart(state: &mut State, key: JobKey, since: Duration) {
     let (job, now) = (&state.jobs[key], state.out.now.uptime);
     let latest = state.listings.of(job.source());
     let asked = latest.map_or(since, |latest| latest.asked.max(since));
-    if latest.is_some_and(|latest| latest.find(&job.spec.identity).is_none()) || now > asked + ANSWERS_LAST {
+    let lacks_it = |latest: &Latest| Some(latest.asked) >= job.past.named_at && latest.find(&job.spec.identity).is_none();
+    if latest.is_some_and(lacks_it) || now > asked + ANSWERS_LAST {
         enter(state, key, Phase::Over { since: now });
     } else if now - asked >= asked - since {
         // Ever less often, since a transfer of files can take hours.

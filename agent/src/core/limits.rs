@@ -15,6 +15,7 @@ const SUSPECT_SWARM: u32 = 132;
 pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32, is_pardoned: bool) -> Limits {
     let JobConfig { tasks, rules, .. } = config.for_job(&job.identity);
     let cpus = job.request.cpus.unwrap_or(usable_cpus).max(1);
+    let guards_payloads = job.pilot && config.pilots.kill_payloads && !is_pardoned;
     let scaled = |first: u32, each: u32| (u64::from(first) + u64::from(each) * u64::from(cpus - 1)).min(MAX_TASKS);
     let hardest = match job.pilot && !config.pilots.evict {
         _ if is_pardoned => Action::Off,
@@ -23,11 +24,12 @@ pub fn limits(config: &Config, job: &JobSpec, usable_cpus: u32, is_pardoned: boo
     };
     let bomb = &rules.fork_bomb;
     Limits {
-        cpus,
+        cpus: cpus.saturating_mul(job.threads_per_cpu.unwrap_or(1)),
         tasks: job.request.tasks.unwrap_or(scaled(tasks.max.get(), tasks.per_extra_cpu)).min(MAX_TASKS),
         swarm: scaled(bomb.swarm.map_or(SUSPECT_SWARM, u32::from), bomb.swarm_per_extra_cpu) as u32,
         swarm_is_a_bomb: bomb.swarm.is_some(),
         on_fork_bomb: bomb.action.min(hardest),
+        on_payload_bomb: if guards_payloads { bomb.action } else { Action::Off },
         disk: of_disk(&rules.disk_limit, job, hardest),
         hardest,
         may_look_hung: rules.hung.exempt.iter().any(|&kind| job.is(kind)),

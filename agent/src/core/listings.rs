@@ -31,12 +31,13 @@ struct Slot {
 }
 
 impl Listings {
-    /// Gives the slots whose job has changed, or does something else.
+    /// Gives the slots whose job has changed, or does something else, or has other gaps.
     pub fn insert(&mut self, Listing { source, asked, received, running }: Listing) -> BTreeSet<Option<String>> {
         let (earlier, mut changed) = (self.latest.get(&source), BTreeSet::new());
         let slot = |job: Listed| {
-            let before = earlier.and_then(|earlier| earlier.find(&job.spec.identity)).map(|job| job.activity);
-            changed.extend((before != Some(job.activity)).then(|| job.spec.identity.slot.clone()));
+            let before = earlier.and_then(|earlier| earlier.find(&job.spec.identity));
+            let is_the_same = before.is_some_and(|before| (before.activity, &before.gaps) == (job.activity, &job.gaps));
+            changed.extend((!is_the_same).then(|| job.spec.identity.slot.clone()));
             (job.spec.identity.slot.clone(), Slot { job, is_settled: before.is_some() })
         };
         let by_slot = running.into_iter().map(slot).collect();

@@ -151,7 +151,7 @@ impl Member {
             (sample.forks.peak, sample.details.cgroup_peak) = (totals.forks.peak, totals.details.cgroup_peak);
         }
         if let Some(shape) = sample.shape.as_mut().filter(|_| self.gate_since.is_none_or(|since| reading.at < since)) {
-            shape.bomb = None;
+            (shape.bomb, shape.payload_bomb) = (None, None);
         }
         subtract(&mut sample, self.record.baseline.as_deref());
         Some(sample)

@@ -119,6 +119,12 @@ impl Placements {
         self.jobs[&key].is_decided
     }
 
+    /// It should have CPUs of its own, and too few are free.
+    pub fn lacks_cpus(&self, job: &Job) -> bool {
+        let entry = &self.jobs[&job.key];
+        entry.takes_part && entry.is_decided && entry.record.cpuset.is_none() && !job.spec.shares_cpus
+    }
+
     pub fn is_immovable(&self, job: &Job) -> bool {
         self.record(job.key).is_immovable || job.sample.details.has_set_affinity || !job.spec.gpus.is_empty()
     }
@@ -235,6 +241,7 @@ impl Placements {
             match (config.fixed_slot(&job.spec.identity), config.gang(&job.spec.identity)) {
                 _ if !self.jobs[&job.key].takes_part => outcome.push((job, IdSet::default())),
                 (Some(slot), _) => outcome.push((job, slot.cpus.within(&self.cpus))),
+                _ if job.spec.shares_cpus => outcome.push((job, IdSet::default())),
                 (None, gang) => {
                     let index = gang.map_or(groups.len(), |gang| *gangs.entry(&gang.name).or_insert(groups.len()));
                     groups.resize_with(groups.len().max(index + 1), Vec::new);
@@ -258,7 +265,8 @@ impl Placements {
         // A scheduler takes longer to answer than a wrapper should wait, so a plain job is placed on the guess.
         let is_plain = entry.hints == Some(Hints { cpus: job.spec.request.cpus, has_preferences: false });
         let has_cpus = entry.record.cpuset.is_some();
-        let (is_first_turn, ran_before) = (entry.barred.is_none(), job.past.is_adopted && !has_cpus);
+        let (is_first_turn, ran_before) =
+            (entry.barred.is_none(), (job.past.is_adopted || job.spec.skips_wrapper) && !has_cpus);
         if !(job.is_named() || has_cpus || (is_plain && config.slots.is_empty() && config.gangs.is_empty()))
             || (is_on && is_first_turn && ran_before && !self.is_inspected(job, Duration::MAX, out))
         {
@@ -317,14 +325,14 @@ impl Placements {
         let mut sum = Placement { move_cost: Some(0), ..Placement::default() };
         for job in group {
             let (entry, details, request) = (&self.jobs[&job.key], &job.sample.details, &job.spec.request);
-            sum.cpus += request.cpus.unwrap_or(1) as usize;
+            sum.cpus += request.cpus.unwrap_or(1) as usize * job.spec.threads_per_cpu.unwrap_or(1) as usize;
             sum.memory_bytes += request.memory_bytes.or(details.memory_max).unwrap_or(0);
             let own_preference = job.spec.preference.filter(|&preference| preference != Preference::SelfManaged);
             sum.preference = entry.gang.as_ref().map(|_| Preference::Numa).or(own_preference);
             // `run` and the wrapper give it. A job that ran before it was placed has had neither.
             let has_our_environment = job.source() == Source::Run
                 || (job.source().is_batch_system() && config.wrapper.enabled && !entry.record.ran_unplaced);
-            sum.counts_cores |= request.cpus > Some(1) && !has_our_environment;
+            sum.counts_cores |= request.cpus > Some(1) && !has_our_environment && job.spec.threads_per_cpu.is_none();
             sum.near.add(&self.topology.cpus_near(&job.spec.gpus));
             entry.record.cpuset.iter().for_each(|cpuset| sum.held.add(&cpuset.cpus));
             entry.barred.iter().for_each(|barred| sum.barred.add(barred));

@@ -107,6 +107,9 @@ pub struct Judgement {
     pub spared: bool,
     /// The task limit that a throttle set.
     pub throttled_tasks: Option<u64>,
+    /// Its payloads that were fork bombs, and when the latest were.
+    pub payload_bombs: u64,
+    pub payload_bombs_at: Vec<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -40,6 +40,9 @@ pub fn review(state: &mut State, key: JobKey, has_new_reading: bool) {
         state.disks.follow(job, limits.disk.map(|limit| limit.bytes), &mut state.out);
         // No verdict rests on a guess about who is in the cgroup.
         let may_judge = !job.is_in_doubt();
+        if may_judge && state.payloads.follow(job, gate, &mut state.cgroups, &mut state.out) {
+            state.verdicts.note_payload_bomb(key, state.out.now.uptime);
+        }
         if may_judge && state.verdicts.judge(job, state.disks.must_make_room(key), &state.config, &mut state.out) {
             evict_its_gang(state, key);
         }
@@ -66,7 +69,8 @@ fn set_gate(state: &mut State, key: JobKey, limits: &Limits) -> ForkGate {
     let job = &mut state.jobs[key];
     // A job that ran before the agent may be a pilot with payloads under way, so its gate may not stop it yet.
     let gate = action::fork_gate(limits, job.is_named() || !job.past.is_adopted);
-    let gate = watch_mode::restrict_gate(state.config.mode, gate);
+    let gate =
+        watch_mode::restrict_gate(state.config.mode, ForkGate { payloads: state.payloads.gate(job, limits), ..gate });
     for member in &mut job.members {
         member.gate_since = state.cgroups.set_gate(member.id(), gate);
         // A gate that only tells gives a verdict that lasts as long as its cause.

@@ -11,6 +11,7 @@ use super::{
     lending::Lending,
     listings::Listings,
     outbox::{Need, Outbox},
+    payloads::Payloads,
     permits::Permits,
     placements::Placements,
     publisher::Publisher,
@@ -39,6 +40,7 @@ pub struct State {
     pub(super) placements: Placements,
     pub(super) lending: Lending,
     pub(super) disks: Disks,
+    pub(super) payloads: Payloads,
     pub(super) permits: Permits,
     pub(super) cgroups: Cgroups,
     pub(super) runs: Runs,
@@ -66,6 +68,11 @@ pub struct Node {
 impl Node {
     pub fn is_up(&self, probe: Probe) -> bool {
         self.probes.iter().any(|status| status.probe == probe && status.failure.is_none())
+    }
+
+    /// One that is not wanted is neither up nor down.
+    pub fn is_down(&self, probe: Probe) -> bool {
+        self.probes.iter().any(|status| status.probe == probe && status.failure.is_some())
     }
 }
 
@@ -103,6 +110,7 @@ impl State {
         self.placements.remove(key);
         self.lending.remove(key);
         self.disks.forget(key, &mut self.out);
+        self.payloads.remove(key);
         self.permits.remove(key);
         self.out.need(key, Need::Review);
     }

@@ -78,6 +78,7 @@ fn take(state: &mut State, input: Input) {
             state.placements.take_inspection(job, pinning, now);
             state.out.need(job, Need::Review);
         }
+        Input::Payloads { job, at, payloads } => state.payloads.take_reading(job, at, payloads, &mut state.out),
         Input::Machine(machine) => {
             state.placements.take_machine(machine, &mut state.out);
             cpus::place(state);
@@ -138,7 +139,7 @@ fn tick(state: &mut State) {
     if now >= state.node.next_scan || !state.node.is_up(Probe::Jobs) {
         discovery::scan(state, false);
     }
-    let State { jobs, evictions, cgroups, node, out, .. } = state;
+    let State { jobs, evictions, payloads, cgroups, node, out, .. } = state;
     for job in jobs.iter() {
         match job.phase {
             Phase::Running => {}
@@ -150,7 +151,7 @@ fn tick(state: &mut State) {
             let depth = match job.phase {
                 _ if member.is_urgent() => Some(Depth::SetUp),
                 Phase::Starting => Some(Depth::SetUp),
-                _ if evictions.of(job.key).is_some() => Some(Depth::Everything),
+                _ if evictions.of(job.key).is_some() || payloads.has_a_bomb(job.key) => Some(Depth::Everything),
                 _ => turn,
             };
             depth.into_iter().for_each(|depth| out.read(member.id(), depth));

@@ -19,6 +19,8 @@ use crate::{
     policy::{self, Case, History, Throttle, hung},
 };
 
+const HOUR: Duration = Duration::from_secs(3600);
+
 #[derive(Default)]
 pub struct Verdicts {
     jobs: BTreeMap<JobKey, Box<Assessment>>,
@@ -72,7 +74,7 @@ impl Assessment {
 
     pub fn checks(&self, job: &Job, config: &Config) -> Vec<Check> {
         let rules = config.for_job(&job.spec.identity).rules;
-        let case = self.limits().map(|limits| Case { sample: &job.sample, limits, must_make_room: false });
+        let case = self.limits().map(|limits| Case::of(&job.sample, limits));
         case.map(|case| policy::checks(&self.history, rules, &case)).unwrap_or_default()
     }
 }
@@ -124,7 +126,7 @@ impl Verdicts {
             let by_admin = judgement.by_admin;
             judgement.verdicts.retain(|verdict| verdict.rule == Rule::ADMIN && by_admin);
             announced.retain(|(rule, _)| *rule == Rule::ADMIN && by_admin);
-            judgement.throttled_tasks = None;
+            (judgement.throttled_tasks, judgement.payload_bombs_at) = (None, Vec::new());
         }
         has_changed
     }
@@ -143,7 +145,7 @@ impl Verdicts {
             return seen.into();
         };
         let (rules, now) = (config.for_job(&job.spec.identity).rules, out.now.uptime);
-        match history.census_interval(rules, &Case { sample: &job.sample, limits, must_make_room: false }) {
+        match history.census_interval(rules, &Case::of(&job.sample, limits)) {
             None => *census = None,
             Some(interval) if census_asked_at.is_none_or(|then| (now - then).as_secs_f64() >= interval) => {
                 *census_asked_at = Some(now);
@@ -161,8 +163,10 @@ impl Verdicts {
     pub fn judge(&mut self, job: &Job, must_make_room: bool, config: &Config, out: &mut Outbox) -> bool {
         let (assessment, rules) = (self.of(job.key), config.for_job(&job.spec.identity).rules);
         let Some(limits) = assessment.limits() else { return false };
-        let mut current =
-            policy::judge(&assessment.history, rules, &Case { sample: &job.sample, limits, must_make_room });
+        let recent = assessment.judgement.payload_bombs_at.iter().filter(|&&at| out.now.uptime < at + HOUR).count();
+        let payload_bombs = Some(recent).filter(|&bombs| bombs >= config.pilots.bombs_per_hour.get() as usize);
+        let case = Case { must_make_room, payload_bombs, ..Case::of(&job.sample, limits) };
+        let mut current = policy::judge(&assessment.history, rules, &case);
         if !assessment.is_condemned() {
             for verdict in current.iter_mut().filter(|verdict| policy::traits(&verdict.rule).obeys_breaker) {
                 self.pass_the_breaker(job.key, verdict, config, out);
@@ -215,10 +219,22 @@ impl Verdicts {
         announced.retain(|(rule, _)| *rule != Rule::ADMIN);
     }
 
+    pub fn note_payload_bomb(&mut self, key: JobKey, now: Duration) {
+        let judgement = &mut self.of_mut(key).judgement;
+        judgement.payload_bombs += 1;
+        judgement.payload_bombs_at.retain(|&at| now < at + HOUR);
+        judgement.payload_bombs_at.push(now);
+    }
+
     pub fn pardon(&mut self, key: JobKey) {
         let Assessment { judgement, announced, .. } = self.of_mut(key);
-        *judgement =
-            Judgement { mode: judgement.mode, spared: judgement.spared, pardoned: true, ..Judgement::default() };
+        *judgement = Judgement {
+            mode: judgement.mode,
+            spared: judgement.spared,
+            pardoned: true,
+            payload_bombs: judgement.payload_bombs,
+            ..Judgement::default()
+        };
         announced.clear();
     }
 

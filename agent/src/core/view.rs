@@ -6,6 +6,7 @@ use foldhash::{HashSet, HashSetExt};
 
 use super::{
     effect::Effect,
+    gaps,
     job::{Job, Phase},
     outbox::Note,
     state::State,
@@ -13,8 +14,8 @@ use super::{
 };
 use crate::{
     model::{
-        Activity, Assignment, Details, DomainView, Entry, Failure, IdSet, JobState, JobView, NodeView, Probe,
-        ProbeStatus, Sample, Snapshot,
+        Activity, Assignment, Details, DomainView, Entry, Failure, IdSet, Identity, JobState, JobView, Listed,
+        NodeView, Probe, ProbeStatus, Sample, Snapshot,
     },
     policy::fork_bomb,
 };
@@ -26,6 +27,8 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
     let (key, now, assessment) = (job.key, state.out.now.uptime, state.verdicts.of(job.key));
     let (eviction, cpuset, runs) = (state.evictions.of(key), cpuset(state, job), !job.members.is_empty());
     let write_failures = job.members.iter().flat_map(|member| state.cgroups.failures(member.id()));
+    let failures: Vec<_> = write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect();
+    let (payloads, payload_count) = state.payloads.of(key);
     Arc::new(JobView {
         identity: job.spec.identity.clone(),
         state: match job.phase {
@@ -35,6 +38,9 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         },
         cgroup: Some(job.past.path.clone()),
         pilot: job.spec.pilot,
+        payloads: payloads.into(),
+        payload_count: payload_count as u64,
+        payload_bombs: assessment.judgement().payload_bombs,
         adopted: job.past.is_adopted,
         placed: cpuset.is_some() || (job.has_ended() && job.last_cpus.is_some()),
         own_cpus: cpuset.map(|cpuset| cpuset.own.clone()).or_else(|| job.last_cpus.clone().filter(|_| job.has_ended())),
@@ -47,11 +53,13 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         verdicts: assessment.judgement().verdicts.clone(),
         eviction: eviction.map(|eviction| eviction.verdict.action),
         eviction_at_once: eviction.is_some_and(|eviction| eviction.at_once),
+        eviction_retired: state.evictions.is_retired(key),
         eviction_overdue: runs && state.evictions.is_overdue(key),
         retiring: state.listings.activity(job, now) == Activity::Retiring,
         pardoned: assessment.judgement().pardoned,
         permits: state.permits.of(key).into(),
-        failures: write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect(),
+        gaps: gaps::of_job(state, job, &failures),
+        failures,
     })
 }
 
@@ -86,7 +94,7 @@ pub fn publish(state: &mut State) -> Option<Effect> {
     };
     let mut views: Vec<_> = state.jobs.iter().filter(is_running).map(&mut view).collect();
     views.extend(state.jobs.iter().rev().filter(|job| job.has_ended() && job.is_named()).map(view));
-    views.extend(state.runs.all().cloned().chain(unguarded(state)).map(Arc::new));
+    views.extend(state.runs.all().cloned().chain(without_cgroups(state)).map(Arc::new));
     state.publisher.keep(kept);
     let jobs = one_for_each_series(&views);
     Some(Effect::Publish(Arc::new(Snapshot {
@@ -147,22 +155,32 @@ fn of_node(state: &State, jobs: &[Arc<JobView>]) -> NodeView {
     }
 }
 
-/// Jobs that a scheduler runs with no cgroup for us to guard.
-fn unguarded(state: &State) -> Vec<JobView> {
-    let named = LazyCell::new(|| state.jobs.iter().map(|job| &job.spec.identity.global_id).collect::<HashSet<_>>());
+/// Jobs that a scheduler lists with no cgroup for us to guard.
+fn without_cgroups(state: &State) -> Vec<JobView> {
+    fn run(job: &Identity) -> (&Option<String>, &Option<String>, Option<u64>) {
+        (&job.global_id, &job.slot, job.started_at)
+    }
+
+    let named = LazyCell::new(|| state.jobs.iter().map(|job| run(&job.spec.identity)).collect::<HashSet<_>>());
     let unnamed = LazyCell::new(|| {
         state.jobs.iter().filter(|job| !job.is_named() && job.past.began.is_some()).collect::<Vec<_>>()
     });
     let listed = state.listings.settled().filter(|listed| {
-        !named.contains(&listed.spec.identity.global_id) && !unnamed.iter().any(|job| listed.has_cgroup(&job.past.path))
+        !named.contains(&run(&listed.spec.identity)) && !unnamed.iter().any(|job| listed.has_cgroup(&job.past.path))
     });
-    let view = |spec: &crate::model::JobSpec| JobView {
-        identity: spec.identity.clone(),
-        request: spec.request.clone(),
-        state: JobState::Unguarded,
-        ..JobView::default()
+    let view = |listed: &Listed| {
+        let is_starting = listed.activity == Activity::Starting;
+        let mut view = JobView {
+            identity: listed.spec.identity.clone(),
+            request: listed.spec.request.clone(),
+            state: if is_starting { JobState::Starting } else { JobState::Unguarded },
+            gaps: (!is_starting).then(|| gaps::of_unguarded(listed)).into_iter().collect(),
+            ..JobView::default()
+        };
+        view.sample.forks.live = is_starting.then_some(0);
+        view
     };
-    listed.map(|listed| view(&listed.spec)).collect()
+    listed.map(view).collect()
 }
 
 /// The first wins, so a job that runs again on the same slot takes over the series of its earlier run.

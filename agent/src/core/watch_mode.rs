@@ -1,7 +1,7 @@
 //! The one place where watch mode stops what was decided. Every plan and every fork gate passes through here.
 
 use super::action::Plan;
-use crate::model::{ForkGate, Mode};
+use crate::model::{ForkGate, Mode, PayloadGate};
 
 /// Where this is false, nothing need be worked out that only a change would use.
 pub fn changes_jobs(mode: Mode) -> bool {
@@ -15,5 +15,9 @@ pub fn restrict(mode: Mode, plan: Plan) -> Plan {
 
 /// It still tells when it would have closed.
 pub fn restrict_gate(mode: Mode, gate: ForkGate) -> ForkGate {
-    ForkGate { is_armed: gate.is_armed && changes_jobs(mode), ..gate }
+    if changes_jobs(mode) {
+        gate
+    } else {
+        ForkGate { is_armed: false, payloads: gate.payloads.min(PayloadGate::Tell), ..gate }
+    }
 }

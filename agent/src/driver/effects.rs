@@ -31,7 +31,7 @@ use crate::{
     model::{
         Answer, CgroupId, Depth, Entry, JobKey, JobView, KernelEvent, Originals, Pinning, Scratch, Setting, Watch,
     },
-    sensors::{DiskMeter, JobEvent, Location, Probes, census, clock},
+    sensors::{DiskMeter, JobEvent, Location, Probes, census, clock, payloads},
 };
 
 /// Everything outside the core that an effect can reach.
@@ -101,6 +101,14 @@ impl Outside {
             }
             self.machine.node(&self.probes, &self.schedulers, self.journal.errors(), clock::uptime())
         })
+    }
+
+    /// Adds what a worker cannot read: the probes' maps.
+    pub fn take_result(&mut self, mut input: Input) {
+        if let Input::Payloads { payloads, .. } = &mut input {
+            payloads.iter_mut().for_each(|payload| payloads::add_counts(payload, &self.probes));
+        }
+        self.queue.push(input);
     }
 
     pub fn take_kernel_events(&mut self) {
@@ -180,12 +188,18 @@ impl Outside {
                     })
                 });
             }
+            Effect::ReadPayloads { job, cgroups, first_pid } => {
+                let (cgroups, at) = (self.cgroups.handles(&cgroups), clock::uptime());
+                self.workers.start(Task::Payloads(job), move || {
+                    Some(Input::Payloads { job, at, payloads: payloads::list(&cgroups, first_pid) })
+                });
+            }
             Effect::FollowScratch { job, source, cgroup, first_pid, scratch } => {
                 let Some(handle) = self.cgroups.handle(cgroup).cloned() else { return };
                 let finder = self.schedulers.of(source).map(|scheduler| scheduler.scratch_finder());
                 let meter = DiskMeter::open(handle, move |cgroup| match scratch {
-                    Scratch::Path(path) => Some(Location::Path(path)),
-                    Scratch::AskScheduler => finder?(cgroup, first_pid),
+                    Scratch::Path(path) => vec![Location::Path(path)],
+                    Scratch::AskScheduler => finder.map(|finder| finder(cgroup, first_pid)).unwrap_or_default(),
                 });
                 self.scratches.follow(job, cgroup, meter, &mut self.probes);
             }

@@ -151,10 +151,18 @@ impl Driver {
         // First, so that the core knows of each process that a listing or an order tells of.
         let outside = &mut self.outside;
         outside.take_kernel_events();
-        results.into_iter().for_each(|input| outside.queue.push(input));
+        results.into_iter().for_each(|input| outside.take_result(input));
         match news {
             Some(News::Listing(listing)) => outside.queue.push(Input::Listing(listing)),
             Some(News::History(history)) => outside.queue.push(Input::History(history)),
+            Some(News::Cgroup(path)) => {
+                outside
+                    .cgroups
+                    .tree
+                    .open(&path)
+                    .into_iter()
+                    .for_each(|cgroup| outside.describe(cgroup.id, cgroup.path));
+            }
             None => {}
         }
         outside.scratches.route_changes(&mut outside.probes);

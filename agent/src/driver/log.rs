@@ -36,6 +36,6 @@ pub fn entry(Entry { event, mode, actor, detail, verdict, job: view, .. }: &Entr
         ),
         (Event::Pardon, _) => info!(job, by = actor, "job pardoned"),
         (Event::Moved, _) => info!(job, "job moved {detail}"),
-        (Event::Overdue | Event::Verdict, _) => warn!(job, slot, "{detail}"),
+        (Event::Overdue | Event::Payload | Event::Verdict, _) => warn!(job, slot, "{detail}"),
     }
 }

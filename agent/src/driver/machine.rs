@@ -57,7 +57,9 @@ impl MachineMeter {
         }
         Input::Node {
             at: now,
-            readings: self.node.read(|| schedulers.0.iter().find_map(|scheduler| scheduler.scratch_root()), now),
+            readings: self
+                .node
+                .read(|| schedulers.0.iter().flat_map(|scheduler| scheduler.scratch_roots()).collect(), now),
             losses: Losses { journal_entries, events: probes.lost(), skipped_calls: self.skipped_calls.clone() },
         }
     }

@@ -67,7 +67,7 @@ impl Scratches {
             if change.is(ANYWHERE) {
                 let meters = self.followed.values_mut().map(|followed| &mut followed.meter);
                 meters
-                    .filter(|meter| meter.device == Some(change.event.device))
+                    .filter(|meter| meter.devices.contains(&change.event.device))
                     .for_each(|meter| meter.note(change.clone()));
             } else if let Some(followed) = self.followed.get_mut(&CgroupId(change.event.job)) {
                 followed.meter.note(change);
@@ -110,7 +110,7 @@ impl Scratches {
             if has_lost_more {
                 meter.note_lost_events();
             }
-            let is_prompt = devices.insert(meter.device);
+            let is_prompt = devices.insert(meter.devices.first().copied());
             if is_last || meter.has_news() || (meter.is_stale(now, is_prompt) && (is_prompt || turns.next().is_some()))
             {
                 meter.start_round(now, *limit_bytes, is_last);

@@ -23,6 +23,7 @@ pub enum Task {
     Write(CgroupId, Control),
     Inspect(JobKey),
     Census(JobKey),
+    Payloads(JobKey),
     CheckHolders(JobKey),
     Evict(JobKey),
     CountPermits(String),
@@ -56,7 +57,8 @@ impl Workers {
 
     /// Does nothing while the same task is outstanding, as [`Self::start_call`] does.
     pub fn start(&mut self, task: Task, work: impl FnOnce() -> Option<Input> + Send + 'static) {
-        let is_urgent = matches!(task, Task::Write(_, Control::Freeze | Control::Kill | Control::KillOlder));
+        let is_urgent =
+            matches!(task, Task::Write(_, Control::Freeze | Control::Kill | Control::KillOlder | Control::KillPayload));
         let turns = self.turns.clone();
         self.start_call(task, async move {
             let turn = if is_urgent { None } else { turns.acquire().await.ok() };

@@ -1,19 +1,25 @@
 //! Writes fork gates into the probes' maps, which never blocks.
 
 use anyhow::Result;
-use slotguard_common::Gate;
+use slotguard_common::{Gate, payloads};
 
 use crate::{
-    model::{CgroupId, ForkGate, Watch},
+    model::{CgroupId, ForkGate, PayloadGate, Watch},
     sensors::Probes,
 };
 
-fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed }: ForkGate) -> Gate {
+fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed, payloads }: ForkGate) -> Gate {
     Gate {
         task_limit: task_limit as i32,
         swarm_limit: swarm_limit.unwrap_or(0) as i32,
         armed: is_armed.into(),
         serial: 0,
+        payloads: match payloads {
+            PayloadGate::Ignore => payloads::IGNORE,
+            PayloadGate::Count => payloads::COUNT,
+            PayloadGate::Tell => payloads::TELL,
+            PayloadGate::Stop => payloads::STOP,
+        },
     }
 }
 

@@ -32,6 +32,10 @@ fn write(job: &Cgroup, setting: &Setting, originals: &Originals) -> Result<()> {
         Setting::Freeze(true) => return cgroup::freeze(job),
         Setting::Freeze(false) => return cgroup::thaw(job),
         Setting::Kill => return cgroup::kill(job),
+        Setting::KillPayload(id) => {
+            let payload = job.sub_cgroups().find(|payload| payload.id == id);
+            return payload.map_or(Ok(()), |payload| apply(&payload, &Setting::Kill, originals));
+        }
         Setting::ForkGate { .. } => bail!("a fork gate is no file of the cgroup's"),
         Setting::Continue => cgroup::signal(job, Signal::CONT, census::is_stopped_in_a_fork),
         Setting::Terminate => {

@@ -6,9 +6,10 @@ use prometheus::{
     TextEncoder,
     proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType},
 };
+use strum::VariantArray;
 
 use crate::{
-    model::{Action, JobState, JobView, NodeView, Snapshot},
+    model::{Action, GapKind, JobState, JobView, NodeView, Snapshot},
     policy::RULES,
 };
 
@@ -39,12 +40,15 @@ const HELP: &[(&str, &str)] = &[
     ("job_failed_change", "1 while a change to the job has failed and is being tried again."),
     ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
     ("job_forks_total", "Processes and threads created."),
+    ("job_gap", "1 while the job lacks this part of its guard."),
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
     ("job_info", "Who the job is."),
     ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
     ("job_memory_bytes", "Memory charged to the job, page cache included."),
     ("job_numa_cpu_seconds_total", "Sampled CPU time on each NUMA node."),
     ("job_numa_locality_ratio", "Overlap of the job's recent CPU time and its resident memory across NUMA nodes."),
+    ("job_payload_bombs_total", "A pilot's payloads that were fork bombs."),
+    ("job_payloads", "A pilot's sub-cgroups that have processes."),
     ("job_pressure_stalled_seconds_total", "Time in which some task waited for the resource."),
     ("job_tasks", "Processes and threads now."),
     ("job_tasks_limit", "The task limit in force."),
@@ -52,6 +56,7 @@ const HELP: &[(&str, &str)] = &[
     ("job_verdict", "1 while the job has this verdict."),
     ("job_volume_growth_bytes", "Net bytes that the job has added to a shared volume."),
     ("jobs_unprobed", "Jobs beyond probes.max_jobs, which have limits but no probes."),
+    ("jobs_with_gap", "Running jobs that lack this part of their guard."),
     ("journal_errors_total", "Entries that could not be written to the journal."),
     ("moves_total", "Jobs moved to other CPUs."),
     ("node_closed", "1 while no job may start, because job after job has hung."),
@@ -163,6 +168,11 @@ impl Families {
         add("job_memory_request_bytes", &[], count(job.request.memory_bytes));
         add("job_eviction_overdue", &[], job.eviction.map(|_| job.eviction_overdue.into()));
         add("job_guarded", &[], Some((job.state != JobState::Unguarded).into()));
+        for kind in GapKind::VARIANTS.iter().filter(|&&kind| has_gap(job, kind)) {
+            add("job_gap", &[("kind", kind.name())], Some(1.0));
+        }
+        add("job_payloads", &[], job.pilot.then_some(job.payload_count as f64));
+        add("job_payload_bombs_total", &[], job.pilot.then_some(job.payload_bombs as f64));
         add("job_forks_total", &[("kind", "process")], count(sample.forks.processes));
         add("job_forks_total", &[("kind", "thread")], count(sample.forks.threads));
         add("job_forks_refused_total", &[], count(sample.forks.refused));
@@ -210,11 +220,19 @@ impl Families {
     }
 }
 
+fn has_gap(job: &JobView, kind: GapKind) -> bool {
+    job.gaps.iter().any(|gap| gap.kind == kind)
+}
+
 pub fn text(snapshot: &Snapshot) -> String {
     let mut families = Families::default();
     let mode = snapshot.node.mode.name();
     families.add_node(&snapshot.node);
     families.add("agent_info", &[("version", env!("CARGO_PKG_VERSION")), ("mode", mode)], Some(1.0));
+    for &kind in GapKind::VARIANTS {
+        let jobs = snapshot.jobs.iter().filter(|job| has_gap(job, kind)).count();
+        families.add("jobs_with_gap", &[("kind", kind.name())], Some(jobs as f64));
+    }
     for status in &snapshot.probes {
         families.add("probe_up", &[("probe", status.probe.name())], Some(status.failure.is_none().into()));
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{IdSet, JobSpec, Sample};
 
 /// The kernel's. A path passes to the slot's next cgroup, but an id never does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CgroupId(pub u64);
 
 /// Where jobs' cgroups appear.
@@ -46,7 +46,7 @@ pub enum Description {
     Known(JobSpec),
     /// Until its scheduler lists it.
     Guess(JobSpec),
-    /// A scheduler has not yet learnt where its jobs are.
+    /// A scheduler has not yet learnt where its jobs are, or whose container this is.
     Undecided,
     NotAJob,
 }

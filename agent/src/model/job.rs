@@ -115,6 +115,12 @@ pub struct JobSpec {
     pub pilot: bool,
     /// Its scheduler chooses its CPUs, so a cpuset would leave it only the overlap.
     pub pinned_by_scheduler: bool,
+    /// Its slot has no CPUs that are not another slot's too.
+    pub shares_cpus: bool,
+    /// Where its scheduler counts a whole core as one CPU.
+    pub threads_per_cpu: Option<u32>,
+    /// It starts before its limits are in force, and without slotguard's environment.
+    pub skips_wrapper: bool,
 }
 
 impl JobSpec {

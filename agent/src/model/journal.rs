@@ -25,6 +25,8 @@ pub enum Event {
     Pardon,
     Moved,
     Overdue,
+    /// One of a pilot's payloads was a fork bomb.
+    Payload,
     Ended,
 }
 

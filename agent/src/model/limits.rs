@@ -35,6 +35,7 @@ impl Mode {
 /// The thresholds and actions that hold for one job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Limits {
+    /// Hardware threads.
     pub cpus: u32,
     pub tasks: u64,
     /// From this size on, a growing swarm is a suspicion.
@@ -42,6 +43,8 @@ pub struct Limits {
     /// The site has made that size a limit.
     pub swarm_is_a_bomb: bool,
     pub on_fork_bomb: Action,
+    /// One that evicts ends the payload alone.
+    pub on_payload_bomb: Action,
     pub disk: Option<DiskLimit>,
     /// No rule may do more than this to the job.
     pub hardest: Action,

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{JobSpec, Source};
+use super::{Gap, JobSpec, Source};
 
 /// The jobs that a batch system ran at some moment between `asked` and `received`.
 #[derive(Clone, Debug)]
@@ -18,6 +18,8 @@ pub struct Listed {
     pub activity: Activity,
     /// The path of each of its cgroups ends with one of these.
     pub cgroup_endings: Vec<String>,
+    /// What its scheduler knows that keeps it from being guarded.
+    pub gaps: Vec<Gap>,
 }
 
 impl Listed {
@@ -35,6 +37,8 @@ pub struct Finished {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Activity {
+    /// It has had no process yet, as while its input is transferred.
+    Starting,
     #[default]
     Running,
     Suspended,

@@ -4,6 +4,7 @@
 
 mod cgroup;
 mod finding;
+mod gap;
 mod id_set;
 mod job;
 mod journal;
@@ -12,6 +13,7 @@ mod listing;
 mod node;
 mod observation;
 mod order;
+mod payload;
 mod permit;
 mod probe;
 mod sample;
@@ -24,6 +26,7 @@ mod verdict;
 
 pub use cgroup::*;
 pub use finding::Finding;
+pub use gap::*;
 pub use id_set::IdSet;
 pub use job::*;
 pub use journal::*;
@@ -32,12 +35,13 @@ pub use listing::*;
 pub use node::*;
 pub use observation::*;
 pub use order::*;
+pub use payload::*;
 pub use permit::*;
 pub use probe::*;
 pub use sample::*;
 pub use setting::*;
 pub use snapshot::*;
 pub use sums::*;
-pub use text::printable;
+pub use text::{in_brief, printable};
 pub use topology::*;
 pub use verdict::*;

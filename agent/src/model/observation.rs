@@ -48,6 +48,9 @@ pub struct Waits {
     pub other: u32,
     /// On a socket, or on anything else that someone outside the job can bring about.
     pub outside: u32,
+    /// Those of the `uninterruptible` that the kernel keeps waiting for passing `memory.high`.
+    #[serde(default)]
+    pub memory: u32,
 }
 
 impl Observation {

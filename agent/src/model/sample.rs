@@ -140,6 +140,8 @@ pub struct Shape {
     pub generations: u32,
     /// Set while its fork gate is closed.
     pub bomb: Option<Bomb>,
+    /// In its place, where a fork in one of a pilot's sub-cgroups closed the gate.
+    pub payload_bomb: Option<Bomb>,
 }
 
 /// A job at the moment that it multiplied into a limit.
@@ -189,6 +191,8 @@ pub struct Disk {
 pub enum DiskMethod {
     Events,
     Walks,
+    /// The job has a file system to itself.
+    Volume,
 }
 
 impl DiskMethod {

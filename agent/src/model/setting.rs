@@ -2,7 +2,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuLimits, IdSet, IoLimits};
+use super::{CgroupId, CpuLimits, IdSet, IoLimits, PayloadGate};
 
 /// One change to a cgroup. Each can be made twice with no harm.
 #[derive(Clone, Debug, PartialEq, strum::EnumDiscriminants)]
@@ -33,6 +33,8 @@ pub enum Setting {
     Kill,
     /// The processes that had started by this time.
     KillOlder(Duration),
+    /// The processes of this sub-cgroup.
+    KillPayload(CgroupId),
 }
 
 impl Setting {
@@ -73,6 +75,7 @@ pub struct ForkGate {
     pub swarm_limit: Option<u32>,
     /// Once closed, it stops whoever forks. Otherwise it only tells.
     pub is_armed: bool,
+    pub payloads: PayloadGate,
 }
 
 /// What tells slotguard's values in a cgroup from those of others.

@@ -2,7 +2,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Failure, IdSet, Identity, Mode, NodeView, Permit, ProbeStatus, Request, Rule, Sample, Verdict};
+use super::{
+    Action, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus, Request, Rule, Sample, Verdict,
+};
 
 /// Everything that the agent publishes, at one moment.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +35,12 @@ pub struct JobView {
     pub state: JobState,
     pub cgroup: Option<String>,
     pub pilot: bool,
+    /// A pilot's busiest.
+    pub payloads: Vec<Payload>,
+    /// With those that are not listed.
+    pub payload_count: u64,
+    /// Payloads that were fork bombs.
+    pub payload_bombs: u64,
     /// It ran before the probes knew of it, so their counts start late.
     pub adopted: bool,
     /// It has CPUs of its own.
@@ -52,6 +60,8 @@ pub struct JobView {
     pub eviction: Option<Action>,
     /// With no retirement time and no soft kill.
     pub eviction_at_once: bool,
+    /// It has had `eviction.max_retirement`. It still gets the soft kill.
+    pub eviction_retired: bool,
     pub eviction_overdue: bool,
     /// Its scheduler has begun to end it.
     pub retiring: bool,
@@ -60,12 +70,16 @@ pub struct JobView {
     pub permits: Vec<Permit>,
     /// What slotguard has tried to do to it, and is still trying.
     pub failures: Vec<Failure>,
+    /// Empty for a job that is fully guarded.
+    pub gaps: Vec<Gap>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum JobState {
+    /// Its scheduler has started no process for it yet.
+    Starting,
     #[default]
     Running,
     Frozen,

@@ -63,9 +63,10 @@ impl Topology {
         self.domains_of(cpus).map(|domain| &domain.mems).collect()
     }
 
-    /// HTCondor names a GPU by the start of its UUID.
+    /// HTCondor names a GPU by the start of its UUID. Older drivers name a MIG slice `MIG-<its GPU>/1/0`.
     pub fn cpus_near(&self, gpus: &[String]) -> IdSet {
         let is_called = |gpu: &Gpu, name: &str| {
+            let name = name.strip_prefix("mig-").and_then(|slice| slice.split('/').next()).unwrap_or(name);
             gpu.names.iter().any(|own| own == name || (name.starts_with("gpu-") && own.starts_with(name)))
         };
         let assigned = |gpu: &&Gpu| gpus.iter().any(|name| is_called(gpu, &name.to_lowercase()));

@@ -1,4 +1,4 @@
-use std::borrow::Cow;
+use std::{borrow::Cow, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -72,4 +72,6 @@ pub struct Eviction {
     pub verdict: Verdict,
     /// Frozen, with no retirement time and no soft kill.
     pub at_once: bool,
+    /// Its scheduler may let it run on for this long at most.
+    pub max_retirement: Option<Duration>,
 }

@@ -11,6 +11,14 @@ pub struct Case<'a> {
     pub limits: &'a Limits,
     /// On its nearly full volume.
     pub must_make_room: bool,
+    /// How many of its payloads were bombs in the last hour, if that is too many.
+    pub payload_bombs: Option<usize>,
+}
+
+impl<'a> Case<'a> {
+    pub fn of(sample: &'a Sample, limits: &'a Limits) -> Self {
+        Self { sample, limits, must_make_room: false, payload_bombs: None }
+    }
 }
 
 /// What the action `throttle` limits.

@@ -21,7 +21,7 @@ fn replay(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observa
     let mut verdicts = Vec::new();
     for seen in &observations {
         history.observe(&(*seen).into(), &config.rules, &limits);
-        let case = Case { sample: &sample, limits: &limits, must_make_room: false };
+        let case = Case::of(&sample, &limits);
         verdicts.extend(
             judge(&history, &config.rules, &case).into_iter().map(|verdict| (verdict, seen.at - observations[0].at)),
         );

@@ -37,12 +37,12 @@ pub trait Scheduler {
     }
 
     fn scratch_finder(&self) -> ScratchFinder {
-        |_, _| None
+        Box::new(|_, _| Vec::new())
     }
 
-    /// The directory that holds the jobs' scratch directories.
-    fn scratch_root(&self) -> Option<PathBuf> {
-        None
+    /// The directories whose free space the jobs' scratch directories share.
+    fn scratch_roots(&self) -> Vec<PathBuf> {
+        Vec::new()
     }
 
     fn count_permits(&self, _limit: &str) -> Call<PoolCount> {
@@ -55,12 +55,14 @@ pub trait Scheduler {
 pub enum News {
     Listing(Listing),
     History(Vec<Finished>),
+    /// It can now describe the cgroup at this path.
+    Cgroup(String),
 }
 
 pub type Call<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
 /// From a job's cgroup and its first process. It may block.
-pub type ScratchFinder = fn(&Cgroup, Option<u32>) -> Option<Location>;
+pub type ScratchFinder = Box<dyn FnOnce(&Cgroup, Option<u32>) -> Vec<Location> + Send>;
 
 /// Gives a cause only if the scheduler ended the job. It may block.
 pub type Inquiry = Box<dyn FnOnce() -> Option<Cause> + Send>;

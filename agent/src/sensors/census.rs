@@ -40,6 +40,7 @@ pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
                 .is_ok_and(|pipe| open_files.contains(&(pipe, access)))
         };
         let holds_its_lock = || waiting::lock_holder(&locks, pid).is_some_and(|holder| processes.contains(&holder));
+        waits.memory += u32::from(state == Some(&b'D') && text("wchan").contains("over_high"));
         *match state {
             Some(b'R') => &mut waits.runnable,
             Some(b'D') => &mut waits.uninterruptible,

@@ -120,6 +120,14 @@ impl Cgroup {
         directories
     }
 
+    /// Each is opened as its turn comes.
+    pub fn sub_cgroups(&self) -> impl Iterator<Item = Self> {
+        self.directories().into_iter().skip(1).filter_map(|directory| {
+            let below = directory.strip_prefix(self.held_path()).ok()?;
+            Self::open(&directory, &format!("{}/{}", self.path, below.display())).ok()
+        })
+    }
+
     /// Sub-cgroups included. A threaded sub-cgroup's processes are listed by its parent.
     pub fn processes(&self) -> Vec<i32> {
         self.members("cgroup.procs")

@@ -105,7 +105,10 @@ impl Meter {
         let cpuset = everything.then(|| ["cpus", "mems"].map(|resource| cgroup.effective(resource)));
         let set_up = (depth == Depth::SetUp).then(|| (cgroup.allowed("cpus"), cgroup.number("cpu.weight")));
         // Only a job that has been stalled for memory can be thrashing.
-        let may_thrash = reading.sample.details.thrashed_seconds > Some(0.0);
+        let may_thrash = match reading.sample.details.thrashed_seconds {
+            Some(seconds) => seconds > 0.0,
+            None => cgroup.keyed("memory.events", ["high"])[0] > Some(0),
+        };
         let kept = may_thrash.then(|| cgroup.keyed("memory.stat", ["anon", "shmem"]));
         // Checked last, so that a cgroup that vanished in mid-read leaves the earlier values standing.
         let [populated, frozen] = cgroup.keyed("cgroup.events", ["populated", "frozen"]);
@@ -145,16 +148,19 @@ impl Meter {
             }
             let (family, closure, count) = (&counters.family, &counters.closure, |count: i32| count.max(0) as u32);
             let is_closed = closure.cause != 0 && probes.gate(id).is_some_and(|gate| closure.closes(&gate));
-            let limit = match closure.cause {
+            let limit = match closure.cause & !closure_cause::IN_A_PAYLOAD {
                 closure_cause::TASKS => BombLimit::Tasks,
                 closure_cause::MEMORY => BombLimit::Memory,
                 _ => BombLimit::Swarm,
             };
+            let bomb = is_closed.then_some(Bomb { limit, tasks: count(closure.tasks), copies: count(closure.copies) });
+            let in_a_payload = closure.cause & closure_cause::IN_A_PAYLOAD != 0;
             self.reading.sample.shape = Some(Shape {
                 swarm: count(family.swarm),
                 brood: count(family.brood),
                 generations: count(family.generations),
-                bomb: is_closed.then_some(Bomb { limit, tasks: count(closure.tasks), copies: count(closure.copies) }),
+                bomb: bomb.filter(|_| !in_a_payload),
+                payload_bomb: bomb.filter(|_| in_a_payload),
             });
         }
     }

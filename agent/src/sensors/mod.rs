@@ -12,6 +12,7 @@ mod meter;
 mod mount_names;
 pub mod mounts;
 pub mod node;
+pub mod payloads;
 mod probes;
 pub mod topology;
 mod waiting;

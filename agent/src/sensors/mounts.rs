@@ -21,6 +21,8 @@ pub struct Mount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
+    /// Of an overlay.
+    pub upper_layer: Option<PathBuf>,
 }
 
 /// The mounts that a process sees; `self` is the agent.
@@ -67,12 +69,14 @@ fn parse(table: &[u8]) -> Vec<Mount> {
         let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
         let (major, minor) = text(2)?.split_once(':')?;
         let separator = fields.iter().position(|field| field == b"-")?;
+        let mut options = fields.last()?.split(|&byte| byte == b',');
         Some(Mount {
             id: text(0)?.parse().ok()?,
             device: device(major.parse().ok()?, minor.parse().ok()?),
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
             kind: text(separator + 1)?.to_owned(),
+            upper_layer: options.find_map(|option| option.strip_prefix(b"upperdir=")).map(unescape),
         })
     };
     table.split(|&byte| byte == b'\n').filter_map(mount).collect()

@@ -23,17 +23,20 @@ const WATERMARKS: u64 = 25;
 pub struct NodeMeter {
     readings: NodeReadings,
     next_reading: Duration,
-    /// The size and the free bytes of the scratch volume, which can hang.
+    /// The size and the free bytes of the scratch volumes, which can hang.
     space: Background<Option<(u64, u64)>>,
 }
 
 impl NodeMeter {
-    pub fn read(&mut self, scratch_root: impl FnOnce() -> Option<PathBuf>, now: Duration) -> NodeReadings {
+    pub fn read(&mut self, scratch_roots: impl FnOnce() -> Vec<PathBuf>, now: Duration) -> NodeReadings {
         let known = self.readings.scratch_size_bytes.zip(self.readings.scratch_free_bytes);
         let (scratch_size_bytes, scratch_free_bytes) = self.space.collect().unwrap_or(known).unzip();
         if now >= self.next_reading {
             (self.readings, self.next_reading) = (usage(), now + READ_EVERY);
-            scratch_root().into_iter().for_each(|directory| self.space.start(move || space(&directory)));
+            let directories = scratch_roots();
+            if !directories.is_empty() || known.is_some() {
+                self.space.start(move || space(&directories));
+            }
         }
         self.readings = NodeReadings {
             scratch_size_bytes,
@@ -64,10 +67,15 @@ pub fn is_restart_pending() -> bool {
     Path::new(RESTART_PENDING_FLAG).exists()
 }
 
-fn space(directory: &Path) -> Option<(u64, u64)> {
-    let volume = rustix::fs::statvfs(directory).ok()?;
-    let usable = volume.f_blocks.saturating_sub(volume.f_bfree) + volume.f_bavail;
-    Some((usable * volume.f_frsize, volume.f_bavail * volume.f_frsize))
+/// Each file system counts once.
+fn space(directories: &[PathBuf]) -> Option<(u64, u64)> {
+    let of_volume = |directory: &PathBuf| {
+        let volume = rustix::fs::statvfs(directory).ok()?;
+        let usable = volume.f_blocks.saturating_sub(volume.f_bfree) + volume.f_bavail;
+        Some((rustix::fs::stat(directory).ok()?.st_dev, (usable * volume.f_frsize, volume.f_bavail * volume.f_frsize)))
+    };
+    let volumes: BTreeMap<_, _> = directories.iter().filter_map(of_volume).collect();
+    volumes.into_values().reduce(|sum, (size, free)| (sum.0 + size, sum.1 + free))
 }
 
 /// The bytes on each node that are free, or are cache and can be had.

@@ -9,6 +9,7 @@ use std::{
 use super::{
     kernel::{CPUS, Event, Kernel},
     pool::Pool,
+    workload::Stage,
 };
 use crate::{
     config::Config,
@@ -17,9 +18,9 @@ use crate::{
         record::{Record, RecordName, Records},
     },
     model::{
-        Answer, CgroupId, Control, Core, Disk, Domain, Entry, Found, JobKey, KernelEvent, Listing, Load, Losses,
-        Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, Reading, Setting, Snapshot, Source,
-        Topology, Watch,
+        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, JobKey, KernelEvent, Listing, Load,
+        Losses, Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, Reading, Setting, Snapshot,
+        Source, Topology, Watch,
     },
 };
 
@@ -158,7 +159,8 @@ impl Agent {
             next_question: None,
         };
         let watch = |(prefix, only_jobs): (&str, bool)| Watch { prefix: prefix.into(), level: 2, only_jobs };
-        let watches = [("/batch/", true), ("/units/", false)].map(watch).into();
+        let watches = [("/batch/", true), ("/containers/", false), ("/units/", false)].map(watch).into();
+        world.pool.inspected.clear();
         agent.schedule(Duration::ZERO, Work::Tell(Input::Start { records: world.load_records(), watches }));
         agent.schedule(world.now, Work::Ask);
         agent
@@ -193,7 +195,12 @@ impl Agent {
     fn take_kernel_events(&mut self, world: &mut World) {
         while let Some((cgroup, event)) = world.kernel.events.pop_front() {
             let input = match event {
-                Event::Registered { path } => world.found(cgroup, path),
+                Event::Registered { path } => {
+                    if path.starts_with("/containers/") {
+                        self.carry_out(Effect::Ask { source: Source::Htcondor, with_history: false }, world);
+                    }
+                    world.found(cgroup, path)
+                }
                 Event::Other(event) => Input::Kernel { cgroup, event },
             };
             // Ahead of whatever else is due, but for the start.
@@ -244,6 +251,13 @@ impl Agent {
             let listing =
                 Listing { source: Source::Htcondor, asked, received: world.now, running: world.pool.running() };
             self.send("scheduler", Input::Listing(listing), world);
+            let runs = world.pool.runs.iter().enumerate();
+            let in_containers = runs.filter(|(_, run)| run.spec.skips_wrapper && run.stage == Stage::Running);
+            world.pool.inspected = in_containers.map(|(number, _)| number).collect();
+            for number in world.pool.inspected.clone() {
+                let run = &world.pool.runs[number];
+                self.tell(world.found(run.cgroup.unwrap(), run.path(false)), world);
+            }
         }
         self.schedule(world.now + POLL_EVERY, Work::Ask);
     }
@@ -259,7 +273,7 @@ impl Agent {
                     .kernel
                     .cgroups
                     .iter()
-                    .filter(|(id, _)| is_new(id))
+                    .filter(|(id, own)| is_new(id) && !own.path.starts_with("/elsewhere/"))
                     .map(|(&id, own)| world.found(id, own.path.clone()));
                 let inputs: Vec<_> = found.chain(registered.map(Input::Registered)).collect();
                 inputs.into_iter().for_each(|input| self.tell(input, world));
@@ -277,12 +291,7 @@ impl Agent {
             }
             Effect::Unregister(cgroup) => {
                 self.open.entry(cgroup).and_modify(|open| *open = Open::default());
-                if world
-                    .kernel
-                    .counters
-                    .remove(&cgroup)
-                    .is_some_and(|counters| counters.gate.is_armed && counters.closure.is_some())
-                {
+                if world.kernel.counters.remove(&cgroup).is_some_and(|counters| counters.has_stopped()) {
                     self.tell(Input::Kernel { cgroup, event: KernelEvent::GateOpened }, world);
                 }
             }
@@ -324,6 +333,10 @@ impl Agent {
             Effect::Inspect { job, .. } => {
                 self.send("inspection", Input::Inspected { job, pinning: Pinning::default() }, world)
             }
+            Effect::ReadPayloads { job, cgroups, .. } => {
+                let payloads = cgroups.iter().flat_map(|&id| world.kernel.payloads(id)).collect();
+                self.send("payloads", Input::Payloads { job, at: world.now, payloads }, world);
+            }
             Effect::FollowScratch { job, cgroup, .. } => {
                 let family = world.kernel.cgroups.get(&cgroup).and_then(|own| own.living().next());
                 self.scratches.extend(family.map(|family| (job, family.run)));
@@ -332,7 +345,13 @@ impl Agent {
             }
             Effect::ForgetScratch(job) => _ = self.scratches.remove(&job),
             Effect::MeasureScratch(_) => {
-                let disk = |bytes| Disk { bytes, sure_bytes: bytes, peak_bytes: bytes, ..Disk::default() };
+                let disk = |bytes| Disk {
+                    bytes,
+                    sure_bytes: bytes,
+                    peak_bytes: bytes,
+                    method: Some(DiskMethod::Events),
+                    ..Disk::default()
+                };
                 let readings =
                     self.scratches.iter().map(|(&job, &run)| (job, disk(Some(world.pool.runs[run].disk_bytes))));
                 self.send("disk", Input::Disks(readings.collect()), world);

@@ -10,7 +10,10 @@ use super::{
 use crate::{
     config::Config,
     core::{Effect, Input, record::RecordName},
-    model::{Action, Activity, CgroupId, Control, Entry, IdSet, JobState, JobView, Mode, Rule, Setting, Snapshot},
+    model::{
+        Action, Activity, CgroupId, Control, Entry, Event, IdSet, JobState, JobView, Mode, PayloadGate, Rule, Setting,
+        Snapshot,
+    },
 };
 
 /// For undoing a harm, on a node that has had no fault.
@@ -94,7 +97,7 @@ impl Checks {
 
     fn write(&self, cgroup: CgroupId, setting: &Setting, world: &World, mode: Mode) {
         let is_harmless = match setting {
-            Setting::ForkGate { terms, .. } => !terms.is_armed,
+            Setting::ForkGate { terms, .. } => !terms.is_armed && terms.payloads < PayloadGate::Stop,
             Setting::Freeze(false) | Setting::Continue => true,
             // It finishes an eviction that has been carried out, and `signals` checks whom it reaches.
             Setting::KillOlder(_) => true,
@@ -124,16 +127,18 @@ impl Checks {
             return assert!(job.verdicts.is_empty(), "a job with no name has a verdict");
         };
         let (run, seen) = (&world.pool.runs[number], self.runs.entry(number).or_default());
-        seen.is_named |= job.state != JobState::Unguarded;
+        let is_guarded = !matches!(job.state, JobState::Starting | JobState::Unguarded);
+        seen.is_named |= is_guarded;
         for verdict in job.verdicts.iter().filter(|verdict| verdict.action > Action::Report) {
             let is_ordered = [Rule::ADMIN, Rule::GANG].contains(&verdict.rule);
-            let is_deserved = if is_ordered { run.was_ordered_out } else { !run.is_honest() };
+            let is_deserved = if is_ordered { run.was_ordered_out } else { !run.is_honest() || job.payload_bombs > 0 };
             assert!(is_deserved, "job {number}, which {:?}, gets {verdict:?}", run.program);
         }
         let is_by_a_rule = job.eviction.is_some() && job.state != JobState::Ended && !run.was_ordered_out;
         assert!(mode == Mode::Enforce || !is_by_a_rule, "watch mode evicts job {number}");
         assert!(job.request.cpus.is_none_or(|cpus| cpus == run.cpus()), "job {number} has another's request");
-        if job.state != JobState::Unguarded {
+        assert!(job.state != JobState::Unguarded || !job.gaps.is_empty(), "job {number} is unguarded in silence");
+        if is_guarded {
             let (forks, cpu_seconds) =
                 (job.sample.forks.processes, job.sample.cpu_seconds.map(|seconds| seconds + 1e-6));
             assert!(
@@ -207,12 +212,17 @@ impl Checks {
             let is_throttled = |cgroup: &Cgroup| cgroup.cpu_cap().is_some_and(|cpus| cpus < f64::from(run.cpus()));
             let is_hindered = cgroup.is_some_and(|cgroup| {
                 cgroup.is_frozen
-                    || cgroup.living().any(|family| family.is_stopped)
+                    || cgroup.living().any(|family| family.is_stopped && family.role != Role::Payload(Program::Bomb))
                     || is_throttled(cgroup)
-                    || if is_enforced { cgroup.task_limit() != Some(run.task_limit()) } else { cgroup.has_limits() }
+                    || if is_enforced && !run.is_elsewhere {
+                        cgroup.task_limit() != Some(run.task_limit())
+                    } else {
+                        cgroup.has_limits()
+                    }
             });
             let breaks_a_rule = is_enforced && !run.is_honest() && !run.is_pardoned;
-            let has_cause = breaks_a_rule || (run.was_ordered_out && !run.is_order_withdrawn);
+            let has_bombs = config.pilots.evict && world.journal.iter().any(|entry| entry.event == Event::Payload);
+            let has_cause = breaks_a_rule || has_bombs || (run.was_ordered_out && !run.is_order_withdrawn);
             let is_loose = breaks_a_rule && !config.pilots.include(&run.spec.identity);
             let is_loose =
                 is_loose && cgroup.is_some_and(|cgroup| !(run.program == Program::Crashes && is_throttled(cgroup)));
@@ -251,7 +261,7 @@ impl Checks {
                 "job {number} never ends in the journal"
             );
         }
-        let ended = world.journal.iter().filter(|entry| entry.event == crate::model::Event::Ended);
+        let ended = world.journal.iter().filter(|entry| entry.event == Event::Ended);
         let journalled: u64 = ended.filter_map(|entry| entry.job.sample.forks.processes).sum();
         let made: u64 = world.pool.runs.iter().map(|run| run.forks).sum();
         assert!(

@@ -7,8 +7,8 @@ use std::{
 
 use super::workload::{DISK_REQUEST, Program, Run};
 use crate::model::{
-    Assignment, Bomb, BombLimit, CgroupId, Control, CpuLimits, Depth, ForkGate, KernelEvent, Occupancy, Originals,
-    Reading, Setting, Shape, Watch,
+    Assignment, Bomb, BombLimit, CgroupId, Control, CpuLimits, Depth, ForkGate, IdSet, KernelEvent, Occupancy,
+    Originals, Payload, PayloadGate, Reading, Setting, Shape, Watch,
 };
 
 pub const CPUS: u32 = 8;
@@ -23,6 +23,7 @@ pub struct Family {
     pub role: Role,
     /// By the fork gate.
     pub is_stopped: bool,
+    pub barred_forks: u32,
     /// In its wrapper.
     pub waits_until: Duration,
 }
@@ -34,6 +35,8 @@ pub enum Role {
     Helper {
         until: Duration,
     },
+    /// In a sub-cgroup of its pilot's, whose id is its process id.
+    Payload(Program),
     /// It has been killed, and does nothing, but stays until then.
     Remnant {
         until: Duration,
@@ -66,6 +69,25 @@ pub struct Counters {
     pub written_bytes: u64,
     pub gate: ForkGate,
     pub closure: Option<Bomb>,
+    pub is_closed_by_a_payload: bool,
+}
+
+impl Counters {
+    pub fn has_stopped(&self) -> bool {
+        let is_armed =
+            if self.is_closed_by_a_payload { self.gate.payloads == PayloadGate::Stop } else { self.gate.is_armed };
+        is_armed && self.closure.is_some()
+    }
+}
+
+impl Family {
+    fn program(&self, runs: &[Run]) -> Program {
+        match self.role {
+            Role::Main => runs[self.run].program,
+            Role::Payload(program) => program,
+            Role::Helper { .. } | Role::Remnant { .. } => Program::Computes,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -115,9 +137,7 @@ impl Cgroup {
     }
 
     fn copies(&self, runs: &[Run]) -> u64 {
-        let multiplies = |family: &&Family| {
-            family.role == Role::Main && matches!(runs[family.run].program, Program::Tree | Program::Bomb)
-        };
+        let multiplies = |family: &&Family| matches!(family.program(runs), Program::Tree | Program::Bomb);
         self.families.iter().filter(multiplies).map(|family| family.tasks - 1).sum()
     }
 }
@@ -162,7 +182,8 @@ impl Kernel {
     pub fn enter(&mut self, id: CgroupId, run: usize, role: Role, now: Duration) -> u32 {
         self.last_pid += 1;
         let pid = self.last_pid;
-        let family = Family { run, pid, started: now, tasks: 1, role, is_stopped: false, waits_until: now };
+        let family =
+            Family { run, pid, started: now, tasks: 1, role, is_stopped: false, barred_forks: 0, waits_until: now };
         self.cgroups.get_mut(&id).unwrap().families.push(family);
         self.register(id);
         match self.counters.get_mut(&id) {
@@ -170,6 +191,27 @@ impl Kernel {
             _ => self.tell_of(id, KernelEvent::Entered { pid }),
         }
         pid
+    }
+
+    /// The pilot starts it, so it is no arrival.
+    pub fn add_payload(&mut self, id: CgroupId, run: usize, program: Program, now: Duration) {
+        self.last_pid += 1;
+        let (pid, role) = (self.last_pid, Role::Payload(program));
+        let family =
+            Family { run, pid, started: now, tasks: 1, role, is_stopped: false, barred_forks: 0, waits_until: now };
+        self.cgroups.get_mut(&id).unwrap().families.push(family);
+    }
+
+    pub fn payloads(&self, holder: CgroupId) -> impl Iterator<Item = Payload> {
+        let families = self.cgroups.get(&holder).into_iter().flat_map(|cgroup| &cgroup.families);
+        families.filter(|family| matches!(family.role, Role::Payload(_))).map(move |family| Payload {
+            name: format!("payload{}", family.pid),
+            tasks: family.tasks,
+            cgroup: CgroupId(family.pid.into()),
+            holder,
+            barred_forks: family.barred_forks,
+            ..Payload::default()
+        })
     }
 
     /// Ends the families that `ends` chooses, and removes the cgroups that are then due.
@@ -213,7 +255,14 @@ impl Kernel {
         let Some(counters) = self.counters.get_mut(&id).filter(|counters| counters.gate != gate || must_open) else {
             return false;
         };
-        std::mem::replace(&mut counters.gate, gate).is_armed & counters.closure.take().is_some()
+        let had_stopped = counters.has_stopped();
+        (counters.gate, counters.closure) = (gate, None);
+        self.cgroups
+            .get_mut(&id)
+            .into_iter()
+            .flat_map(|cgroup| &mut cgroup.families)
+            .for_each(|family| family.barred_forks = 0);
+        had_stopped
     }
 
     /// Gives the runs whose living processes it has signalled to end.
@@ -229,6 +278,11 @@ impl Kernel {
                 if !originals.own_task_limits.contains(&found) && wanted.is_none_or(|wanted| found <= wanted) =>
             {
                 return Vec::new();
+            }
+            (Setting::KillPayload(payload), _) => {
+                for family in cgroup.families.extract_if(.., |family| u64::from(family.pid) == payload.0) {
+                    assert_eq!(family.role, Role::Payload(Program::Bomb), "an honest payload is killed");
+                }
             }
             (Setting::Freeze(is_frozen), _) => cgroup.is_frozen = *is_frozen,
             (Setting::Continue, _) => cgroup.families.iter_mut().for_each(|family| family.is_stopped = false),
@@ -253,7 +307,9 @@ impl Kernel {
             (sample.details.failed_exits, sample.details.crashes) = (Some(counters.crashes), Some(counters.crashes));
             (sample.io.read_bytes, sample.io.write_bytes) = (Some(0), Some(counters.written_bytes));
             let copies = cgroup.map_or(0, |cgroup| cgroup.copies(runs)) as u32;
-            sample.shape = Some(Shape { swarm: copies, brood: copies, generations: 5, bomb: counters.closure });
+            let [bomb, payload_bomb] =
+                [false, true].map(|by| counters.closure.filter(|_| counters.is_closed_by_a_payload == by));
+            sample.shape = Some(Shape { swarm: copies, brood: copies, generations: 5, bomb, payload_bomb });
         }
         if depth >= Depth::Usage {
             reading.occupancy = self.occupancy(id);
@@ -264,6 +320,8 @@ impl Kernel {
         if depth >= Depth::Everything {
             (sample.forks.limit, sample.details.cgroup_peak) = (cgroup.task_limit(), Some(cgroup.peak));
             sample.details.memory_max = cgroup.memory_max;
+            let usable = |cpuset: &Assignment| IdSet::from_iter([&cpuset.own, &cpuset.shared]);
+            sample.numa.cpus = Some(cgroup.cpuset().map_or((0..CPUS).collect(), usable));
         }
         if depth == Depth::SetUp {
             (reading.allowed_cpus, reading.cpu_weight) = (Some((0..CPUS).collect()), Some(cgroup.weight));
@@ -281,8 +339,8 @@ impl Kernel {
 
 fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: &mut [Run], seconds: f64) {
     let (tasks, copies, family) = (cgroup.tasks(), cgroup.copies(runs), &cgroup.families[index]);
+    let (program, is_a_payload) = (family.program(runs), matches!(family.role, Role::Payload(_)));
     let run = &mut runs[family.run];
-    let program = if family.role == Role::Main { run.program } else { Program::Computes };
     let wanted_cpus = match program {
         Program::Sleeps | Program::Deadlocks => 0.0,
         Program::Greedy | Program::Tree => 2.0 * f64::from(run.cpus()),
@@ -296,20 +354,33 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     // Those that stay, and those that exit at once.
     let (lasting, brief) = match program {
         Program::Bomb => (family.tasks, 0),
+        Program::Tree if is_a_payload => {
+            (family.tasks.min((run.task_limit() * 6 / 10).saturating_sub(family.tasks)), 1)
+        }
         Program::Tree => (family.tasks.min((run.task_limit() * 9 / 10).saturating_sub(family.tasks)), 0),
         Program::Computes | Program::Crashes => (0, 1),
         _ => (0, 0),
     };
     let (gate, room) = (counters.gate, cgroup.task_limit().map_or(u64::MAX, |limit| limit.saturating_sub(tasks)));
     let limit = cgroup.task_limit().unwrap_or(u64::MAX).min(gate.task_limit);
-    if lasting > 0 && gate.task_limit > 0 && tasks >= limit && copies * 4 >= tasks {
-        counters.closure.get_or_insert(Bomb { limit: BombLimit::Tasks, tasks: tasks as u32, copies: copies as u32 });
+    let closes_early = is_a_payload && gate.payloads >= PayloadGate::Tell;
+    let limit = if closes_early { limit - limit / 8 } else { limit };
+    if lasting > 0 && gate.task_limit > 0 && tasks >= limit && copies * 4 >= tasks && counters.closure.is_none() {
+        counters.closure = Some(Bomb { limit: BombLimit::Tasks, tasks: tasks as u32, copies: copies as u32 });
+        counters.is_closed_by_a_payload = closes_early;
     }
     let family = &mut cgroup.families[index];
-    if lasting + brief > 0 && gate.is_armed && counters.closure.is_some() {
-        family.is_stopped = true;
-        return;
+    let is_barred =
+        !counters.is_closed_by_a_payload || (is_a_payload && matches!(program, Program::Tree | Program::Bomb));
+    if lasting + brief > 0 && counters.closure.is_some() && is_barred {
+        family.barred_forks += (lasting + brief) as u32;
+        if counters.has_stopped() {
+            family.is_stopped = true;
+            return;
+        }
     }
+    // The kernel looks at each fork, and so at the one that reaches the limit.
+    let room = if closes_early && counters.closure.is_none() && tasks < limit { limit - tasks } else { room };
     // With no limit, a bomb is held back by the machine.
     let lasting = lasting.min(room).min(2000_u64.saturating_sub(tasks));
     family.tasks += lasting;

@@ -18,6 +18,8 @@ pub struct Pool {
     /// For its output, after its processes have gone.
     pub transfer: Duration,
     pub remnants_stay: Duration,
+    /// The runs whose containers the agent's last question has shown.
+    pub inspected: Vec<usize>,
 }
 
 impl Pool {
@@ -25,12 +27,14 @@ impl Pool {
         let activity = match (run.suspended_since, run.killed_at) {
             (Some(_), _) => Activity::Suspended,
             (_, Some(_)) => Activity::Retiring,
+            _ if !run.has_started => Activity::Starting,
             _ => Activity::Running,
         };
         Listed {
             spec: run.spec.clone(),
             activity,
-            cgroup_endings: vec![format!("_{}", run.spec.identity.slot.as_ref().unwrap())],
+            cgroup_endings: vec![format!("_{}", run.spec.identity.slot.as_ref().unwrap()), run.path(false)],
+            gaps: Vec::new(),
         }
     }
 
@@ -44,8 +48,12 @@ impl Pool {
     }
 
     pub fn describe(&self, path: &str, weight: Option<u64>) -> Description {
-        match self.runs.iter().find(|run| !run.is_batch() && run.path(false) == path) {
-            Some(run) => Description::Known(run.spec.clone()),
+        let is_known = |(number, run): &(usize, &Run)| {
+            (!run.is_batch() || self.inspected.contains(number)) && run.path(false) == path
+        };
+        match self.runs.iter().enumerate().find(is_known) {
+            Some((_, run)) => Description::Known(run.spec.clone()),
+            None if path.starts_with("/containers/") => Description::Undecided,
             None if path.starts_with("/units/") => {
                 let identity = Identity { id: Some(path.into()), source: Source::Pattern, ..Identity::default() };
                 Description::Known(JobSpec { identity, ..JobSpec::default() })

@@ -14,6 +14,7 @@ use super::{
 };
 
 const SLOTS: usize = 5;
+const PILOTS_SLOT: &str = "slot4@node";
 const BUSY_SECONDS: u64 = 240;
 const CALM_SECONDS: u64 = 130;
 /// Past the longest that the core waits for anything.
@@ -27,6 +28,8 @@ struct Kinds {
     stalls: bool,
     silences: bool,
     lost_events: bool,
+    /// Like a fault, one that ends before it is found leaves no trace.
+    containers: bool,
     rates: Faults,
 }
 
@@ -42,7 +45,7 @@ fn keys(random: &mut fastrand::Rng) -> String {
     let on_crashes = random.choice(["hold", "throttle"]).unwrap();
     let [lending, cap, kills] = [(); 3].map(|()| random.bool());
     format!(
-        "mode = '{mode}'\nplacement.lending = {lending}\ncpu.cap = {cap}\nbreaker.evictions_per_hour = 1000\n\
+        "mode = '{mode}'\nplacement.lending = {lending}\ncpu.cap = {cap}\nbreaker.evictions_per_hour = 1000\npilots.slots = ['{PILOTS_SLOT}']\n\
          eviction = {{ grace = '3s', overdue_after = '10s', kill_when_overdue = {kills} }}\n\
          rules.hung = {{ after = '8s', action = 'requeue' }}\nrules.spinning = {{ after = '8s', action = '{on_crashes}' }}"
     )
@@ -53,7 +56,7 @@ fn kinds(random: &mut fastrand::Rng) -> Kinds {
         return Kinds::default();
     }
     let [late, lost, failed, failed_saves] = [(); 4].map(|()| if random.bool() { random.f64() * 0.2 } else { 0.0 });
-    let [crashes, stalls, silences, lost_events] = [(); 4].map(|()| random.bool());
+    let [crashes, stalls, silences, lost_events, containers] = [(); 5].map(|()| random.bool());
     // What could not be saved cannot be recovered.
     let failed_saves = if crashes { 0.0 } else { failed_saves };
     Kinds {
@@ -61,6 +64,7 @@ fn kinds(random: &mut fastrand::Rng) -> Kinds {
         stalls,
         silences,
         lost_events,
+        containers,
         rates: Faults { late, lost, failed, failed_saves, ..Faults::default() },
     }
 }
@@ -72,12 +76,12 @@ fn simulate(seed: u64, is_verbose: bool) {
     node.is_verbose = is_verbose;
     node.say(|| format!("{kinds:?}, {:?} mode", node.config.mode));
     let Faults { late, lost, failed, failed_saves, .. } = kinds.rates;
-    if kinds.crashes || kinds.stalls || kinds.silences || kinds.lost_events || late + lost + failed + failed_saves > 0.0
-    {
+    let Kinds { crashes, stalls, silences, lost_events, containers, .. } = kinds;
+    if crashes || stalls || silences || lost_events || containers || late + lost + failed + failed_saves > 0.0 {
         (node.checks.calm_since, node.checks.has_had_faults, node.world.faults) = (None, true, kinds.rates.clone());
     }
     for _ in 0..BUSY_SECONDS * 4 {
-        use_the_node(&mut node, &mut random);
+        use_the_node(&mut node, containers, &mut random);
         add_faults(&mut node, &kinds, &mut ends, &mut random);
         node.advance();
     }
@@ -110,7 +114,7 @@ fn up_to(seconds: u64, random: &mut fastrand::Rng) -> Duration {
 }
 
 /// What users, admins and a healthy scheduler do.
-fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
+fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastrand::Rng) {
     let now = node.world.now;
     (node.world.pool.transfer, node.world.pool.remnants_stay) = (up_to(4, random), up_to(100, random));
     let live = || node.world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
@@ -124,6 +128,9 @@ fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
         run.stage = Stage::Waiting { until: now + up_to(2, random) };
         run.ends_at = (run.is_honest() || random.u8(..4) == 0).then(|| now + up_to(150, random));
         (run.leaves_a_child, run.leaves_its_cgroup) = (random.u8(..6) == 0, random.u8(..5) == 0);
+        if has_containers && run.is_batch() && random.bool() {
+            (run.spec.skips_wrapper, run.leaves_its_cgroup) = (true, false);
+        }
     }
     for number in 0..node.world.pool.runs.len() {
         let (pool, kernel) = (&mut node.world.pool, &mut node.world.kernel);
@@ -133,6 +140,7 @@ fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
         }
         let is_still = run.cgroup.and_then(|id| kernel.cgroups.get(&id)).is_none_or(|cgroup| cgroup.is_frozen);
         let (is_batch, is_attended) = (run.is_batch(), run.is_batch() && !pool.is_silent);
+        let is_a_pilot = run.spec.identity.slot.as_deref() == Some(PILOTS_SLOT) && run.program == Program::Computes;
         let event = if run.suspended_since.is_some() && is_attended && once_in(15.0, random) {
             pool.resume(number, kernel);
             "is resumed"
@@ -145,6 +153,10 @@ fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
         } else if is_batch && !is_still && once_in(80.0, random) {
             pool.add_helper(number, kernel, random.bool(), now + up_to(20, random), now);
             "gets a helper"
+        } else if is_a_pilot && !is_still && once_in(10.0, random) {
+            let program = random.choice([Program::Bomb, Program::Computes, Program::Sleeps]).unwrap();
+            kernel.add_payload(run.cgroup.unwrap(), number, program, now);
+            "starts a payload"
         } else if once_in(300.0, random) {
             node.evict(number, random.bool());
             "is evicted by an admin"

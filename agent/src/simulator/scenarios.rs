@@ -11,18 +11,18 @@ use crate::model::{Action, Alert, Answer, Control, Event, JobState, Order};
 
 const ENFORCE: &str = "mode = 'enforce'\n";
 
-fn node(keys: &str) -> Simulation {
+pub fn node(keys: &str) -> Simulation {
     Simulation::new(1, &format!("{ENFORCE}{keys}"))
 }
 
 /// Two seconds after its start.
-fn start(node: &mut Simulation, program: Program, cpus: u32, slot: usize) -> usize {
+pub fn start(node: &mut Simulation, program: Program, cpus: u32, slot: usize) -> usize {
     let number = node.submit(program, cpus, Some(slot));
     node.pass(2);
     number
 }
 
-fn rule(node: &Simulation, number: usize) -> Option<(&str, Action)> {
+pub fn rule(node: &Simulation, number: usize) -> Option<(&str, Action)> {
     node.view(number).verdict.as_ref().map(|verdict| (verdict.rule.name(), verdict.action))
 }
 

@@ -151,10 +151,10 @@ impl Simulation {
         for (number, cgroup) in world.pool.advance(&mut world.kernel, world.now) {
             self.say(|| format!("job {number} enters {cgroup:?} as {}", self.world.pool.runs[number].last_pid));
             let (run, now) = (&self.world.pool.runs[number], self.world.now);
-            if !run.is_batch() || self.config.mode == Mode::Watch {
+            if !run.is_batch() || run.spec.skips_wrapper || run.is_elsewhere || self.config.mode == Mode::Watch {
                 continue;
             }
-            let (pid, hints) = (run.last_pid, Hints { cpus: Some(run.cpus()), has_preferences: false });
+            let (pid, hints) = (run.last_pid, Hints { cpus: Some(run.cpus()), has_preferences: run.spec.shares_cpus });
             let wrap = Order::Wrap { cgroup: run.path(false), hints };
             self.set_wait(pid, now + WRAPPER_WAITS);
             self.agent.iter_mut().for_each(|agent| agent.tell_of_cgroup(cgroup, &mut self.world));

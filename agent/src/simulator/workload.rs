@@ -68,6 +68,8 @@ pub struct Run {
     /// Its cgroups are not removed after it.
     pub leaves_its_cgroup: bool,
     pub has_started: bool,
+    /// It has no cgroup that anyone watches.
+    pub is_elsewhere: bool,
     /// By an admin, an alert or its gang.
     pub was_ordered_out: bool,
     pub is_order_withdrawn: bool,
@@ -110,6 +112,7 @@ impl Run {
             leaves_a_child: false,
             leaves_its_cgroup: false,
             has_started: false,
+            is_elsewhere: false,
             was_ordered_out: false,
             is_order_withdrawn: false,
             is_pardoned: false,
@@ -142,6 +145,8 @@ impl Run {
     pub fn path(&self, beside: bool) -> String {
         let identity = &self.spec.identity;
         match (self.is_batch(), beside) {
+            (true, false) if self.is_elsewhere => format!("/elsewhere/{}", identity.id.as_ref().unwrap()),
+            (true, false) if self.spec.skips_wrapper => format!("/containers/{}", identity.id.as_ref().unwrap()),
             (true, false) => format!("/batch/job_{}", identity.slot.as_ref().unwrap()),
             (true, true) => format!("/batch/container{}_{}", self.last_pid, identity.slot.as_ref().unwrap()),
             (false, _) => format!("/units/{}", identity.id.as_ref().unwrap()),

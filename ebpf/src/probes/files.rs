@@ -23,13 +23,15 @@ use crate::{
     kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, epoch_hash, file_key, file_type, offset},
 };
 
-const RING_BYTES: u32 = 1 << 20;
+const WAKES_AT_BYTES: u64 = 256 << 10;
 /// Most names fit in an event of this capacity.
 const SHORT_NAME: usize = 40;
 /// How far up from a file its scratch directory is looked for.
 const MAX_DEPTH: usize = 32;
 const IN_NO_SCRATCH: u64 = 0;
 const TOO_DEEP: u64 = u64::MAX;
+/// A write there changes the file in its upper layer, which may lie in scratch.
+const OVERLAYFS: u64 = 0x794c_7630;
 
 /// The job that each scratch directory belongs to.
 #[map]
@@ -41,7 +43,7 @@ static REPORTED: LruHashMap<FileKey, u32> = LruHashMap::with_max_entries(8192, 0
 #[map]
 static JUST_REPORTED: Array<u64> = Array::with_max_entries(1 << 12, 0);
 #[map]
-static FILE_EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+static FILE_EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
 /// `added` is how much the call can have added to the file.
 #[inline(always)]
@@ -70,7 +72,13 @@ pub fn written<S: Struct>(settings: &Settings, dentry: S, inode: S, key: FileKey
         }
         recent.write_volatile(hash);
     }
-    report_write(dentry, inode, epoch);
+    let named = inode_of(dentry);
+    if named.follow(offset!(file.inode_super)).get::<u64>(offset!(file.super_magic)) == OVERLAYFS {
+        let upper = named.address().follow(offset!(file.inode_end));
+        report_write(upper, inode_of(upper), epoch);
+    } else {
+        report_write(dentry, inode, epoch);
+    }
 }
 
 #[inline(never)]
@@ -159,7 +167,7 @@ fn send<const CAPACITY: usize>(event: FileEvent, name: u64) {
     struct Named<const CAPACITY: usize>(FileEvent, [u8; CAPACITY]);
 
     // The agent comes by each second, and is woken only to keep the ring from filling.
-    let filling = FILE_EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(RING_BYTES / 4);
+    let filling = FILE_EVENTS.query(BPF_RB_AVAIL_DATA.into()) > WAKES_AT_BYTES;
     let Some(mut slot) = FILE_EVENTS.reserve::<Named<CAPACITY>>(0) else {
         return count_lost(lost::FILES);
     };

@@ -19,9 +19,10 @@ use slotguard_common::{ABSENT, Process, job_event, lost};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
-    gate,
-    jobs::{Job, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
+    fuse, gate,
+    jobs::{Job, cgroup_id, cgroup_of_task, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
     kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
+    payloads,
 };
 
 /// A bit for each of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
@@ -145,6 +146,9 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
         return 0;
     }
     atomic_add(&mut job.counters.processes, 1);
+    if payloads::are_counted(job.id) {
+        payloads::note_process(job.id, cgroup_id(cgroup_of_task(child)), 1);
+    }
 
     let parent = process_key(task, job.id);
     if PROCESSES.get_ptr(parent).is_none() {
@@ -195,6 +199,7 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
         let task = current_task();
         if live_threads(task) == 0 {
             lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id));
+            fuse::note_exit(job.id as u32);
             let status: u32 = task.get(offset!(task.exit_code));
             if status != 0 {
                 atomic_add(&mut job.counters.failed_exits, 1);
@@ -231,9 +236,13 @@ fn task_moved(ctx: BtfTracePointContext) -> i32 {
     let (cgroup, task) = (Address(ctx.arg(0)), Address(ctx.arg(2)));
     if is_unified(cgroup)
         && let Some(mut job) = job_of_cgroup(cgroup)
-        && PROCESSES.get_ptr(process_key(task, job.id)).is_none()
     {
-        admit(&mut job, task, live_threads(task));
+        if PROCESSES.get_ptr(process_key(task, job.id)).is_none() {
+            admit(&mut job, task, live_threads(task));
+        }
+        if payloads::are_counted(job.id) {
+            payloads::note_process(job.id, cgroup_id(cgroup), 0);
+        }
     }
     0
 }

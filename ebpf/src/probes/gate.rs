@@ -7,7 +7,12 @@ use aya_ebpf::{
     macros::{fentry, fexit},
     programs::{FEntryContext, FExitContext},
 };
-use slotguard_common::{ABSENT, Closure, Gate, job_event};
+use slotguard_common::{
+    ABSENT, Closure, Gate,
+    closure_cause::IN_A_PAYLOAD,
+    job_event,
+    payloads::{STOP, TELL},
+};
 use slotguard_ebpf::{
     bomb::{self, Tasks},
     lineage,
@@ -17,6 +22,7 @@ use crate::{
     forks::{Processes, process_key},
     jobs::{GATES, Job, cgroup_id, current_job, is_unified, tell_agent},
     kernel::{Address, Struct, atomic_add, current_task, entry, offset},
+    payloads,
 };
 
 const EAGAIN: i32 = 11;
@@ -59,19 +65,38 @@ fn tasks(job: &Job) -> Tasks {
     }
 }
 
-/// Whether the gate is closed and armed. Tells the agent when it closes.
+/// Whether the gate is closed and armed for the current process. Tells the agent when it closes.
 #[inline(always)]
-fn is_barred(job: &mut Job, judge: impl FnOnce(&Gate, &Job) -> Closure) -> bool {
+fn is_barred(job: &mut Job, judge: impl FnOnce(&Gate, &Job, bool) -> Closure) -> bool {
     let Some(gate) = entry(&GATES, &job.id) else { return false };
     if !job.counters.closure.closes(gate) {
-        let closure = judge(gate, job);
+        let in_a_payload = gate.payloads >= TELL && payloads::current().is_some();
+        let mut closure = judge(gate, job, in_a_payload);
         if closure.cause == 0 {
             return false;
         }
+        closure.cause |= if in_a_payload { IN_A_PAYLOAD } else { 0 };
         job.counters.closure = closure;
         tell_agent(job_event::GATE_CLOSED, job.id, 0, Address(0));
     }
-    gate.armed != 0
+    if job.counters.closure.cause & IN_A_PAYLOAD == 0 {
+        return gate.armed != 0;
+    }
+    is_payload_barred(job.id, gate.serial) && gate.payloads == STOP
+}
+
+/// From when one of its multiplying copies forks. The agent tells from the counts which payload is the bomb.
+#[inline(never)]
+fn is_payload_barred(job: u64, serial: u32) -> bool {
+    let Some(payload) = payloads::current() else { return false };
+    if payload.serial != serial {
+        if !lineage::is_in_brood(&Processes, process_key(current_task(), job)) {
+            return false;
+        }
+        (payload.serial, payload.barred) = (serial, 0);
+    }
+    atomic_add(&mut payload.barred, 1);
+    true
 }
 
 #[inline(always)]
@@ -83,7 +108,9 @@ fn signal_current_process(signal: u32) {
 /// For a process that forks. Tells whether it was stopped.
 #[inline(always)]
 pub fn stop_if_a_bomb(job: &mut Job) -> bool {
-    let is_barred = is_barred(job, |gate, job| bomb::at_a_fork(gate, &job.counters.family, || tasks(job)));
+    let is_barred = is_barred(job, |gate, job, in_a_payload| {
+        bomb::at_a_fork(gate, &job.counters.family, in_a_payload, || tasks(job))
+    });
     if is_barred {
         signal_current_process(SIGSTOP);
     }
@@ -117,7 +144,7 @@ fn fork_returned(ctx: FExitContext) -> i32 {
 fn memory_exhausted(ctx: FEntryContext) -> i32 {
     if let Some(mut job) = current_job()
         && is_of_job(Address(ctx.arg(0)), job.id)
-        && is_barred(&mut job, |gate, job| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
+        && is_barred(&mut job, |gate, job, _| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
         && lineage::is_one_of_many(&Processes, process_key(current_task(), job.id))
     {
         signal_current_process(SIGKILL);

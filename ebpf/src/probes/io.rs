@@ -2,19 +2,19 @@
 //!
 //! Hooks: the exits of `vfs_read`, `vfs_write`, `vfs_readv`, `vfs_writev`, `do_splice`, `do_sendfile`,
 //! `vfs_copy_file_range`, `aio_read` and `aio_write`, and the tracepoint `io_uring_complete`. None of them calls
-//! another, so each byte counts once.
+//! another, but for a copy on overlayfs.
 
 use aya_ebpf::{
     helpers::bpf_probe_read_user,
     macros::{btf_tracepoint, fexit},
     programs::{BtfTracePointContext, FExitContext},
 };
-use slotguard_common::FileKey;
+use slotguard_common::{FileKey, VolumeBytes};
 
 use crate::{
-    files,
+    files, fuse,
     jobs::{SETTINGS, likely_job},
-    kernel::{Address, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
+    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
     volumes,
 };
 
@@ -26,23 +26,41 @@ enum Direction {
 use Direction::{Read, Write};
 
 #[inline(always)]
+fn add(totals: &mut VolumeBytes, direction: Direction, bytes: i64) {
+    match direction {
+        Read => atomic_add(&mut totals.read, bytes as u64),
+        Write => atomic_add(&mut totals.written, bytes as u64),
+    }
+}
+
+#[inline(always)]
 fn count(file: impl Struct, direction: Direction, bytes: i64) {
     if bytes <= 0 {
         return;
     }
     let inode = file.follow(offset!(file.inode));
-    if file_type(inode) != REGULAR_FILE {
+    let kind = file_type(inode);
+    if kind != REGULAR_FILE {
+        if let (CHARACTER_DEVICE, Read) = (kind, direction)
+            && inode.get::<u32>(offset!(file.inode_special_device)) == fuse::DEVICE
+        {
+            fuse::note_request();
+        }
         return;
     }
     let Some(settings) = SETTINGS.get(0) else { return };
     let file_system = inode.follow(offset!(file.inode_super));
     let device = file_system.get(offset!(file.super_device));
-    if let Some(job) = likely_job(settings)
-        && let Some(totals) = volumes::totals(job, file_system, device)
+    let owner = likely_job(settings);
+    if owner.job() != 0
+        && !fuse::is_a_server(settings, owner.job())
+        && let Some(totals) = volumes::totals(owner.job(), file_system, device)
     {
-        match direction {
-            Read => atomic_add(&mut totals.read, bytes as u64),
-            Write => atomic_add(&mut totals.written, bytes as u64),
+        add(totals, direction, bytes);
+        if owner.is_in_a_payload()
+            && let Some(totals) = volumes::totals_of_current_payload()
+        {
+            add(totals, direction, bytes);
         }
     }
     if let Write = direction {
@@ -87,9 +105,15 @@ fn file_spliced(ctx: FExitContext) -> i32 {
     0
 }
 
+/// Overlayfs passes a copy on to the same function, with files that it has opened for itself.
 #[fexit]
 fn range_copied(ctx: FExitContext) -> i32 {
-    count_transfer(Typed(ctx.arg(0)), Typed(ctx.arg(2)), ctx.arg(6));
+    const OPENED_BY_THE_KERNEL: u32 = 1 << 29;
+
+    let to = Typed(ctx.arg(2));
+    if to.get::<u32>(offset!(file.mode)) & OPENED_BY_THE_KERNEL == 0 {
+        count_transfer(Typed(ctx.arg(0)), to, ctx.arg(6));
+    }
     0
 }
 

@@ -15,7 +15,10 @@ use slotguard_common::{
     job_event, lost,
 };
 
-use crate::kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset};
+use crate::{
+    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
+    payloads::PAYLOADS,
+};
 
 #[map]
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -29,7 +32,7 @@ pub static GATES: HashMap<u64, Gate> = HashMap::with_max_entries(MAX_JOBS, BPF_F
 #[map]
 static JOB_EVENTS: RingBuf = RingBuf::with_byte_size(256 * 1024, 0);
 
-/// A tag for the last cgroup seen on this CPU, and its job or 0. One word, because a probe can be preempted.
+/// A tag for the last cgroup seen on this CPU, and its [`Owner`]. One word, because a probe can be preempted.
 #[map]
 static LAST_SEEN: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
@@ -51,31 +54,68 @@ pub fn current_job() -> Option<Job> {
     find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
 }
 
-/// The low half of its id. Needs no hash look-up as a rule, and may name a job that has ended.
+/// Whose a cgroup is. The low half of a cgroup's id never has its top bit set.
+#[derive(Clone, Copy)]
+pub struct Owner(u32);
+
+impl Owner {
+    const IN_A_PAYLOAD: u32 = 1 << 31;
+
+    /// The low half of its id, or 0 for none.
+    #[inline(always)]
+    pub fn job(self) -> u32 {
+        self.0 & !Self::IN_A_PAYLOAD
+    }
+
+    #[inline(always)]
+    pub fn is_in_a_payload(self) -> bool {
+        self.0 & Self::IN_A_PAYLOAD != 0
+    }
+}
+
+/// Needs no hash look-up as a rule, and may name a job that has ended.
 #[inline(always)]
-pub fn likely_job(settings: &Settings) -> Option<u32> {
+pub fn likely_job(settings: &Settings) -> Owner {
     // Keeps the tags of neighbouring generations far apart, since the ids of living cgroups are close together.
     const SPREAD: u32 = 0x9e37_79b9;
 
+    let Some(seen) = LAST_SEEN.get_ptr_mut(0) else { return Owner(0) };
     // SAFETY: the helper works in every context, and the pointer is this CPU's element of a live map.
     unsafe {
-        let (cgroup, seen) = (bpf_get_current_cgroup_id(), LAST_SEEN.get_ptr_mut(0)?);
+        let cgroup = bpf_get_current_cgroup_id();
         let (tag, word) =
             ((cgroup as u32).wrapping_add(settings.generation.wrapping_mul(SPREAD)), seen.read_volatile());
-        let mut job = word as u32;
+        let mut owner = word as u32;
         if word >> 32 != u64::from(tag) {
-            job = current_job().map_or(0, |job| job.id as u32);
+            owner = current_job().map_or(0, |job| job.id as u32);
+            if owner != 0 && PAYLOADS.get_ptr(cgroup).is_some() {
+                owner |= Owner::IN_A_PAYLOAD;
+            }
             if bpf_get_current_cgroup_id() == cgroup {
-                seen.write_volatile(u64::from(tag) << 32 | u64::from(job));
+                seen.write_volatile(u64::from(tag) << 32 | u64::from(owner));
             }
         }
-        (job != 0).then_some(job)
+        Owner(owner)
+    }
+}
+
+/// Makes each CPU look its cgroup's [`Owner`] up again.
+#[inline(always)]
+pub fn note_new_cgroup() {
+    if let Some(settings) = SETTINGS.get_ptr_mut(0) {
+        // SAFETY: the pointer is an element of a live map.
+        atomic_add(unsafe { &mut (*settings).generation }, 1);
     }
 }
 
 #[inline(always)]
+pub fn cgroup_of_task(task: Address) -> Address {
+    task.follow(offset!(cgroup.task_css_set)).follow(offset!(cgroup.css_set_cgroup))
+}
+
+#[inline(always)]
 pub fn job_of_task(task: Address) -> Option<Job> {
-    job_of_cgroup(task.follow(offset!(cgroup.task_css_set)).follow(offset!(cgroup.css_set_cgroup)))
+    job_of_cgroup(cgroup_of_task(task))
 }
 
 #[inline(always)]
@@ -163,8 +203,7 @@ fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: 
             warn!(ctx, "no room to register cgroup {}", id);
             count_lost(lost::JOBS);
         }
-        // SAFETY: the pointer is an element of a live map.
-        atomic_add(unsafe { &mut (*SETTINGS.get_ptr_mut(0)?).generation }, 1);
+        note_new_cgroup();
         tell_agent(job_event::REGISTERED, id, level.into(), path);
         break;
     }

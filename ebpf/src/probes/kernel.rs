@@ -89,6 +89,7 @@ impl Struct for Typed {
 
 pub const REGULAR_FILE: u16 = 0o100_000;
 pub const DIRECTORY: u16 = 0o040_000;
+pub const CHARACTER_DEVICE: u16 = 0o020_000;
 
 #[inline(always)]
 pub fn file_type(inode: impl Struct) -> u16 {

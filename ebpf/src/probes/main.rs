@@ -8,6 +8,7 @@ mod alarms;
 mod bursts;
 mod files;
 mod forks;
+mod fuse;
 mod gate;
 mod growth;
 mod habits;
@@ -15,6 +16,7 @@ mod io;
 mod jobs;
 mod kernel;
 mod numa;
+mod payloads;
 mod volumes;
 
 #[panic_handler]

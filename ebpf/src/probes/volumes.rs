@@ -2,10 +2,11 @@
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::generated::{bpf_get_current_cgroup_id, bpf_get_smp_processor_id},
     macros::map,
-    maps::PerCpuHashMap,
+    maps::HashMap,
 };
-use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, VolumeBytes, VolumeKey, lost};
+use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, STRIPES, Stripes, VolumeBytes, VolumeKey, lost};
 
 use crate::{
     jobs::{Job, current_job},
@@ -13,21 +14,51 @@ use crate::{
 };
 
 #[map]
-static VOLUMES: PerCpuHashMap<VolumeKey, VolumeBytes> =
-    PerCpuHashMap::with_max_entries(4 * MAX_JOBS, BPF_F_NO_PREALLOC);
+static VOLUMES: HashMap<VolumeKey, Stripes> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
 
-static NOTHING: VolumeBytes = VolumeBytes { read: 0, written: 0, grown: 0 };
+static NOTHING: Stripes = Stripes::ZERO;
+
+#[inline(always)]
+fn of_this_cpu(stripes: *mut Stripes) -> &'static mut VolumeBytes {
+    // SAFETY: the helper takes no arguments, and the pointer is a value in a live map. Callers add atomically.
+    unsafe { &mut (*stripes).0[bpf_get_smp_processor_id() as usize % STRIPES].bytes }
+}
 
 #[inline(always)]
 pub fn totals(job: u32, file_system: impl Struct, device: u32) -> Option<&'static mut VolumeBytes> {
     let key = VolumeKey { job, device };
-    let totals = VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system))?;
-    // SAFETY: the pointer is this CPU's value in a live map. Callers add atomically, because a probe can be preempted.
-    Some(unsafe { &mut *totals })
+    VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system)).map(of_this_cpu)
 }
 
 #[inline(always)]
-fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut VolumeBytes> {
+fn of_payload(cgroup: u64) -> VolumeKey {
+    VolumeKey { job: cgroup as u32, device: OTHER_DEVICES }
+}
+
+#[inline(always)]
+pub fn totals_of_current_payload() -> Option<&'static mut VolumeBytes> {
+    // SAFETY: the helper takes no arguments.
+    VOLUMES.get_ptr_mut(of_payload(unsafe { bpf_get_current_cgroup_id() })).map(of_this_cpu)
+}
+
+#[inline(always)]
+pub fn add_payload(cgroup: u64) {
+    add(of_payload(cgroup));
+}
+
+#[inline(always)]
+pub fn remove_payload(cgroup: u64) {
+    let _ = VOLUMES.remove(of_payload(cgroup));
+}
+
+#[inline(always)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on a probe's stack")]
+fn add(key: VolumeKey) -> bool {
+    VOLUMES.insert(key, &NOTHING, BPF_NOEXIST.into()).is_ok()
+}
+
+#[inline(always)]
+fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut Stripes> {
     if !stores_files(file_system) {
         return None;
     }
@@ -35,8 +66,7 @@ fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut Volume
     if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
         key.device = OTHER_DEVICES;
     }
-    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would cost the stack a call to memset")]
-    if VOLUMES.insert(key, &NOTHING, BPF_NOEXIST.into()).is_ok() {
+    if add(key) {
         atomic_add(&mut job.counters.volumes, 1);
     }
     let totals = VOLUMES.get_ptr_mut(key);

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::table;
 use crate::{
-    model::{Check, Entry, Event, JobState, JobView, Mode, PermitState, Rule, Source, printable},
+    model::{Check, Entry, Event, GapKind, JobState, JobView, Mode, PermitState, Rule, Source, printable},
     scheduler::htcondor,
 };
 
@@ -36,6 +36,7 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
         };
         text += &format!("\n{}", table::plain(["RULE", "ACTION", "READING", "THRESHOLD"], checks.iter().map(row)));
     }
+    text.extend(table::payloads(job).map(|table| format!("\n{table}")));
     if !entries.is_empty() {
         let row = |entry: &Entry| [time(entry.time), entry.actor.clone(), summary(entry)];
         text += &format!("\n{}", table::plain(["TIME", "BY", "WHAT"], entries.iter().map(row)));
@@ -47,8 +48,10 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
 fn outlook(job: &JobView) -> Vec<String> {
     let by_its_scheduler = htcondor::outlook(job).filter(|_| job.identity.source == Source::Htcondor);
     let standing = match job.eviction {
-        _ if job.state == JobState::Ended => None,
-        _ if job.state == JobState::Unguarded => Some("It has no cgroup that slotguard can guard, so no rule applies."),
+        _ if matches!(job.state, JobState::Ended | JobState::Unguarded) => None,
+        _ if job.state == JobState::Starting => {
+            Some("It has no process: its files are being transferred, or its image is.")
+        }
         Some(_) if job.eviction_overdue => Some("Its eviction is overdue: run `slotguard doctor`."),
         _ if by_its_scheduler.is_some() => by_its_scheduler,
         Some(_) => Some("Waiting for its processes to exit."),
@@ -59,7 +62,9 @@ fn outlook(job: &JobView) -> Vec<String> {
             Some("Its processes are multiplying. It is a fork bomb only if they reach one of its limits.")
         }
         None if job.pardoned => Some("An admin has pardoned it, so no rule applies."),
-        None if job.pilot => Some("It is a pilot: unless pilots.evict is set, rules only report it."),
+        None if job.pilot => {
+            Some("It is a pilot: unless pilots.evict is set, rules only report it, or end one payload.")
+        }
         None if job.verdicts.is_empty() => Some("It breaks no rule."),
         None => None,
     };
@@ -71,7 +76,8 @@ fn outlook(job: &JobView) -> Vec<String> {
         .failures
         .iter()
         .map(|failure| format!("A change ({}) has failed, and is tried again: {}", failure.change, failure.cause));
-    standing.map(String::from).into_iter().chain(permits).chain(failures).collect()
+    let gaps = job.gaps.iter().filter(|gap| gap.kind != GapKind::Limits).map(table::of_gap);
+    standing.map(String::from).into_iter().chain(gaps).chain(permits).chain(failures).collect()
 }
 
 fn summary(entry: &Entry) -> String {

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::model::{JobView, NodeView, printable};
+use crate::model::{Gap, JobView, NodeView, Payload, printable};
 
 const HEADER: [&str; 13] = [
     "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
@@ -28,7 +28,40 @@ pub fn text(jobs: &[JobView]) -> String {
         let action = format!("{}{}", if only_watching { "watch mode, would " } else { "" }, verdict.action.name());
         Some(format!("\n{}\n", printable(&format!("{id} ({action}) {}", verdict.reason))))
     };
-    format!("{}\n{}", table.trim_fmt(), jobs.iter().filter_map(reason).collect::<String>())
+    let of_job = |job: &JobView| {
+        let name = job.identity.id.as_deref().or(job.cgroup.as_deref()).unwrap_or("-");
+        let gaps: String =
+            job.gaps.iter().map(|gap| format!("\n{}\n", printable(&format!("{name}: {}", of_gap(gap))))).collect();
+        let payloads = payloads(job).map(|table| format!("\n{}: {table}", printable(name)));
+        [reason(job), Some(gaps), payloads].into_iter().flatten().collect::<String>()
+    };
+    format!("{}\n{}", table.trim_fmt(), jobs.iter().map(of_job).collect::<String>())
+}
+
+pub fn of_gap(Gap { kind, cause, fix }: &Gap) -> String {
+    format!("It is not fully guarded: {cause}, so {}. To mend it: {fix}.", kind.effect())
+}
+
+/// With a line that says how many there are.
+pub fn payloads(job: &JobView) -> Option<String> {
+    let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
+    let row = |payload: &Payload| {
+        [
+            Some(format!("{}{}", payload.name, if payload.is_pilot { " (the pilot)" } else { "" })),
+            payload.forks.map(|forks| forks.to_string()),
+            Some(payload.tasks.to_string()),
+            payload.cpu_seconds.map(|seconds| format!("{seconds:.1} s")),
+            size(payload.memory_bytes),
+            size(payload.read_bytes),
+            size(payload.write_bytes),
+        ]
+        .map(|cell| cell.unwrap_or("-".into()))
+    };
+    let header = ["PAYLOAD", "FORKS", "TASKS", "CPU", "MEMORY", "READ", "WRITTEN"];
+    let (shown, all) = (job.payloads.len(), job.payload_count);
+    (shown > 0).then(|| {
+        format!("{shown} of its {all} sub-cgroups, busiest first\n{}", plain(header, job.payloads.iter().map(row)))
+    })
 }
 
 pub fn plain<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -50,7 +50,7 @@ impl Detector for State {
     const THROTTLE: Throttle = Throttle::Io;
 
     fn judge(&self, _: &Settings, case: &Case) -> Option<Verdict> {
-        let Case { sample, limits, must_make_room } = *case;
+        let Case { sample, limits, must_make_room, .. } = *case;
         let limit = limits.disk?;
         let used = excess(&sample.disk, &limit)? + limit.requested_bytes;
         let (action, urgency) = match must_make_room && limit.action_when_crowded > limit.action {
@@ -127,7 +127,12 @@ mod tests {
         let limits =
             Limits { disk: Some(UNSTATED), ..crate::core::limits(&Config::default(), &JobSpec::default(), 1, false) };
         let action = |disk, must_make_room| {
-            let case = Case { sample: &Sample { disk, ..Sample::default() }, limits: &limits, must_make_room };
+            let case = Case {
+                sample: &Sample { disk, ..Sample::default() },
+                limits: &limits,
+                must_make_room,
+                payload_bombs: None,
+            };
             Some(State.judge(&Settings::default(), &case)?.action)
         };
         assert_eq!(action(holding(20), true), None);

@@ -62,6 +62,13 @@ impl Detector for State {
 
     fn judge(&self, _: &Settings, case: &Case) -> Option<Verdict> {
         let Case { sample, limits, .. } = case;
+        if let Some(bombs) = case.payload_bombs {
+            let reason = format!(
+                "fork_bomb: {bombs} payloads of this pilot were fork bombs within an hour. \
+                 Find whose they were in the pilot's logs."
+            );
+            return Some(Verdict { rule: RULE, action: limits.on_fork_bomb, reason });
+        }
         let shape = sample.shape?;
         let (Bomb { limit, tasks, copies }, generations) = (shape.bomb?, shape.generations);
         let multiplying = format!("multiplying copies of one program, {generations} generations deep");
@@ -121,13 +128,15 @@ mod tests {
     }
 
     fn judge(sample: &Sample) -> Option<Verdict> {
-        State::default().judge(&Settings::default(), &Case { sample, limits: &limits(), must_make_room: false })
+        State::default().judge(&Settings::default(), &Case::of(sample, &limits()))
     }
 
     fn reason(limit: Option<BombLimit>) -> Option<String> {
         let bomb = limit.map(|limit| Bomb { limit, tasks: 600, copies: 590 });
-        let mut sample =
-            Sample { shape: Some(Shape { swarm: 2000, brood: 4000, generations: 9, bomb }), ..Sample::default() };
+        let mut sample = Sample {
+            shape: Some(Shape { swarm: 2000, brood: 4000, generations: 9, bomb, payload_bomb: None }),
+            ..Sample::default()
+        };
         sample.details.memory_max = Some(64 << 20);
         judge(&sample).map(|verdict| verdict.reason)
     }

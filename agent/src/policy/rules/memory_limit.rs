@@ -35,13 +35,39 @@ impl Default for Settings {
 #[derive(Clone, Debug, Default)]
 pub struct State {
     thrashing: Streak,
+    /// For a kernel that keeps no pressure figures, while the job is full: what looks at its threads add up to.
+    sampled: Option<Sampled>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sampled {
+    at: f64,
+    thrashed_seconds: f64,
+}
+
+impl State {
+    fn with_samples(&mut self, seen: &Arc<Observation>) -> Arc<Observation> {
+        if seen.thrashed.is_some() {
+            return seen.clone();
+        }
+        let is_stalled = seen.waits.is_some_and(|waits| waits.memory > 0 && waits.runnable == 0);
+        let added = |earlier: Sampled| earlier.thrashed_seconds + if is_stalled { seen.at - earlier.at } else { 0.0 };
+        let sampled = Sampled { at: seen.at, thrashed_seconds: self.sampled.map_or(0.0, added) };
+        self.sampled = (seen.memory_share >= Some(FULL)).then_some(sampled);
+        Observation { thrashed: Some(sampled.thrashed_seconds), ..**seen }.into()
+    }
 }
 
 impl Detector for State {
     type Settings = Settings;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, _: &Limits) {
-        self.thrashing.observe(seen, step(settings.after, 10), |span| holds(span, settings));
+        let seen = self.with_samples(seen);
+        self.thrashing.observe(&seen, step(settings.after, 10), |span| holds(span, settings));
+    }
+
+    fn census_interval(&self, _: &Settings, _: &Case) -> Option<f64> {
+        self.sampled.map(|_| 0.9)
     }
 
     fn judge(&self, settings: &Settings, _: &Case) -> Option<Verdict> {
@@ -72,4 +98,40 @@ const FULL: f64 = 0.9;
 
 fn holds(span: &Span, settings: &Settings) -> Option<bool> {
     Some(span.to.memory_share >= Some(FULL) && span.rate(|seen| seen.thrashed)? >= settings.stalled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        config::Config,
+        core::limits,
+        model::{JobSpec, Sample, Waits},
+    };
+
+    /// After five minutes with no pressure figures, in which `waits` gives each second's census.
+    fn is_convicted(memory_share: f64, waits: impl Fn(u32) -> Waits) -> bool {
+        let (mut state, settings) = (State::default(), Settings::default());
+        let limits = limits(&Config::default(), &JobSpec::default(), 1, false);
+        for second in 0..300 {
+            let (memory_share, waits) = (Some(memory_share), Some(waits(second)));
+            let seen = Observation { at: second.into(), memory_share, waits, ..Observation::default() };
+            state.observe(&seen.into(), &settings, &limits);
+        }
+        state.judge(&settings, &Case::of(&Sample::default(), &limits)).is_some()
+    }
+
+    #[test]
+    fn without_pressure_figures_only_a_full_job_that_the_kernel_keeps_waiting_is_convicted() {
+        let stalled = Waits { uninterruptible: 1, memory: 1, ..Waits::default() };
+        assert!(is_convicted(1.05, |_| stalled));
+        assert!(!is_convicted(0.5, |_| stalled));
+        assert!(!is_convicted(1.05, |_| Waits { runnable: 1, ..stalled }));
+        assert!(!is_convicted(1.05, |_| Waits { memory: 0, ..stalled }));
+        assert!(!is_convicted(1.05, |second| if second % 4 == 0 {
+            stalled
+        } else {
+            Waits { timer: 1, ..Waits::default() }
+        }));
+    }
 }

@@ -2,6 +2,8 @@
 //!
 //! An attribute that is missing, or is an expression and not a literal, is unknown.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
@@ -9,7 +11,8 @@ use super::{cgroups, classad::GROWTH_PREFIX, pool_limits::Holding};
 use crate::model::{Activity, Finished, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source};
 
 pub const SLOT_ATTRIBUTES: &str = "Name,State,Activity,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,\
-    CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement";
+    CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement,\
+    SubmitVersion,GPUs_DevicePciBusId,BackfillSlot,SlotTypeID,TotalCpus,HasDocker,SlotguardHealthy";
 const PARALLEL_UNIVERSE: u64 = 11;
 pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid";
 
@@ -48,6 +51,10 @@ impl Ad {
         self.text(name).map(|text| text.rsplit_once('@').map_or(&*text, |(name, _)| name).to_owned())
     }
 
+    fn is(&self, name: &str) -> bool {
+        self.get(name) == Some(&Value::Bool(true))
+    }
+
     fn number(&self, name: &str) -> Option<u64> {
         self.get(name)?.as_f64().filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)
     }
@@ -72,7 +79,12 @@ impl Ad {
             memory_bytes: self.number(memory).and_then(|mebibytes| mebibytes.checked_mul(1 << 20)),
             ..Request::default()
         };
-        let gpus = self.text("AssignedGPUs").unwrap_or_default();
+        // A MIG slice's id need not name its card. The slot has that, if all its GPUs are on one.
+        let card = self.text("GPUs_DevicePciBusId");
+        let gpus = self
+            .text("AssignedGPUs")
+            .map(|gpus| card.filter(|_| gpus.contains("MIG")).unwrap_or(gpus))
+            .unwrap_or_default();
         let cgroup_endings = cgroups::endings(identity.slot.as_ref()?);
         let spec = JobSpec {
             identity,
@@ -80,11 +92,12 @@ impl Ad {
             scratch: Some(Scratch::AskScheduler),
             preference: self.text("SlotguardPlacement").as_deref().and_then(Preference::named),
             gpus: gpus.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect(),
-            interactive: self.get("InteractiveJob") == Some(&Value::Bool(true)),
+            interactive: self.is("InteractiveJob"),
+            shares_cpus: self.is("BackfillSlot") || self.number(cpus) == Some(0),
             parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
             ..JobSpec::default()
         };
-        Some(Listed { spec, activity: self.activity(), cgroup_endings })
+        Some(Listed { spec, activity: self.activity(), cgroup_endings, gaps: Vec::new() })
     }
 
     /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
@@ -97,9 +110,11 @@ impl Ad {
         Some(request > older_default && !(self.has_newer_default() && (request - newer_default).abs() <= 1.0))
     }
 
+    /// The submitter's version decides. Only later ones name themselves, so the startd's stands in for the rest.
     fn has_newer_default(&self) -> bool {
-        let version = self.text("CondorVersion").unwrap_or_default();
-        version.split([' ', '.']).nth(1).and_then(|major| major.parse::<u32>().ok()).is_none_or(|major| major >= 24)
+        let text = self.text("SubmitVersion").or(self.text("CondorVersion")).unwrap_or_default();
+        let version: Vec<u32> = text.split([' ', '.']).skip(1).map_while(|part| part.parse().ok()).collect();
+        version.is_empty() || version >= vec![25, 2, 1]
     }
 
     fn activity(&self) -> Activity {
@@ -118,8 +133,33 @@ fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
     Ok(ads.into_iter().map(Ad))
 }
 
-pub fn busy_slots(json: &str) -> Result<Vec<Listed>> {
-    Ok(ads(json)?.filter_map(|ad| ad.job(ad.text("JobId")?, IN_A_SLOT_AD)).collect())
+#[derive(Default)]
+pub struct Slots {
+    /// Each job, after its slot's type.
+    pub busy: Vec<(i64, Listed)>,
+    /// The name of a lasting slot of each type.
+    pub examples: BTreeMap<i64, String>,
+    pub total_cpus: Option<u64>,
+    pub has_docker: bool,
+    pub has_relay: bool,
+}
+
+pub fn slots(json: &str) -> Result<Slots> {
+    let mut slots = Slots::default();
+    for ad in ads(json)? {
+        let (name, slot_type) =
+            (ad.text("Name").unwrap_or_default(), ad.get("SlotTypeID").and_then(Value::as_i64).unwrap_or(0));
+        // A partitionable slot's name is shorter than those that are carved from it.
+        let example = slots.examples.entry(slot_type).or_insert(name.clone());
+        if name.len() < example.len() {
+            *example = name;
+        }
+        slots.busy.extend(ad.text("JobId").and_then(|id| ad.job(id, IN_A_SLOT_AD)).map(|job| (slot_type, job)));
+        slots.total_cpus = slots.total_cpus.or(ad.number("TotalCpus"));
+        slots.has_docker |= ad.is("HasDocker");
+        slots.has_relay |= ad.get("SlotguardHealthy").is_some();
+    }
+    Ok(slots)
 }
 
 pub fn finished_jobs(json: &str) -> Result<Vec<Finished>> {
@@ -166,9 +206,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::{Gpu, Topology};
 
     fn running_jobs(json: &str) -> Result<Vec<JobSpec>> {
-        Ok(busy_slots(json)?.into_iter().map(|job| job.spec).collect())
+        Ok(slots(json)?.busy.into_iter().map(|(_, job)| job.spec).collect())
     }
 
     #[test]
@@ -195,10 +236,34 @@ mod tests {
         assert_eq!(request(r#""RequestDisk": "\/Expr(DiskUsage)\/""#), (Some(8192), false));
         assert_eq!(request(r#""RequestDisk": 7500, "DiskUsage_RAW": 5001"#), (Some(7500 << 10), false));
         assert_eq!(request(r#""RequestDisk": 7, "DiskUsage_RAW": 1, "DiskUsage": 900"#), (Some(8192), true));
-        for (version, is_stated) in [("23.9.6", true), ("25.1.0", false)] {
+        for (version, is_stated) in [("23.9.6", true), ("25.1.0", true), ("25.2.1", false), ("25.14.1", false)] {
             let ad =
                 format!(r#""RequestDisk": 1048576, "DiskUsage": 1, "CondorVersion": "$CondorVersion: {version} $""#);
             assert_eq!(request(&ad), (Some(1 << 30), is_stated));
+            let ad = format!(r#"{ad}, "SubmitVersion": "$CondorVersion: 26.0.0 2026-11-01 $""#);
+            assert_eq!(request(&ad), (Some(1 << 30), false));
+        }
+    }
+
+    #[test]
+    fn a_mig_slice_is_near_its_card() {
+        let card = |name: &str, cpu| Gpu {
+            names: name.split(' ').map(String::from).collect(),
+            near: [cpu].into_iter().collect(),
+        };
+        let topology = Topology {
+            gpus: vec![card("0000:3b:00.0 gpu-aa11", 0), card("0000:40:00.0 gpu-bb22", 1)],
+            ..Topology::default()
+        };
+        for (gpus, near) in [
+            (r#""MIG-0caf1ce3-fcd4", "GPUs_DevicePciBusId": "0000:3B:00.0""#, "0"),
+            (r#""MIG-GPU-aa11/1/0,MIG-GPU-bb22/0/0""#, "0-1"),
+            (r#""GPU-bb""#, "1"),
+        ] {
+            let ad = format!(
+                r#"[{{"Name": "s", "JobId": "1.0", "GlobalJobId": "g", "JobStart": 1, "AssignedGPUs": {gpus}}}]"#
+            );
+            assert_eq!(topology.cpus_near(&running_jobs(&ad).unwrap()[0].gpus).to_string(), near);
         }
     }
 

@@ -2,77 +2,95 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{drop_in, tools};
+use super::{
+    daemons::{self, Daemon},
+    drop_in,
+    knobs::{self, Knobs},
+    slot_policy, tools,
+};
 use crate::{
     config::Config,
-    model::{Finding, Mode},
+    model::{Finding, Mode, in_brief},
 };
 
 const WRITE_DROP_IN: &str =
     "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `condor_reconfig`";
 /// Each must still hold the drop-in's part once every file has been read.
-const EXTENDED_KNOBS: [&str; 8] = [
-    "PREEMPT",
-    "WANT_HOLD",
-    "WANT_VACATE",
-    "WANT_SUSPEND",
-    "MAXJOBRETIREMENTTIME",
-    "START",
-    "STARTD_CRON_JOBLIST",
-    "STARTD_JOB_ATTRS",
-];
+const EXTENDED_LISTS: [&str; 2] = ["STARTD_CRON_JOBLIST", "STARTD_JOB_ATTRS"];
 
+/// The checks of a second startd have its name or its number after theirs.
 pub async fn run(config: &Config) -> Vec<Finding> {
-    let mut findings = vec![Finding {
-        name: "htcondor".into(),
-        outcome: startd().await,
-        effect: "HTCondor's jobs get no name and no verdict",
-        fix: "install and start HTCondor with BASE_CGROUP set, or set htcondor.enabled = false",
-    }];
-    if tools::is_installed() {
-        findings.extend([
-            Finding {
-                name: "drop-in".into(),
-                outcome: drop_in_is_current(config).await,
-                effect: "HTCondor does not do what the config says",
-                fix: WRITE_DROP_IN,
-            },
-            Finding {
-                name: "drop-in order".into(),
-                outcome: drop_in_is_last().await,
-                effect: "evictions can be late, or never happen",
-                fix: "move those settings into a file that HTCondor reads before 99-slotguard.conf",
-            },
-            Finding {
-                name: "relay".into(),
-                outcome: relay(),
-                effect: "slot ads are stale, and no job is evicted",
-                fix: "run `condor_reconfig`, and look in the StartLog",
-            },
-            Finding {
-                name: "htcondor affinity".into(),
-                outcome: affinity(config).await,
-                effect: "jobs get no CPUs of their own",
-                fix: "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false",
-            },
-        ]);
+    let mut findings = Vec::new();
+    for (index, startd) in daemons::startds().iter().enumerate() {
+        let suffix = if index == 0 {
+            String::new()
+        } else {
+            format!(" {}", startd.local_name.clone().unwrap_or((index + 1).to_string()))
+        };
+        let own = of_startd(config, startd).await;
+        findings.extend(own.into_iter().map(|finding| Finding { name: finding.name + &suffix, ..finding }));
     }
     findings
 }
 
-async fn startd() -> Result<String> {
+async fn of_startd(config: &Config, startd: &Daemon) -> Vec<Finding> {
+    let mut findings = vec![Finding {
+        name: "htcondor".into(),
+        outcome: answers(startd).await,
+        effect: "HTCondor's jobs get no name and no verdict",
+        fix: "install and start HTCondor with BASE_CGROUP set, or set htcondor.enabled = false",
+    }];
+    if !tools::is_installed() {
+        return findings;
+    }
+    findings.extend([
+        Finding {
+            name: "drop-in".into(),
+            outcome: drop_in_is_current(config, startd).await,
+            effect: "HTCondor does not do what the config says",
+            fix: WRITE_DROP_IN,
+        },
+        Finding {
+            name: "drop-in order".into(),
+            outcome: drop_in_is_last(startd).await,
+            effect: "evictions can be late, or never happen",
+            fix: slot_policy::FIX,
+        },
+        Finding {
+            name: "relay".into(),
+            outcome: relay(startd),
+            effect: "slot ads are stale, and no job is evicted",
+            fix: "run `condor_reconfig`, and look in the StartLog",
+        },
+        Finding {
+            name: "htcondor affinity".into(),
+            outcome: affinity(config, startd).await,
+            effect: "jobs get no CPUs of their own",
+            fix: "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false",
+        },
+    ]);
+    if config.mode == Mode::Enforce && config.wrapper.enabled {
+        findings.push(Finding {
+            name: "wrapper".into(),
+            outcome: wrapper(startd).await,
+            effect: "jobs start before their limits are in force",
+            fix: "set the site's wrapper as the plain USER_JOB_WRAPPER, which slotguard's then runs",
+        });
+    }
+    findings
+}
+
+async fn answers(startd: &Daemon) -> Result<String> {
     ensure!(tools::is_installed(), "its tools are not on PATH");
-    let knobs = tools::Knobs::read().await?;
+    let knobs = Knobs::read(startd).await?;
     ensure!(!knobs.get("BASE_CGROUP").is_empty(), "BASE_CGROUP is empty, so jobs have no cgroups");
     let slots = tools::output("condor_status", &["-direct", &knobs.startd_address()?, "-af", "Name"]).await?;
     Ok(format!("the startd answers; slots: {}", slots.lines().count()))
 }
 
-async fn drop_in_is_current(config: &Config) -> Result<String> {
-    let source = tools::output("condor_config_val", &["-verbose", "SLOTGUARD_MODE"])
-        .await
-        .ok()
-        .context("HTCondor reads none")?;
+async fn drop_in_is_current(config: &Config, startd: &Daemon) -> Result<String> {
+    let source =
+        knobs::ask(startd, "STARTD", &["-verbose", "SLOTGUARD_MODE"]).await.ok().context("HTCondor reads none")?;
     let file = source
         .lines()
         .find_map(|line| line.split_once("# at: ")?.1.rsplit_once(", line"))
@@ -84,31 +102,48 @@ async fn drop_in_is_current(config: &Config) -> Result<String> {
     Ok(file.into())
 }
 
-async fn drop_in_is_last() -> Result<String> {
-    let macros = EXTENDED_KNOBS.map(|name| format!("$({name})")).join("\t");
-    let values =
-        tools::output("condor_config_val", &["-subsystem", "STARTD", "-macro", &format!("[{macros}]")]).await?;
-    let lacking = EXTENDED_KNOBS
-        .into_iter()
-        .zip(values.split('\t'))
-        .filter(|(_, value)| !value.to_lowercase().contains("slotguard"));
-    match lacking.map(|(name, _)| name).collect::<Vec<_>>()[..] {
-        [] => Ok("no later file undoes it".into()),
-        ref names => bail!("slotguard's part is missing from {}", names.join(", ")),
+async fn drop_in_is_last(startd: &Daemon) -> Result<String> {
+    for name in EXTENDED_LISTS {
+        let list = knobs::ask(startd, "STARTD", &["-macro", &format!("[$({name})]")]).await?;
+        ensure!(list.to_lowercase().contains("slotguard"), "slotguard's part is missing from {name}");
     }
+    let trials = slot_policy::try_out(&Knobs::read(startd).await?.startd_address()?, "true").await?;
+    let failed: Vec<_> = trials.iter().filter(|trial| !trial.failed.is_empty()).collect();
+    let Some(first) = failed.first() else { return Ok(format!("the policy obeys slotguard; slots: {}", trials.len())) };
+    let slots: Vec<&str> =
+        failed.iter().filter(|trial| trial.failed == first.failed).map(|trial| &*trial.slot).collect();
+    bail!("slotguard's part is missing from {} on {}", first.failed.join(", "), in_brief(&slots))
 }
 
-fn relay() -> Result<String> {
+fn relay(startd: &Daemon) -> Result<String> {
     let is_relay = |words: Vec<String>| words.iter().skip(1).take(3).eq(["condor", "relay", "--ads-per-minute"]);
-    let mut relays =
-        procfs::process::all_processes()?.flatten().filter(|process| process.cmdline().is_ok_and(is_relay));
+    let processes = procfs::process::all_processes()?.flatten();
+    let children = processes.filter(|process| process.status().is_ok_and(|status| Some(status.ppid) == startd.pid));
+    let mut relays = children.filter(|process| process.cmdline().is_ok_and(is_relay));
     let relay = relays.find_map(|process| process.stat().ok()).context("the startd does not run it")?;
     ensure!(relay.state != 'T', "process {} is stopped", relay.pid);
     Ok(format!("process {}", relay.pid))
 }
 
-async fn affinity(config: &Config) -> Result<String> {
-    let is_on = tools::Knobs::read().await?.set_affinity();
+async fn affinity(config: &Config, startd: &Daemon) -> Result<String> {
+    let is_on = Knobs::read(startd).await?.set_affinity();
     ensure!(!(is_on && config.mode == Mode::Enforce && config.placement.enabled), "HTCondor sets its own");
     Ok(if is_on { "on" } else { "off" }.into())
+}
+
+/// A starter reads the config under the name of its slot's type.
+async fn wrapper(startd: &Daemon) -> Result<String> {
+    let own = std::env::current_exe()?.to_string_lossy().into_owned();
+    let settings =
+        knobs::ask(startd, "STARTER", &["-dump", "-expand", r"^(STARTER|SLOT_TYPE_[0-9]+)\.USER_JOB_WRAPPER$"]).await?;
+    let settings: Vec<_> =
+        settings.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once(" = ")).collect();
+    ensure!(!settings.is_empty(), "the starters do not run it");
+    let calls_it = |program: &str| {
+        program == own || std::fs::read_to_string(program).is_ok_and(|text| text.contains("condor wrap"))
+    };
+    match settings.iter().find(|(_, program)| !calls_it(program.trim())) {
+        Some((name, program)) => bail!("{name} puts {program} in its place"),
+        None => Ok("every starter runs it".into()),
+    }
 }

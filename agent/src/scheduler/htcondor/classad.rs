@@ -121,13 +121,14 @@ fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) ->
 /// A record that makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
 pub const PUSH: &str = "SlotMergeConstraint = true\n- push update:true\n";
 
-const SLOT_ATTRIBUTES: [&str; 12] = [
+const SLOT_ATTRIBUTES: [&str; 13] = [
     "SlotguardJob",
     "SlotguardJobStart",
     "SlotguardVerdict",
     "SlotguardReason",
     "SlotguardEviction",
     "SlotguardAtOnce",
+    "SlotguardRetired",
     "SlotguardDiskUsage",
     "SlotguardForks",
     "SlotguardTasks",
@@ -182,6 +183,7 @@ fn of_slot(job: &JobView) -> Attributes {
         verdict.map(|verdict| text(&verdict.reason)),
         job.eviction.map(|action| text(action.name())),
         job.eviction.map(|_| flag(job.eviction_at_once)),
+        job.eviction_retired.then(|| flag(true)),
         sample.disk.bytes.map(kibibytes),
         count(sample.forks.processes, 1.0),
         count(sample.forks.live, 1.0),

@@ -11,6 +11,38 @@ const WHEN_PLACING: &str = include_str!("../../../../packaging/htcondor/placemen
 const WHEN_WRAPPING: &str = include_str!("../../../../packaging/htcondor/wrapper.conf");
 const WHEN_FAILING_CLOSED: &str = include_str!("../../../../packaging/htcondor/fail-closed.conf");
 
+/// Each knob that the drop-in extends: its name, its new value with `{}` for the site's, and HTCondor's default.
+const EXTENDED: [(&str, &str, &str); 8] = [
+    ("PREEMPT", "$(SLOTGUARD_EVICT) || ({})", "false"),
+    ("WANT_SUSPEND", "!$(SLOTGUARD_EVICT) && ({})", "false"),
+    ("WANT_VACATE", "!$(SLOTGUARD_AT_ONCE) && ({})", "true"),
+    ("WANT_HOLD", "$(SLOTGUARD_HOLD) || ({})", "false"),
+    ("WANT_HOLD_SUBCODE", "ifThenElse($(SLOTGUARD_HOLD), $(SLOTGUARD_SUBCODE), {})", "undefined"),
+    ("WANT_HOLD_REASON", "ifThenElse($(SLOTGUARD_HOLD), MY.SlotguardReason, {})", "undefined"),
+    ("MAXJOBRETIREMENTTIME", "ifThenElse($(SLOTGUARD_RETIRED), -1, {})", "0"),
+    ("START", "({}) && $(SLOTGUARD_START)", "true"),
+];
+/// The first of them have a variant for the vanilla universe.
+const WITH_VANILLA: usize = 3;
+/// HTCondor's default for `MAX_SLOT_TYPES`.
+const SLOT_TYPES: u32 = 10;
+
+fn extended_knobs() -> String {
+    let line =
+        |name: &str, value: &str, site: &str| format!("{name} = {}\n", value.replace("{}", &format!("$({site})")));
+    let plain = EXTENDED.map(|(name, value, default)| line(name, value, &format!("{name}:{default}"))).concat();
+    let vanilla = EXTENDED[..WITH_VANILLA].iter().map(|(name, value, _)| (format!("{name}_VANILLA"), *value));
+    let knobs: Vec<_> = vanilla.chain(EXTENDED.map(|(name, value, _)| (name.into(), value))).collect();
+    let if_defined = |prefix: &str, (name, value): &(String, &str)| {
+        let name = format!("{prefix}{name}");
+        format!("if defined {name}\n  {}endif\n", line(&name, value, &name))
+    };
+    let prefixes = ["STARTD.".into()].into_iter().chain((1..SLOT_TYPES).map(|number| format!("SLOT_TYPE_{number}_")));
+    let prefixed = prefixes.flat_map(|prefix| knobs.iter().map(move |knob| if_defined(&prefix, knob)));
+    let variants: String = knobs[..WITH_VANILLA].iter().map(|knob| if_defined("", knob)).chain(prefixed).collect();
+    format!("\n{plain}\n# Where a site sets these, they take the place of the plain knobs.\n{variants}")
+}
+
 pub fn text(config: &Config, executable: &str) -> String {
     let mut text = format!(
         "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last:\n\
@@ -19,9 +51,14 @@ pub fn text(config: &Config, executable: &str) -> String {
         config.mode.name(),
         config.htcondor.ads_per_minute,
     );
-    if config.mode == Mode::Watch {
-        return text;
+    if config.mode == Mode::Enforce {
+        text += &when_enforcing(config);
     }
+    text + &extended_knobs()
+}
+
+fn when_enforcing(config: &Config) -> String {
+    let mut text = String::new();
     if config.placement.enabled {
         text += WHEN_PLACING;
     }
@@ -37,9 +74,9 @@ pub fn text(config: &Config, executable: &str) -> String {
 
 /// The startd deducts a resource as it carves each slot, so the cap is exact.
 fn class(Class { name, max, jobs }: &Class) -> String {
-    let must_ask = jobs
-        .iter()
-        .map(|jobs| format!("START = ($(START)) && (({jobs}) =!= true || (TARGET.Request{name} >= 1) =?= true)\n"));
+    let must_ask = jobs.iter().map(|jobs| {
+        format!("SLOTGUARD_START = $(SLOTGUARD_START) && (({jobs}) =!= true || (TARGET.Request{name} >= 1) =?= true)\n")
+    });
     format!(
         "\n# A change to this number needs a restart of the startd.\nMACHINE_RESOURCE_{name} = {max}\n{}",
         must_ask.collect::<String>()

@@ -6,9 +6,11 @@ use anyhow::Context;
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    ads, cgroups, limits, start_log,
-    startd::{Poller, Requests, Settings},
-    starter, tools,
+    ads,
+    docker::Containers,
+    limits,
+    poller::{Poller, Requests, Settings},
+    scratch, start_log, tools,
 };
 use crate::{
     config,
@@ -24,19 +26,28 @@ const RELAYED_WITHIN: Duration = Duration::from_secs(8);
 pub struct Htcondor {
     settings: watch::Receiver<Settings>,
     requests: Arc<Requests>,
+    containers: Containers,
     /// What the relay has last taken.
     relayed: watch::Receiver<Arc<Snapshot>>,
 }
 
 impl Htcondor {
     pub async fn start(config: &config::Htcondor, news: mpsc::UnboundedSender<News>) -> Self {
-        let (sender, settings) = watch::channel(Settings::default());
-        let requests = Arc::<Requests>::default();
-        let mut poller = Poller { settings: sender, requests: requests.clone(), news, address: String::new() };
+        let mut poller = Poller::new(config.poll_interval, news);
+        let (settings, requests, containers) =
+            (poller.settings.subscribe(), poller.requests.clone(), poller.containers.clone());
         // The poller tries again, and reports a failure then.
-        let _ = poller.read_settings().await;
-        tokio::spawn(poller.run(config.poll_interval));
-        Self { settings, requests, relayed: watch::Sender::default().subscribe() }
+        let _ = poller.survey().await;
+        tokio::spawn(poller.run());
+        Self { settings, requests, containers, relayed: watch::Sender::default().subscribe() }
+    }
+
+    fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
+        let (description, must_ask) = self.containers.describe(path, cgroup.map(|cgroup| cgroup.id));
+        if must_ask {
+            self.ask(false);
+        }
+        description
     }
 }
 
@@ -46,22 +57,24 @@ impl Scheduler for Htcondor {
     }
 
     fn watches(&self) -> Vec<Watch> {
-        self.settings.borrow().directories.iter().flat_map(|directory| cgroups::watches(directory)).collect()
+        let settings = self.settings.borrow();
+        let of_containers = if settings.has_docker { self.containers.watches() } else { Vec::new() };
+        settings.watches.iter().cloned().chain(of_containers).collect()
     }
 
     fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
         let covers = |watch: &Watch| path.starts_with(&watch.prefix) && path.matches('/').count() == watch.level;
-        let is_watched = self.watches().iter().any(covers);
-        let knobs = &self.settings.borrow().knobs;
-        if !is_watched {
-            return if *knobs == tools::Knobs::default() { Description::Undecided } else { Description::NotAJob };
+        let settings = self.settings.borrow();
+        if !settings.watches.iter().any(covers) {
+            return if settings.is_known { self.describe_container(path, cgroup) } else { Description::Undecided };
         }
         // The starter sets the weight to 100 for each CPU.
         let cpus = cgroup.and_then(|cgroup| cgroup.number("cpu.weight")).map_or(1, |weight| (weight / 100).max(1));
         Description::Guess(JobSpec {
             identity: Identity { source: Source::Htcondor, ..Identity::default() },
             request: Request { cpus: Some(cpus as u32), ..Request::default() },
-            pinned_by_scheduler: knobs.set_affinity(),
+            pinned_by_scheduler: settings.sets_affinity,
+            threads_per_cpu: settings.threads_per_cpu,
             ..JobSpec::default()
         })
     }
@@ -87,18 +100,23 @@ impl Scheduler for Htcondor {
     }
 
     fn cause_of_end(&self, job: &Identity) -> Inquiry {
-        let (log, job) = (PathBuf::from(self.settings.borrow().knobs.get("STARTD_LOG")), job.clone());
+        let startd = job.slot.as_ref().and_then(|slot| slot.split_once('@'));
+        let (log, job) = (startd.and_then(|(_, name)| self.settings.borrow().logs.get(name).cloned()), job.clone());
         Box::new(move || {
-            Some(Cause { actor: "htcondor", text: start_log::cause_of_end(&log, job.short_slot()?, job.id.as_ref()?)? })
+            Some(Cause {
+                actor: "htcondor",
+                text: start_log::cause_of_end(&log?, job.short_slot()?, job.id.as_ref()?)?,
+            })
         })
     }
 
     fn scratch_finder(&self) -> ScratchFinder {
-        starter::scratch
+        let containers = self.containers.clone();
+        Box::new(move |cgroup, first_pid| scratch::locate(cgroup, first_pid, &containers))
     }
 
-    fn scratch_root(&self) -> Option<PathBuf> {
-        Some(PathBuf::from(self.settings.borrow().knobs.get("EXECUTE"))).filter(|directory| directory.is_absolute())
+    fn scratch_roots(&self) -> Vec<PathBuf> {
+        self.settings.borrow().scratch_roots.clone()
     }
 
     fn count_permits(&self, limit: &str) -> Call<PoolCount> {

@@ -1,116 +1,147 @@
-//! Asks the startd for its jobs, with one call outstanding at most.
+//! One startd, and what it runs.
 
-use std::{
-    collections::BTreeSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::BTreeMap, os::unix::fs::MetadataExt};
 
 use anyhow::Result;
-use tokio::sync::{Notify, mpsc, watch};
-use tracing::{info, warn};
+use tokio::sync::mpsc;
 
 use super::{
-    ads, cgroups,
-    tools::{self, Knobs},
+    ads::{self, Slots},
+    daemons::Daemon,
+    docker::Containers,
+    knobs::Knobs,
+    slot_policy,
+    starters::{Starters, Work},
+    tools,
 };
 use crate::{
-    model::{Listing, Source},
+    model::{Activity, Finished, Gap, GapKind, Identity, Listed},
     scheduler::interface::News,
-    sensors::clock,
 };
 
-/// The least time between two calls, however many jobs start.
-const PAUSE: Duration = Duration::from_millis(200);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub directories: BTreeSet<String>,
-    pub knobs: Knobs,
-}
-
 #[derive(Default)]
-pub struct Requests {
-    refresh: Notify,
-    with_history: AtomicBool,
+pub struct Startd {
+    pub daemon: Daemon,
+    pub knobs: Knobs,
+    pub has_docker: bool,
+    pub threads_per_cpu: Option<u32>,
+    /// Its last answer.
+    pub running: Vec<Listed>,
+    address: String,
+    starters: Starters,
+    /// By slot, the runs that have been seen with a process in a cgroup of their own.
+    started: BTreeMap<Option<String>, Identity>,
+    /// A slot of each type.
+    examples: BTreeMap<i64, String>,
+    /// By slot type, where its policy would not carry out an eviction.
+    policy_gaps: BTreeMap<i64, Gap>,
 }
 
-impl Requests {
-    pub fn ask(&self, with_history: bool) {
-        self.with_history.fetch_or(with_history, Ordering::Relaxed);
-        self.refresh.notify_one();
-    }
-}
-
-pub struct Poller {
-    pub settings: watch::Sender<Settings>,
-    pub requests: Arc<Requests>,
-    pub news: mpsc::UnboundedSender<News>,
-    /// The startd whose settings these are.
-    pub address: String,
-}
-
-impl Poller {
-    pub async fn run(mut self, interval: Duration) {
-        let mut last_failure = None;
-        loop {
-            let history = self.requests.with_history.swap(false, Ordering::Relaxed);
-            let outcome =
-                if history { self.read_history().await.and(self.read_slots().await) } else { self.read_slots().await };
-            let failure = outcome.err().map(|error| format!("{error:#}"));
-            match &failure {
-                _ if failure == last_failure => {}
-                Some(cause) => warn!("cannot ask HTCondor for its jobs: {cause}"),
-                None => info!("the startd answers"),
-            }
-            tokio::time::sleep(if failure.is_some() || history { PAUSE_AFTER_FAILURE } else { PAUSE }).await;
-            last_failure = failure;
-            let _ = tokio::time::timeout(interval, self.requests.refresh.notified()).await;
-        }
+impl Startd {
+    pub fn new(daemon: Daemon) -> Self {
+        Self { daemon, ..Self::default() }
     }
 
-    pub async fn read_settings(&mut self) -> Result<()> {
-        let knobs = Knobs::read().await?;
-        let startds = tokio::task::spawn_blocking(cgroups::of_running_startds).await?;
-        self.settings.send_modify(|settings| {
-            settings.directories.extend(cgroups::directories(knobs.get("BASE_CGROUP"), &startds));
-            settings.knobs = knobs;
+    /// It has been started again, or has stopped.
+    pub fn is_outdated(&self) -> bool {
+        self.daemon.has_exited() || self.knobs.startd_address().unwrap_or_default() != self.address
+    }
+
+    /// A mere reconfig can mend these, so they are looked at again soon.
+    pub fn awaits_a_change(&self) -> bool {
+        self.knobs.set_affinity() || !self.policy_gaps.is_empty()
+    }
+
+    pub async fn read_knobs(&mut self) -> Result<()> {
+        self.knobs = Knobs::read(&self.daemon).await?;
+        self.address = self.knobs.startd_address().unwrap_or_default();
+        Ok(())
+    }
+
+    pub async fn read_slots(&mut self, containers: &Containers, news: &mpsc::UnboundedSender<News>) -> Result<()> {
+        let arguments = ["-direct", &self.knobs.startd_address()?, "-json", "-attributes", ads::SLOT_ATTRIBUTES];
+        let Slots { busy, examples, total_cpus, has_docker, has_relay } =
+            ads::slots(&tools::output("condor_status", &arguments).await?)?;
+        (self.examples, self.has_docker) = (examples, has_docker);
+        self.threads_per_cpu = total_cpus.and_then(|total| self.knobs.threads_per_cpu(total));
+        let no_cgroups = self.knobs.get("BASE_CGROUP").is_empty().then(|| {
+            GapKind::Cgroup
+                .because("BASE_CGROUP is empty, so HTCondor gives it no cgroup", "set BASE_CGROUP = htcondor")
         });
-        Ok(())
-    }
-
-    async fn read_slots(&mut self) -> Result<()> {
-        // While HTCondor's own affinity is on, the drop-in that turns it off may arrive with a mere reconfig.
-        let knobs = self.settings.borrow().knobs.clone();
-        if knobs == Knobs::default() || knobs.set_affinity() || knobs.startd_address()? != self.address {
-            self.read_settings().await?;
-            self.address = self.settings.borrow().knobs.startd_address()?;
+        let no_relay =
+            (!has_relay).then(|| GapKind::Eviction.because("the startd does not run the relay", slot_policy::FIX));
+        let (types, mut running): (Vec<_>, Vec<_>) = busy.into_iter().unzip();
+        for (job, slot_type) in running.iter_mut().zip(types) {
+            (job.spec.pinned_by_scheduler, job.spec.threads_per_cpu) =
+                (self.knobs.set_affinity(), self.threads_per_cpu);
+            job.gaps.extend(self.policy_gaps.get(&slot_type).or(no_relay.as_ref()).cloned());
         }
-        let asked = clock::uptime();
-        let arguments = ["-direct", &self.address, "-json", "-attributes", ads::SLOT_ATTRIBUTES];
-        let mut running = ads::busy_slots(&tools::output("condor_status", &arguments).await?)?;
-        let sets_affinity = self.settings.borrow().knobs.set_affinity();
-        running.iter_mut().for_each(|job| job.spec.pinned_by_scheduler = sets_affinity);
-        self.send(News::Listing(Listing { source: Source::Htcondor, asked, received: clock::uptime(), running }));
+        self.look_at_starters(&mut running, containers, news).await?;
+        running
+            .iter_mut()
+            .filter(|job| !containers.has(&job.spec.identity))
+            .for_each(|job| job.gaps.extend(no_cgroups.clone()));
+        self.running = running;
         Ok(())
     }
 
-    fn send(&self, news: News) {
-        // This fails only while the agent stops.
-        let _ = self.news.send(news);
-    }
-
-    async fn read_history(&mut self) -> Result<()> {
-        let file = &self.settings.borrow().knobs.get("STARTD_HISTORY").to_owned();
-        if std::path::Path::new(file).exists() {
-            let arguments = ["-file", file, "-limit", "256", "-json", "-attributes", ads::HISTORY_ATTRIBUTES];
-            let finished = ads::finished_jobs(&tools::output("condor_history", &arguments).await?)?;
-            self.send(News::History(finished));
+    /// At those of the jobs that have had no process yet, and of those in containers, which a checkpoint replaces.
+    async fn look_at_starters(
+        &mut self,
+        running: &mut [Listed],
+        containers: &Containers,
+        news: &mpsc::UnboundedSender<News>,
+    ) -> Result<()> {
+        let is_settled = |job: &Identity| self.started.get(&job.slot) == Some(job) && !containers.has(job);
+        let unsettled: Vec<&mut Listed> = running.iter_mut().filter(|job| !is_settled(&job.spec.identity)).collect();
+        let Some(startd) = self.daemon.pid.filter(|_| !unsettled.is_empty()) else { return Ok(()) };
+        let daemons_uid = std::fs::metadata(self.knobs.get("STARTD_ADDRESS_FILE"))?.uid();
+        let slots: Vec<String> =
+            unsettled.iter().map(|job| job.spec.identity.short_slot().unwrap_or_default().into()).collect();
+        let mut starters = std::mem::take(&mut self.starters);
+        let look = move || {
+            starters.refresh(startd);
+            (slots.iter().map(|slot| starters.work(slot, daemons_uid)).collect::<Vec<_>>(), starters)
+        };
+        let works;
+        (works, self.starters) = tokio::task::spawn_blocking(look).await?;
+        for (job, work) in unsettled.into_iter().zip(works) {
+            let identity = job.spec.identity.clone();
+            match work {
+                Some(Work::Docker(client)) => containers.seek(&job.spec, client, self.knobs.get("DOCKER"), news),
+                Some(Work::Running { has_a_cgroup: true }) => _ = self.started.insert(identity.slot.clone(), identity),
+                Some(Work::Running { has_a_cgroup: false }) => {}
+                Some(Work::Preparing) => {
+                    containers.forget(&identity);
+                    if job.activity == Activity::Running {
+                        job.activity = Activity::Starting;
+                    }
+                }
+                None => containers.forget(&identity),
+            }
         }
         Ok(())
+    }
+
+    /// True if the outcome is new. The slots must have been read.
+    pub async fn try_policy(&mut self) -> Result<bool> {
+        let names: Vec<String> = self.examples.values().map(|name| format!("Name == {name:?}")).collect();
+        let trials = slot_policy::try_out(&self.address, &names.join(" || ")).await?;
+        let gap = |(&slot_type, name): (&i64, &String)| {
+            let failed = trials.iter().find(|trial| trial.slot == *name)?.failed_for_evictions();
+            let cause = format!("its slot's policy overrules slotguard in {}", failed.join(", "));
+            (!failed.is_empty()).then(|| (slot_type, GapKind::Eviction.because(cause, slot_policy::FIX)))
+        };
+        let gaps = self.examples.iter().filter_map(gap).collect();
+        Ok(std::mem::replace(&mut self.policy_gaps, gaps) != self.policy_gaps)
+    }
+
+    pub async fn read_history(&self) -> Result<Vec<Finished>> {
+        let file = self.knobs.get("STARTD_HISTORY");
+        if !std::path::Path::new(file).exists() {
+            return Ok(Vec::new());
+        }
+        let arguments = ["-file", file, "-limit", "256", "-json", "-attributes", ads::HISTORY_ATTRIBUTES];
+        ads::finished_jobs(&tools::output("condor_history", &arguments).await?)
     }
 }

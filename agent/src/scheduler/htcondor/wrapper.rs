@@ -46,7 +46,8 @@ pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
     let (slot, job) = (AdFile::named_by("_CONDOR_MACHINE_AD"), AdFile::named_by("_CONDOR_JOB_AD"));
     let hints = Hints {
         cpus: slot.get("Cpus").and_then(|cpus| cpus.parse().ok()),
-        has_preferences: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some(),
+        has_preferences: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some()
+            || slot.get("BackfillSlot") == Some("true"),
     };
     let wait =
         Duration::from_secs(slot.get("SlotguardWrapperWait").and_then(|seconds| seconds.parse().ok()).unwrap_or(5));

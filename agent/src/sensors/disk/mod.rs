@@ -1,4 +1,4 @@
-//! Live disk usage of one job's scratch directory.
+//! Live disk usage of one job.
 //!
 //! The probes name the entries that changed. Once a second a round measures those, on a thread of the job's own with
 //! one call outstanding, so that no job's files can delay the driver or another job.
@@ -8,6 +8,8 @@ mod drift;
 mod extents;
 mod follower;
 mod ledger;
+mod own_volume;
+mod places;
 mod root;
 mod sharing;
 mod survey;
@@ -27,8 +29,8 @@ use tracing::warn;
 
 pub use self::root::Location;
 use self::{
-    root::Root,
-    survey::{News, Survey},
+    places::{Opened, Places},
+    survey::News,
 };
 use super::{Cgroup, Change, Probes, background::in_background};
 use crate::{config, model::Disk};
@@ -40,30 +42,29 @@ const IDLE_ROUND_EVERY: Duration = Duration::from_secs(60);
 const PROMPT_ROUND_EVERY: Duration = Duration::from_secs(5);
 
 enum State {
-    Opening(oneshot::Receiver<Option<Result<Root>>>, Arc<Cgroup>),
-    Idle(Box<Survey>),
-    Busy(oneshot::Receiver<Box<Survey>>),
+    Opening(oneshot::Receiver<Option<Result<Opened>>>, Arc<Cgroup>),
+    Idle(Box<Places>),
+    Busy(oneshot::Receiver<Box<Places>>),
     Failed,
 }
 
 pub struct DiskMeter {
     state: State,
-    /// Set while it takes the probes' events.
-    pub device: Option<u32>,
-    root_device: u32,
+    /// Those on which it takes the probes' events.
+    pub devices: Vec<u32>,
     pending: HashSet<Change>,
     lost_events: bool,
     last_round: Instant,
 }
 
 impl DiskMeter {
-    /// `locate` may block. If it gives `None`, the job has no scratch directory.
-    pub fn open(job: Arc<Cgroup>, locate: impl FnOnce(&Cgroup) -> Option<Location> + Send + 'static) -> Self {
+    /// `locate` may block. If it gives none, the job has no scratch directory.
+    pub fn open(job: Arc<Cgroup>, locate: impl FnOnce(&Cgroup) -> Vec<Location> + Send + 'static) -> Self {
         let cgroup = job.clone();
+        let open = move || Some(locate(&cgroup)).filter(|locations| !locations.is_empty()).map(Opened::at);
         Self {
-            state: State::Opening(in_background(move || locate(&cgroup).as_ref().map(Root::open)), job),
-            device: None,
-            root_device: 0,
+            state: State::Opening(in_background(open), job),
+            devices: Vec::new(),
             pending: HashSet::default(),
             lost_events: false,
             last_round: Instant::now(),
@@ -73,7 +74,7 @@ impl DiskMeter {
     pub fn note(&mut self, change: Change) {
         if self.pending.len() >= MAX_PENDING {
             self.note_lost_events();
-        } else if self.device.is_some() {
+        } else if !self.devices.is_empty() {
             self.pending.insert(change);
         }
     }
@@ -87,7 +88,7 @@ impl DiskMeter {
     }
 
     pub fn is_complete(&self) -> bool {
-        matches!(&self.state, State::Idle(survey) if survey.is_complete()) || matches!(self.state, State::Failed)
+        matches!(&self.state, State::Idle(places) if places.is_complete()) || matches!(self.state, State::Failed)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -99,7 +100,7 @@ impl DiskMeter {
     }
 
     pub fn has_news(&self) -> bool {
-        matches!(&self.state, State::Idle(survey) if !self.pending.is_empty() || self.lost_events || survey.has_work())
+        matches!(&self.state, State::Idle(places) if !self.pending.is_empty() || self.lost_events || places.has_work())
     }
 
     /// The probes' epoch must have moved on since the last change was noted, or a later write could go unreported.
@@ -107,13 +108,13 @@ impl DiskMeter {
         if !self.is_idle() {
             return;
         }
-        let State::Idle(mut survey) = std::mem::replace(&mut self.state, State::Failed) else { return };
+        let State::Idle(mut places) = std::mem::replace(&mut self.state, State::Failed) else { return };
         let changes = std::mem::take(&mut self.pending).into_iter().collect();
         let news = News { changes, lost_events: std::mem::take(&mut self.lost_events), is_last, limit_bytes };
         self.last_round = now;
         self.state = State::Busy(in_background(move || {
-            survey.round(news);
-            survey
+            places.round(news);
+            places
         }));
     }
 
@@ -121,10 +122,9 @@ impl DiskMeter {
     pub fn collect(&mut self, probes: &mut Probes, config: &config::Disk) -> Option<Disk> {
         match &mut self.state {
             State::Opening(receiver, job) => match receiver.try_recv() {
-                Ok(Some(Ok(root))) => {
-                    let has_events = root.suits_a_ledger && probes.follow_scratch(job.id, root.key());
-                    (self.root_device, self.device) = (root.device, has_events.then_some(root.device));
-                    self.state = State::Idle(Survey::new(root, job.clone(), config, has_events).into());
+                Ok(Some(Ok(opened))) => {
+                    let places = Places::follow(opened, job, probes, config);
+                    (self.devices, self.state) = (places.devices(), State::Idle(places.into()));
                 }
                 Ok(Some(Err(error))) => {
                     warn!(cgroup = job.path, "the job's disk usage is unknown: {error:#}");
@@ -134,15 +134,15 @@ impl DiskMeter {
                 Ok(None) | Err(TryRecvError::Closed) => self.state = State::Failed,
             },
             State::Busy(receiver) => match receiver.try_recv() {
-                Ok(survey) => {
-                    let reading = survey.reading.clone();
-                    self.device = survey.wants_changes().then_some(self.root_device);
-                    self.state = State::Idle(survey);
+                Ok(places) => {
+                    let reading = places.reading();
+                    self.devices = places.devices();
+                    self.state = State::Idle(places);
                     return Some(reading);
                 }
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Closed) => {
-                    (self.state, self.device) = (State::Failed, None);
+                    (self.state, self.devices) = (State::Failed, Vec::new());
                     return Some(Disk::default());
                 }
             },

@@ -23,8 +23,10 @@ const BTRFS: u32 = 0x9123_683e;
 pub enum Location {
     /// With no symbolic link in it.
     Path(PathBuf),
-    /// Of a process of the scheduler's, which may have a mount namespace of its own.
-    WorkingDirectoryOf(i32),
+    /// From the working directory of a process of the scheduler's, which may have a mount namespace of its own.
+    SeenBy { pid: i32, path: &'static str },
+    /// Such a process works at the root of a file system that is the job's alone.
+    VolumeOf(i32),
 }
 
 pub struct Root {
@@ -41,14 +43,16 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn open(location: &Location) -> Result<Self> {
-        let (path, resolve, namespace_of) = match location {
-            Location::Path(path) => (path.clone(), ResolveFlags::NO_SYMLINKS, "self".into()),
-            Location::WorkingDirectoryOf(pid) => {
-                (format!("/proc/{pid}/cwd").into(), ResolveFlags::empty(), pid.to_string())
-            }
-        };
-        let handle = fs::openat2(CWD, &path, directory::FOR_LISTING, Mode::empty(), resolve)
+    pub fn at(path: &Path) -> Result<Self> {
+        Self::open(path, ResolveFlags::NO_SYMLINKS, "self")
+    }
+
+    pub fn seen_by(pid: i32, path: &str) -> Result<Self> {
+        Self::open(format!("/proc/{pid}/cwd/{path}").as_ref(), ResolveFlags::empty(), &pid.to_string())
+    }
+
+    fn open(path: &Path, resolve: ResolveFlags, namespace_of: &str) -> Result<Self> {
+        let handle = fs::openat2(CWD, path, directory::FOR_LISTING, Mode::empty(), resolve)
             .with_context(|| format!("cannot open {}", path.display()))?;
         let status = directory::status(&handle, c"", AtFlags::EMPTY_PATH).context("cannot read its status")?;
         let seen_at = std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;

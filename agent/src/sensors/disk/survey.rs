@@ -81,6 +81,10 @@ impl Survey {
         }
     }
 
+    pub fn device(&self) -> u32 {
+        self.root.device
+    }
+
     pub fn wants_changes(&self) -> bool {
         matches!(self.means, Means::Events(_))
     }
@@ -185,7 +189,6 @@ impl Survey {
         let reading = &mut self.reading;
         (reading.bytes, reading.files) =
             (Some(total.bytes.saturating_sub(self.sharing.repeated_bytes)), Some(total.files));
-        reading.peak_bytes = reading.peak_bytes.max(reading.bytes);
         reading.sure_bytes = Some(self.sharing.confirm(asked_for.min(self.wholes[0]).min(self.wholes[1])));
     }
 

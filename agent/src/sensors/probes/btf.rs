@@ -28,6 +28,7 @@ struct Type<'a> {
     /// Members or parameters.
     count: usize,
     has_bitfields: bool,
+    /// Or a struct's size.
     refers_to: u32,
     body: &'a [u8],
 }
@@ -76,6 +77,11 @@ impl<'a> Btf<'a> {
             })
         });
         Ok(field.with_context(|| format!("this kernel has no field {structure}.{path}"))?.0)
+    }
+
+    pub fn size(&self, structure: &str) -> Result<u32> {
+        let found = self.named.get(&(STRUCT, structure.as_bytes())).and_then(|&id| self.get(id));
+        Ok(found.with_context(|| format!("this kernel has no struct {structure}"))?.refers_to)
     }
 
     pub fn enumerator(&self, enumeration: &str, name: &str) -> Result<u32> {

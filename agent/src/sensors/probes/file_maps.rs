@@ -31,7 +31,7 @@ impl Change {
 
 pub struct FileMaps {
     scratches: HashMap<MapData, FileKey, u64>,
-    followed: BTreeMap<u64, FileKey>,
+    followed: BTreeMap<u64, Vec<FileKey>>,
     pub events: AsyncFd<RingBuf<MapData>>,
 }
 
@@ -50,7 +50,9 @@ impl FileMaps {
     pub fn follow(&mut self, job: u64, directory: FileKey) -> bool {
         let added = self.scratches.insert(FileKey { inode: 0, ..directory }, 0, 0).is_ok()
             && self.scratches.insert(directory, job, BPF_NOEXIST).is_ok();
-        self.followed.extend(added.then_some((job, directory)));
+        if added {
+            self.followed.entry(job).or_default().push(directory);
+        }
         added
     }
 
@@ -59,10 +61,11 @@ impl FileMaps {
     }
 
     pub fn forget(&mut self, job: u64) {
-        let Some(directory) = self.followed.remove(&job) else { return };
-        let _ = self.scratches.remove(&directory);
-        if self.followed.values().all(|other| other.device != directory.device) {
-            let _ = self.scratches.remove(&FileKey { inode: 0, ..directory });
+        for directory in self.followed.remove(&job).unwrap_or_default() {
+            let _ = self.scratches.remove(&directory);
+            if self.followed.values().flatten().all(|other| other.device != directory.device) {
+                let _ = self.scratches.remove(&FileKey { inode: 0, ..directory });
+            }
         }
     }
 

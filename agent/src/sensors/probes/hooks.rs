@@ -61,6 +61,7 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
             ("task_created", Tracepoint("task_newtask")),
             ("task_moved", Tracepoint("cgroup_attach_task")),
             ("task_freed", Tracepoint("sched_process_free")),
+            ("payload_removed", Tracepoint("cgroup_rmdir")),
         ],
         Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
         Probe::MemoryGate => &[("memory_exhausted", Entry("mem_cgroup_out_of_memory", 3))],

@@ -120,6 +120,8 @@ fn file(btf: &Btf) -> Result<FileLayout> {
         inode_size: btf.offset("inode", "i_size")?,
         inode_mode: btf.offset("inode", "i_mode")?,
         inode_super: btf.offset("inode", "i_sb")?,
+        inode_special_device: btf.offset("inode", "i_rdev")?,
+        inode_end: btf.size("inode")?,
         super_device: btf.offset("super_block", "s_dev")?,
         super_magic: btf.offset("super_block", "s_magic")?,
         super_flags: btf.offset("super_block", "s_flags")?,

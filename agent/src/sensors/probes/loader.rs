@@ -19,6 +19,7 @@ use super::{
     hooks::{self, Hook, SAMPLES_PER_SECOND},
     layout,
     pins::Pins,
+    sizes,
 };
 use crate::{
     config,
@@ -28,7 +29,7 @@ use crate::{
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
-const MAPS: [&str; 16] = [
+const MAPS: [&str; 18] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -36,6 +37,8 @@ const MAPS: [&str; 16] = [
     "JOB_EVENTS",
     "PROCESSES",
     "VOLUMES",
+    "PAYLOADS",
+    "FUSE_SERVERS",
     "LOST",
     "SCRATCHES",
     "REPORTED",
@@ -47,8 +50,13 @@ const MAPS: [&str; 16] = [
     "AYA_LOGS",
 ];
 
-pub fn pins(config: &config::Probes) -> Result<Pins> {
-    Pins::open((OBJECT, config.max_jobs))
+fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 10]> {
+    let cpus = aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count the CPUs")?;
+    Ok(sizes::of_maps(cpus as u32, config.max_jobs.get(), wanted.contains(&Probe::Growth)))
+}
+
+pub fn pins(wanted: &[Probe], config: &config::Probes) -> Result<Pins> {
+    Pins::open((OBJECT, map_sizes(wanted, config)?))
 }
 
 /// An error means that no probe can work here. A probe that `pins` already holds is left attached as it is.
@@ -62,7 +70,9 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
     let mut loader = EbpfLoader::new();
     // The kernel's BTF serves only relocations, and Rust probes have none.
     loader.btf(None).override_global("LAYOUT", &layout, true);
-    loader.map_max_entries("JOBS", config.max_jobs.get()).map_max_entries("GATES", config.max_jobs.get());
+    for (name, size) in map_sizes(wanted, config)? {
+        loader.map_max_entries(name, size);
+    }
     for (name, pins) in MAPS.into_iter().filter_map(|name| Some((name, pins?))) {
         loader.map_pin_path(name, pins.map(name));
     }

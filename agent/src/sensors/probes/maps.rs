@@ -9,13 +9,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
-    maps::{
-        Array, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, RingBuf,
-        lpm_trie::Key,
-    },
+    maps::{Array, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, RingBuf, lpm_trie::Key},
 };
 use slotguard_common::{
-    Gate, JobCounters, MAX_LEVELS, Process, Settings, VolumeBytes, VolumeKey, WATCH_PREFIX_LEN, WatchKey, job_event,
+    Gate, JobCounters, MAX_LEVELS, OTHER_DEVICES, PayloadCounters, Process, Settings, Stripes, VolumeBytes, VolumeKey,
+    WATCH_PREFIX_LEN, WatchKey, job_event, payloads,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -39,7 +37,8 @@ pub struct Maps {
     jobs: HashMap<MapData, u64, JobCounters>,
     gates: HashMap<MapData, u64, Gate>,
     processes: HashMap<MapData, u64, Process>,
-    volumes: PerCpuHashMap<MapData, VolumeKey, VolumeBytes>,
+    payloads: HashMap<MapData, u64, PayloadCounters>,
+    volumes: HashMap<MapData, VolumeKey, Stripes>,
     lost: PerCpuArray<MapData, u64>,
     pub events: AsyncFd<RingBuf<MapData>>,
     /// The keys of `volumes` by job, listed again only when a job has more than are known.
@@ -65,6 +64,7 @@ impl Maps {
             jobs: take(ebpf, "JOBS")?,
             gates: take(ebpf, "GATES")?,
             processes: take(ebpf, "PROCESSES")?,
+            payloads: take(ebpf, "PAYLOADS")?,
             volumes: take(ebpf, "VOLUMES")?,
             lost: take(ebpf, "LOST")?,
             events: awaitable(take(ebpf, "JOB_EVENTS")?)?,
@@ -141,7 +141,8 @@ impl Maps {
     }
 
     fn has_stopped(&self, job: u64, gate: &Gate) -> bool {
-        gate.armed == 1 && self.counters(job).is_some_and(|counters| counters.closure.closes(gate))
+        (gate.armed == 1 || gate.payloads == payloads::STOP)
+            && self.counters(job).is_some_and(|counters| counters.closure.closes(gate))
     }
 
     pub fn gate(&self, job: u64) -> Option<Gate> {
@@ -154,16 +155,17 @@ impl Maps {
 
     /// `count` is how many entries the kernel says that the job has.
     pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
-        let total = |device| {
-            let per_cpu = self.volumes.get(&VolumeKey { job: job as u32, device }, 0).ok()?;
-            let add = |sum: VolumeBytes, bytes: &VolumeBytes| VolumeBytes {
-                read: sum.read + bytes.read,
-                written: sum.written + bytes.written,
-                grown: sum.grown.wrapping_add(bytes.grown),
-            };
-            Some((device, per_cpu.iter().fold(VolumeBytes::default(), add)))
-        };
+        let total = |device| Some((device, self.bytes(job, device)?));
         self.devices_of(job, count).into_iter().filter_map(total).collect()
+    }
+
+    fn bytes(&self, cgroup: u64, device: u32) -> Option<VolumeBytes> {
+        let Stripes(stripes) = self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?;
+        Some(stripes.iter().map(|stripe| &stripe.bytes).sum())
+    }
+
+    pub fn payload(&self, cgroup: u64) -> Option<(PayloadCounters, VolumeBytes)> {
+        self.payloads.get(&cgroup, 0).ok().zip(self.bytes(cgroup, OTHER_DEVICES))
     }
 
     fn devices_of(&self, job: u64, count: i32) -> Vec<u32> {

@@ -7,6 +7,7 @@ mod layout;
 mod loader;
 mod maps;
 mod pins;
+mod sizes;
 mod skips;
 mod upgrade;
 
@@ -15,7 +16,7 @@ use std::{collections::BTreeMap, fs::File};
 use anyhow::Result;
 use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
-use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, VolumeBytes, lost};
+use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, PayloadCounters, VolumeBytes, lost};
 
 pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::JobEvent, pins::detach_all};
 use self::{file_maps::FileMaps, maps::Maps, pins::Pins, skips::Skips};
@@ -48,7 +49,7 @@ impl Probes {
     /// A probe that is not `wanted` has no status. Those that are `lasting` outlive this process.
     pub fn load(wanted: &[Probe], config: &config::Probes, lasting: bool) -> Self {
         let warn = |error: &anyhow::Error| tracing::warn!("the probes will end with the agent: {error:#}");
-        let pins = lasting.then(|| loader::pins(config).inspect_err(warn).ok()).flatten();
+        let pins = lasting.then(|| loader::pins(wanted, config).inspect_err(warn).ok()).flatten();
         let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
             let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
@@ -136,6 +137,10 @@ impl Probes {
 
     pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<(u32, VolumeBytes)> {
         self.maps().map(|maps| maps.volumes(cgroup.0, count)).unwrap_or_default()
+    }
+
+    pub fn payload(&self, cgroup: CgroupId) -> Option<(PayloadCounters, VolumeBytes)> {
+        self.maps()?.payload(cgroup.0)
     }
 
     /// What each running probe has had to drop.

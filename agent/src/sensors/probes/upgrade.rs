@@ -1,22 +1,32 @@
 //! Carries running jobs' counts over from the maps of another build of the probes.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Pod,
     maps::{HashMap, Map, MapData, MapError, PerCpuHashMap},
 };
 use slotguard_common::{
-    Closure, FamilyCounters, Gate, JobCounters, MAPS_VERSION, MAX_NUMA_NODES, Process, VolumeBytes, VolumeKey,
-    closure_cause,
+    Closure, FamilyCounters, Gate, JobCounters, MAPS_VERSION, MAX_NUMA_NODES, PayloadCounters, Process, Stripes,
+    VolumeBytes, VolumeKey, closure_cause,
 };
 
 use super::pins::Pins;
 
 pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
-    match old.version() {
-        1 => copy(old, new, from_version_1),
-        MAPS_VERSION => copy(old, new, |counters, gate| (counters, gate)),
-        other => bail!("their maps are of version {other}, and this agent reads up to {MAPS_VERSION}"),
+    let version = old.version();
+    ensure!(version <= MAPS_VERSION, "their maps are of version {version}, and this agent reads up to {MAPS_VERSION}");
+    copy_map::<u64, Process>(old, new, "PROCESSES")?;
+    if version < 3 {
+        stripe_volumes(old, new)?;
+    } else {
+        copy_map::<VolumeKey, Stripes>(old, new, "VOLUMES")?;
+        copy_map::<u64, PayloadCounters>(old, new, "PAYLOADS")?;
+    }
+    // The new probes count for a job from the moment that it has counters, so those go last.
+    match version {
+        1 => copy_jobs(old, new, from_version_1),
+        2 => copy_jobs(old, new, from_version_2),
+        _ => copy_jobs(old, new, |counters, gate| (counters, gate)),
     }
 }
 
@@ -25,22 +35,27 @@ fn open<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<T>
     map.with_context(|| format!("cannot open the map {name}"))
 }
 
-/// The new probes count for a job from the moment that it has counters, so those go last.
-fn copy<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G) -> (JobCounters, Gate)) -> Result<()> {
-    type Processes = HashMap<MapData, u64, Process>;
-    type Volumes = PerCpuHashMap<MapData, VolumeKey, VolumeBytes>;
+fn copy_map<K: Pod, V: Pod>(old: &Pins, new: &Pins, name: &str) -> Result<()> {
+    let mut map: HashMap<_, K, V> = open(new, name)?;
+    Ok(open::<HashMap<_, K, V>>(old, name)?.iter().flatten().try_for_each(|(key, value)| map.insert(key, value, 0))?)
+}
 
-    let (mut processes, mut volumes): (Processes, Volumes) = (open(new, "PROCESSES")?, open(new, "VOLUMES")?);
+/// Up to version 2, each CPU had totals of its own.
+fn stripe_volumes(old: &Pins, new: &Pins) -> Result<()> {
+    let mut volumes: HashMap<_, VolumeKey, Stripes> = open(new, "VOLUMES")?;
+    for (key, per_cpu) in open::<PerCpuHashMap<_, VolumeKey, VolumeBytes>>(old, "VOLUMES")?.iter().flatten() {
+        let mut stripes = Stripes::ZERO;
+        stripes.0[0].bytes = per_cpu.iter().sum();
+        volumes.insert(key, stripes, 0)?;
+    }
+    Ok(())
+}
+
+fn copy_jobs<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G) -> (JobCounters, Gate)) -> Result<()> {
     let mut jobs: HashMap<_, u64, JobCounters> = open(new, "JOBS")?;
     let mut gates: HashMap<_, u64, Gate> = open(new, "GATES")?;
     let mut old_jobs: HashMap<_, u64, C> = open(old, "JOBS")?;
     let old_gates: HashMap<_, u64, G> = open(old, "GATES")?;
-    for (key, process) in open::<Processes>(old, "PROCESSES")?.iter().flatten() {
-        processes.insert(key, process, 0)?;
-    }
-    for (key, bytes) in open::<Volumes>(old, "VOLUMES")?.iter().flatten() {
-        volumes.insert(key, bytes, 0)?;
-    }
     for job in old_jobs.keys().flatten().collect::<Vec<_>>() {
         let counters = old_jobs.get(&job, 0)?;
         let (counters, gate) = convert(counters, old_gates.get(&job, 0).unwrap_or_default());
@@ -50,6 +65,10 @@ fn copy<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G) -> (
         old_jobs.remove(&job)?;
     }
     Ok(())
+}
+
+fn from_version_2(counters: JobCounters, [task_limit, swarm_limit, armed, serial]: [i32; 4]) -> (JobCounters, Gate) {
+    (counters, Gate { task_limit, swarm_limit, armed: armed as u32, serial: serial as u32, ..Gate::default() })
 }
 
 #[repr(C)]
@@ -107,7 +126,7 @@ fn from_version_1(old: CountersOfVersion1, [swarm_limit, armed]: [i32; 2]) -> (J
         node_samples: old.node_samples,
         ..JobCounters::ZERO
     };
-    (counters, Gate { task_limit: i32::MAX, swarm_limit: 0, armed: armed as u32, serial: 0 })
+    (counters, Gate { task_limit: i32::MAX, armed: armed as u32, ..Gate::default() })
 }
 
 #[cfg(test)]
@@ -117,8 +136,14 @@ mod tests {
 
     #[test]
     fn a_layout_changes_only_with_its_version() {
-        let sizes = [size_of::<JobCounters>(), size_of::<Gate>(), size_of::<Process>(), size_of::<VolumeBytes>()];
-        assert_eq!((MAPS_VERSION, sizes), (2, [368, 16, 72, 24]));
+        let sizes = [
+            size_of::<JobCounters>(),
+            size_of::<Gate>(),
+            size_of::<Process>(),
+            size_of::<PayloadCounters>(),
+            size_of::<Stripes>(),
+        ];
+        assert_eq!((MAPS_VERSION, sizes), (3, [368, 20, 72, 24, 1024]));
         assert_eq!(size_of::<CountersOfVersion1>(), 352);
     }
 

@@ -1,0 +1,200 @@
+//! Follows each pilot's payloads, and ends one that is a fork bomb without the others.
+//!
+//! The kernel closes the gate when the pilot is nearly full of multiplying copies, and stops each payload that has such
+//! copies as it forks. That says little of which one filled the pilot, so the choice is made here.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use super::{
+    cgroups::Cgroups,
+    effect::Effect,
+    job::Job,
+    outbox::{Need, OURSELVES, Outbox},
+};
+use crate::model::{Bomb, BombLimit, CgroupId, Event, ForkGate, JobKey, Limits, Payload, PayloadGate};
+
+const MOST_SHOWN: usize = 32;
+const READ_EVERY: Duration = Duration::from_secs(5);
+/// For a bomb's copies to reach the closed gate.
+const EVIDENCE_TAKES: Duration = Duration::from_millis(500);
+/// What is left of a killed payload by then cannot be killed, and does not fork.
+const GONE_WITHIN: Duration = Duration::from_secs(10);
+/// After a closure that no payload accounts for, the pilot is judged as a whole.
+const WHOLE_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Payloads(BTreeMap<JobKey, Pilot>);
+
+#[derive(Default)]
+struct Pilot {
+    /// Busiest first.
+    payloads: Vec<Payload>,
+    read_at: Duration,
+    asked_at: Option<Duration>,
+    stage: Stage,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Open,
+    Closed {
+        since: Duration,
+    },
+    /// The gate stays closed until it is gone, or its remains would be held against the next payload that forks.
+    Killing {
+        payload: Box<Payload>,
+        since: Duration,
+        is_journalled: bool,
+    },
+    /// In watch mode, for as long as copies multiply.
+    Told,
+    Whole {
+        until: Duration,
+    },
+}
+
+impl Payloads {
+    pub fn remove(&mut self, key: JobKey) {
+        self.0.remove(&key);
+    }
+
+    /// The busiest, and how many there are.
+    pub fn of(&self, key: JobKey) -> (&[Payload], usize) {
+        let all = self.0.get(&key).map_or(&[][..], |pilot| &pilot.payloads);
+        (&all[..all.len().min(MOST_SHOWN)], all.len())
+    }
+
+    pub fn has_a_bomb(&self, key: JobKey) -> bool {
+        self.0.get(&key).is_some_and(Pilot::has_a_bomb)
+    }
+
+    pub fn gate(&self, job: &Job, limits: &Limits) -> PayloadGate {
+        let is_whole = self.0.get(&job.key).is_some_and(|pilot| matches!(pilot.stage, Stage::Whole { .. }));
+        match job.spec.pilot {
+            true if limits.on_payload_bomb.evicts() && !is_whole => PayloadGate::Stop,
+            true => PayloadGate::Count,
+            false => PayloadGate::Ignore,
+        }
+    }
+
+    pub fn take_reading(&mut self, key: JobKey, at: Duration, mut payloads: Vec<Payload>, out: &mut Outbox) {
+        if let Some(pilot) = self.0.get_mut(&key) {
+            payloads.sort_by_key(|payload| Reverse((payload.cpu_seconds.unwrap_or(0.0) * 1e3) as u64));
+            (pilot.payloads, pilot.read_at) = (payloads, at);
+            out.need(key, Need::Review);
+        }
+    }
+
+    /// True if one more payload has gone into the journal as a bomb.
+    pub fn follow(&mut self, job: &Job, gate: ForkGate, cgroups: &mut Cgroups, out: &mut Outbox) -> bool {
+        if !job.spec.pilot {
+            self.0.remove(&job.key).into_iter().for_each(|mut pilot| pilot.enter(Stage::Open, cgroups));
+            return false;
+        }
+        let (pilot, now) = (self.0.entry(job.key).or_default(), out.now.uptime);
+        let is_noted = pilot.advance(job, gate, cgroups, out);
+        if pilot.asked_at.is_none_or(|then| now >= then + if pilot.has_a_bomb() { EVIDENCE_TAKES } else { READ_EVERY })
+        {
+            pilot.asked_at = Some(now);
+            out.push(Effect::ReadPayloads { job: job.key, cgroups: job.cgroups(), first_pid: job.past.first_pid });
+        }
+        is_noted
+    }
+}
+
+impl Pilot {
+    fn has_a_bomb(&self) -> bool {
+        matches!(self.stage, Stage::Closed { .. } | Stage::Killing { .. })
+    }
+
+    fn enter(&mut self, stage: Stage, cgroups: &mut Cgroups) {
+        if let Stage::Killing { payload, .. } = std::mem::replace(&mut self.stage, stage) {
+            cgroups.kill_payload(payload.holder, None);
+        }
+    }
+
+    fn advance(&mut self, job: &Job, gate: ForkGate, cgroups: &mut Cgroups, out: &mut Outbox) -> bool {
+        let (now, mut is_noted) = (out.now.uptime, false);
+        let closure = job.members.iter().find_map(|member| {
+            let shape = member.sample()?.shape?;
+            Some((member.id(), shape.payload_bomb?, shape.brood))
+        });
+        let whole = Stage::Whole { until: now + WHOLE_FOR };
+        let next = match (&mut self.stage, closure) {
+            (Stage::Whole { until }, _)
+                if now < *until || job.sample.shape.is_some_and(|shape| shape.bomb.is_some()) =>
+            {
+                None
+            }
+            (Stage::Open, None) => None,
+            (Stage::Whole { .. }, _) | (_, None) => Some(Stage::Open),
+            (Stage::Open, Some(_)) => Some(Stage::Closed { since: now }),
+            (Stage::Closed { since }, _) if self.read_at < *since + EVIDENCE_TAKES => None,
+            (Stage::Closed { .. }, Some((holder, bomb, _))) => Some(match culprit(&self.payloads, holder, bomb) {
+                Some(payload) if gate.payloads == PayloadGate::Stop => {
+                    cgroups.kill_payload(holder, Some(payload.cgroup));
+                    Stage::Killing { payload: payload.clone().into(), since: now, is_journalled: false }
+                }
+                Some(payload) => {
+                    out.note(
+                        job.key,
+                        Event::Payload,
+                        OURSELVES,
+                        in_words(payload, bomb, "would be killed in enforce mode"),
+                    );
+                    is_noted = true;
+                    Stage::Told
+                }
+                None => whole,
+            }),
+            (Stage::Killing { payload, since, is_journalled }, Some((holder, bomb, _))) => {
+                let is_killed = cgroups.has_killed_payload(holder, payload.cgroup);
+                if is_killed && !std::mem::replace(is_journalled, true) {
+                    out.note(job.key, Event::Payload, OURSELVES, in_words(payload, bomb, "was killed"));
+                    is_noted = true;
+                }
+                let is_gone = self.payloads.iter().all(|other| other.cgroup != payload.cgroup);
+                match now >= *since + GONE_WITHIN {
+                    is_late if is_killed && (is_gone || is_late) => {
+                        cgroups.open_gate(holder);
+                        Some(Stage::Open)
+                    }
+                    true => Some(whole),
+                    false => None,
+                }
+            }
+            (Stage::Told, Some((holder, _, brood))) => (brood == 0).then(|| {
+                cgroups.open_gate(holder);
+                Stage::Open
+            }),
+        };
+        if let Some(stage) = next {
+            self.enter(stage, cgroups);
+            out.need(job.key, Need::Review);
+        }
+        is_noted
+    }
+}
+
+/// Of the large payloads, the one that has tried hardest to grow since the gate closed. Never the pilot itself.
+fn culprit(payloads: &[Payload], holder: CgroupId, bomb: Bomb) -> Option<&Payload> {
+    let payloads = || payloads.iter().filter(|payload| payload.holder == holder);
+    // Several bombs at once share the pilot's tasks between them.
+    let shares = payloads().count().max(4) as u64;
+    let suspects = payloads().filter(|payload| payload.barred_forks > 0 && payload.tasks * shares >= bomb.tasks.into());
+    suspects.max_by_key(|payload| payload.barred_forks).filter(|payload| !payload.is_pilot)
+}
+
+fn in_words(payload: &Payload, bomb: Bomb, outcome: &str) -> String {
+    let limit = match bomb.limit {
+        BombLimit::Tasks => "seven eighths of the pilot's task limit",
+        BombLimit::Memory => "the pilot's memory limit",
+        BombLimit::Swarm => "the pilot's limit on multiplying copies",
+    };
+    format!(
+        "fork_bomb: the payload {} {outcome}. It had {} of the {} tasks that reached {limit}, and {} of those were \
+         multiplying copies of one program.",
+        payload.name, payload.tasks, bomb.tasks, bomb.copies
+    )
+}

@@ -1,0 +1,66 @@
+//! Finds the node's startds among its processes.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::fs::MetadataExt,
+};
+
+use procfs::process::Process;
+
+use crate::sensors::CgroupTree;
+
+/// The default stands for the startd of the usual config, whether or not it runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Daemon {
+    pub pid: Option<i32>,
+    pub cgroup: Option<String>,
+    pub config: Option<OsString>,
+    pub local_name: Option<String>,
+}
+
+impl Daemon {
+    pub fn has_exited(&self) -> bool {
+        self.pid.is_some_and(|pid| !has_the_name(pid))
+    }
+}
+
+/// Never none. That of the usual config comes first.
+pub fn startds() -> Vec<Daemon> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut startds: Vec<_> = pids.filter(|&pid| has_the_name(pid)).filter_map(describe).collect();
+    startds.sort_by_key(|startd| (startd.local_name.clone(), startd.config.clone()));
+    if startds.is_empty() { vec![Daemon::default()] } else { startds }
+}
+
+fn has_the_name(pid: i32) -> bool {
+    fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"condor_startd\n")
+}
+
+/// Root reads the config that it names, so it must be root's own: no pilot's, no container's, and no set-user-id
+/// program that someone has started under that name.
+fn describe(pid: i32) -> Option<Daemon> {
+    let process = Process::new(pid).ok()?;
+    // Not `stat`, whose reader a job can keep waiting.
+    let status = process.status().ok().filter(|status| status.ruid == 0)?;
+    let program = fs::metadata(format!("/proc/{pid}/exe")).ok()?;
+    let is_the_program = process.exe().ok()?.file_name()?.as_encoded_bytes().starts_with(b"condor_startd");
+    let is_trusted =
+        is_the_program && program.mode() & libc::S_ISUID == 0 && status.nspid.is_none_or(|ids| ids.len() == 1);
+    // It forks to answer a query.
+    if !is_trusted || has_the_name(status.ppid) {
+        return None;
+    }
+    Some(Daemon {
+        pid: Some(pid),
+        cgroup: CgroupTree::path_of(&process),
+        config: process.environ().ok()?.remove(OsStr::new("CONDOR_CONFIG")),
+        local_name: option(&process.cmdline().ok()?, "-local-name"),
+    })
+}
+
+/// The word after `name`.
+pub fn option(words: &[String], name: &str) -> Option<String> {
+    words.iter().skip_while(|word| *word != name).nth(1).cloned()
+}

@@ -1,0 +1,189 @@
+//! Asks the node's startds for their jobs, with one call outstanding at most.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::{Notify, mpsc, watch};
+use tracing::{debug, info, warn};
+
+use super::{cgroups, daemons, docker::Containers, startd::Startd};
+use crate::{
+    model::{Listing, Source, Watch},
+    scheduler::interface::News,
+    sensors::clock,
+};
+
+/// The least time between two calls, however many jobs start.
+const PAUSE: Duration = Duration::from_millis(200);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// Between two looks at the daemons, their settings and their policy, while nothing changes.
+const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
+
+/// What the rest of the scheduler needs at once.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub is_known: bool,
+    /// Of the cgroups that starters make.
+    pub watches: BTreeSet<Watch>,
+    pub has_docker: bool,
+    /// These two are the first startd's, for a job that is not named yet.
+    pub sets_affinity: bool,
+    pub threads_per_cpu: Option<u32>,
+    pub scratch_roots: Vec<PathBuf>,
+    /// Each startd's log, by what follows the `@` in the names of its slots.
+    pub logs: BTreeMap<String, PathBuf>,
+}
+
+#[derive(Default)]
+pub struct Requests {
+    refresh: Notify,
+    with_history: AtomicBool,
+}
+
+impl Requests {
+    pub fn ask(&self, with_history: bool) {
+        self.with_history.fetch_or(with_history, Ordering::Relaxed);
+        self.refresh.notify_one();
+    }
+}
+
+pub struct Poller {
+    pub settings: watch::Sender<Settings>,
+    pub requests: Arc<Requests>,
+    pub containers: Containers,
+    news: mpsc::UnboundedSender<News>,
+    interval: Duration,
+    startds: Vec<Startd>,
+    surveyed_at: Instant,
+    /// A second startd often starts a moment after the first.
+    has_new_daemons: bool,
+    is_policy_tried: bool,
+}
+
+impl Poller {
+    pub fn new(interval: Duration, news: mpsc::UnboundedSender<News>) -> Self {
+        Self {
+            settings: watch::Sender::default(),
+            requests: Arc::default(),
+            containers: Containers::default(),
+            news,
+            interval,
+            startds: Vec::new(),
+            surveyed_at: Instant::now(),
+            has_new_daemons: false,
+            is_policy_tried: false,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let mut last_failure = None;
+        loop {
+            let history = self.requests.with_history.swap(false, Ordering::Relaxed);
+            let failure = self.poll(history).await.err().map(|error| format!("{error:#}"));
+            match &failure {
+                _ if failure == last_failure => {}
+                Some(cause) => warn!("cannot ask HTCondor for its jobs: {cause}"),
+                None => info!("the startd answers"),
+            }
+            tokio::time::sleep(if failure.is_some() || history { PAUSE_AFTER_FAILURE } else { PAUSE }).await;
+            last_failure = failure;
+            // A job that waits to be named goes before the trial.
+            if last_failure.is_none() && !self.is_policy_tried {
+                tokio::select! {
+                    biased;
+                    () = self.requests.refresh.notified() => continue,
+                    has_news = try_policies(&mut self.startds) => {
+                        self.is_policy_tried = true;
+                        if has_news {
+                            continue;
+                        }
+                    }
+                }
+            }
+            let _ = tokio::time::timeout(self.interval, self.requests.refresh.notified()).await;
+        }
+    }
+
+    /// Finds the startds, and reads their settings.
+    pub async fn survey(&mut self) -> Result<()> {
+        let daemons = tokio::task::spawn_blocking(daemons::startds).await?;
+        self.has_new_daemons = !self.startds.iter().map(|startd| &startd.daemon).eq(&daemons);
+        let mut known = std::mem::take(&mut self.startds);
+        let mut outcome = Ok(());
+        for daemon in daemons {
+            let same = known.iter().position(|startd| startd.daemon == daemon);
+            let mut startd = same.map_or_else(|| Startd::new(daemon), |index| known.swap_remove(index));
+            outcome = outcome.and(startd.read_knobs().await);
+            self.startds.push(startd);
+        }
+        (self.surveyed_at, self.is_policy_tried) = (Instant::now(), false);
+        self.publish(outcome.is_ok());
+        outcome
+    }
+
+    fn is_survey_due(&self) -> bool {
+        let is_unsettled = self.has_new_daemons || self.startds.iter().any(Startd::awaits_a_change);
+        !self.settings.borrow().is_known
+            || self.startds.iter().any(Startd::is_outdated)
+            || self.surveyed_at.elapsed() >= self.interval * if is_unsettled { 1 } else { INTERVALS_BETWEEN_SURVEYS }
+    }
+
+    /// Of several startds, one that is silent is taken at its last word.
+    async fn poll(&mut self, with_history: bool) -> Result<()> {
+        let mut outcome = if self.is_survey_due() { self.survey().await } else { Ok(()) };
+        for startd in self.startds.iter().filter(|_| with_history) {
+            outcome = outcome.and(startd.read_history().await.map(|history| self.send(News::History(history))));
+        }
+        let (asked, mut has_an_answer) = (clock::uptime(), false);
+        for startd in &mut self.startds {
+            let answer = startd.read_slots(&self.containers, &self.news).await;
+            has_an_answer |= answer.is_ok();
+            outcome = outcome.and(answer);
+        }
+        if has_an_answer {
+            let mut running: Vec<_> = self.startds.iter().flat_map(|startd| startd.running.iter().cloned()).collect();
+            self.containers.complete(&mut running, asked);
+            self.publish(true);
+            self.send(News::Listing(Listing { source: Source::Htcondor, asked, received: clock::uptime(), running }));
+        }
+        outcome
+    }
+
+    /// Watches are only added, since a job can outlive its startd.
+    fn publish(&self, is_known: bool) {
+        self.settings.send_modify(|settings| {
+            settings.is_known |= is_known;
+            settings.scratch_roots = self.startds.iter().flat_map(|startd| startd.knobs.scratch_roots()).collect();
+            for Startd { daemon, knobs, has_docker, threads_per_cpu, running, .. } in self.startds.iter().rev() {
+                settings.watches.extend(cgroups::watches(knobs.get("BASE_CGROUP"), daemon.cgroup.as_deref()));
+                (settings.sets_affinity, settings.threads_per_cpu) = (knobs.set_affinity(), *threads_per_cpu);
+                settings.has_docker |= has_docker;
+                let name = running.first().and_then(|job| job.spec.identity.slot.as_ref()?.split_once('@'));
+                settings.logs.extend(name.map(|(_, name)| (name.into(), knobs.get("STARTD_LOG").into())));
+            }
+        });
+    }
+
+    fn send(&self, news: News) {
+        // This fails only while the agent stops.
+        let _ = self.news.send(news);
+    }
+}
+
+/// True if an outcome is new.
+async fn try_policies(startds: &mut [Startd]) -> bool {
+    let mut has_news = false;
+    for startd in startds {
+        has_news |=
+            startd.try_policy().await.inspect_err(|error| debug!("no trial of the policy: {error:#}")).unwrap_or(false);
+    }
+    has_news
+}
