@@ -8,8 +8,9 @@ const FEWEST_COPIES_AT_THE_CAP: i32 = 8;
 /// A few large workers run out of memory by their size, not by their number.
 const FEWEST_COPIES_OUT_OF_MEMORY: i32 = 32;
 
-/// A payload may fill all but one in this many of its pilot's tasks, so that the others can still fork.
-const SPARED_FOR_OTHER_PAYLOADS: u32 = 8;
+/// A payload may fill all but one in this many of its pilot's tasks, so that the others can still fork. Some of
+/// that goes to the forks that are under way when the gate closes.
+const SPARED_FOR_OTHER_PAYLOADS: u32 = 4;
 
 /// As the kernel counts them against `max`.
 #[derive(Clone, Copy)]

@@ -174,12 +174,12 @@ fn running_out_of_memory_convicts_a_swarm_and_not_a_few_workers() {
 }
 
 #[test]
-fn a_payload_leaves_an_eighth_of_its_pilots_tasks_to_the_others() {
+fn a_payload_leaves_a_quarter_of_its_pilots_tasks_to_the_others() {
     let family = FamilyCounters { brood: CAP / 2, ..FamilyCounters::default() };
     let closes = |in_a_payload, current| {
         bomb::at_a_fork(&GATE, &family, in_a_payload, || Tasks { current, max: CAP }).cause != 0
     };
-    let limit = CAP - CAP / 8;
+    let limit = CAP - CAP / 4;
     assert_eq!([closes(true, limit - 1), closes(true, limit), closes(false, limit)], [false, true, false]);
 }
 

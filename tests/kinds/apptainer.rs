@@ -11,6 +11,9 @@ use crate::{
     shell_job::{ShellJob, image_folder, script},
 };
 
+/// Debian leaves out the image with which the startd would find that it can run a SIF.
+const SITE: &str = "SINGULARITY = /usr/bin/apptainer\nHasSIF = true\nSTARTD_ATTRS = $(STARTD_ATTRS) HasSIF";
+
 fn in_a_container(image: &str) -> String {
     format!("container_image = {image}\ntransfer_container = false\nrequest_disk = 200M")
 }
@@ -18,7 +21,7 @@ fn in_a_container(image: &str) -> String {
 #[test]
 fn a_job_in_a_folder_is_guarded() {
     sh(&format!("apptainer build --force --sandbox /srv/sandbox {}", image_folder()));
-    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(""));
+    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(SITE));
     let job = ShellJob::submit(&pool, "folder", &in_a_container("/srv/sandbox/"));
     job.assert_guarded(&agent, 200);
     assert_eq!(job.cost(&agent, "/bin/cat /library > /tmp/copy"), [1, 4 * MIB, 4 * MIB, 4]);
@@ -28,8 +31,7 @@ fn a_job_in_a_folder_is_guarded() {
 #[test]
 fn what_squashfuse_reads_of_a_sif_is_not_counted_again() {
     sh(&format!("apptainer build --force /srv/image.sif {}", image_folder()));
-    // Debian leaves out the image with which the startd would find this out.
-    let (agent, pool) = (Agent::start(ENFORCE), Pool::start("HasSIF = true\nSTARTD_ATTRS = $(STARTD_ATTRS) HasSIF"));
+    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(SITE));
     let job = ShellJob::submit(&pool, "sif", &in_a_container("/srv/image.sif"));
     job.assert_guarded(&agent, 200);
     assert!(succeeds("pgrep -u ada squashfuse"));
@@ -42,7 +44,7 @@ fn what_squashfuse_reads_of_a_sif_is_not_counted_again() {
 
 #[test]
 fn an_overlay_in_scratch_counts_each_byte_once_and_fills_the_jobs_disk() {
-    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(""));
+    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(SITE));
     let binds = "--bind /usr:/usr,/usr/lib:/lib,/usr/lib64:/lib64";
     let start = format!(
         "mkdir layer; exec apptainer exec --overlay layer {binds} --bind $PWD {} /bin/sh -c '{}'",

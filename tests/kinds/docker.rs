@@ -23,7 +23,7 @@ fn start() -> (Agent, Pool) {
             image_folder()
         ));
     }
-    (Agent::start(ENFORCE), Pool::start("DOCKER_TRUST_LOCAL_IMAGES = true"))
+    (Agent::start(ENFORCE), Pool::start("DOCKER = /usr/bin/docker\nDOCKER_TRUST_LOCAL_IMAGES = true"))
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn the_exercise_proves_a_node_and_names_the_step_that_fails() {
         let steps = text.lines().filter_map(|line| line.split_once("  exercise "));
         let steps: Vec<_> =
             steps.map(|(verdict, rest)| format!("{verdict} {}", rest.split(' ').next().unwrap())).collect();
-        eprintln!("{text}");
+        assert!(text.contains("ok  drop-in order"), "{text}");
         (output.status.code().unwrap(), steps.join(", "))
     };
     let agent = Agent::start(ENFORCE);

@@ -88,7 +88,7 @@ fn an_interactive_job_is_one_job_and_may_sit_idle() {
     sh("printf 'request_memory = 256\\nshould_transfer_files = yes\\nqueue\\n' > /home/ada/interactive.sub");
     let mut login = Login::start("condor_submit -interactive interactive.sub");
     login.run("head -c 3M /dev/zero > data; sleep 12");
-    let id = sh("condor_q -allusers -af:j JobStatus").split(' ').next().unwrap().to_owned();
+    let id = sh("condor_q -allusers -constraint InteractiveJob -af:j JobStatus").split(' ').next().unwrap().to_owned();
     let job = agent.wait_for_job(&id, |job| job["placed"] == true && job["disk"]["bytes"].as_u64() > Some(3 * MIB));
     assert!(job["verdict"].is_null() && number(&job, "/io/write_bytes") >= 3 * MIB && agent.jobs().len() == 1, "{job}");
     login.start_line("exit");
@@ -155,4 +155,6 @@ fn after_the_startd_dies_its_job_ends_once_and_the_next_is_guarded() {
     next.assert_guarded(&agent, 200);
     next.assert_held_as_a_bomb();
     assert_eq!(ends(&lost.id), 1);
+    // Its shadow would wait for the lease to run out.
+    sh(&format!("condor_rm {0}; condor_rm -forcex {0} || true", lost.id));
 }

@@ -20,7 +20,7 @@ pub struct ShellJob<'a> {
 /// For any POSIX shell.
 pub fn script(name: &str) -> String {
     format!(
-        "rm -f {name}.in; mkfifo {name}.in; while read -r line < {name}.in; do eval \"$line\"; : > {name}.done; done"
+        "rm -f {name}.in; mkfifo {name}.in; exec 9<> {name}.in; while read -r line <&9; do eval \"$line\"; : > {name}.done; done"
     )
 }
 

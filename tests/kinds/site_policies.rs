@@ -86,8 +86,13 @@ fn static_slots_with_a_policy_for_each_type_hold_a_bomb_and_heed_a_pending_resta
     guest.assert_held_as_a_bomb();
 
     sh("slotguard restart-pending on");
-    let starts = "condor_status -af:r Start | grep -c SlotguardRestartPending; slotguard restart-pending off";
-    wait_until("each slot's START", || sh(starts) == "4");
+    wait_until("each slot to say so", || sh("condor_status -af SlotguardRestartPending | uniq") == "true");
+    let [long, short] =
+        [("long", ""), ("short", "+SlotguardShort = true")].map(|(name, commands)| pool.submit(name, commands, "true"));
+    pool.wait_until_completed(&short);
+    let waiting = pool.job(&long, "JobStatus NumShadowStarts");
+    sh("slotguard restart-pending off");
+    assert_eq!(waiting, "1 undefined");
 }
 
 #[test]

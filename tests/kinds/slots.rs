@@ -45,13 +45,14 @@ fn a_backfill_job_takes_no_cpu_from_a_primary_one() {
 
 #[test]
 fn from_25_a_slot_with_no_cpu_takes_none_from_the_others() {
-    let slots = "SLOT_TYPE_1 = cpus=4, memory=50%, disk=50%\nNUM_SLOTS_TYPE_1 = 1\nSLOT_TYPE_2 = cpus=0, memory=25%, disk=25%\nNUM_SLOTS_TYPE_2 = 1";
+    let slots = "SLOT_TYPE_1 = cpus=2, memory=25%, disk=25%\nNUM_SLOTS_TYPE_1 = 2\nSLOT_TYPE_2 = minimal, cpus=0, memory=25%, disk=25%\nNUM_SLOTS_TYPE_2 = 1";
     let (agent, pool) = (Agent::start(ENFORCE), Pool::start(slots));
-    let monitor = ShellJob::submit(&pool, "monitor", "request_cpus = 0\nrequirements = SlotID == 2");
+    let monitor = ShellJob::submit(&pool, "monitor", "request_cpus = 0\nrequirements = SlotID == 3");
     let view = monitor.view(&agent);
     assert!(view["placed"] == false && view["forks"]["limit"] == 200 && view["gaps"][0].is_null(), "{view}");
-    let whole = ShellJob::submit(&pool, "whole", "request_cpus = 4\nrequest_disk = 100M");
-    assert_eq!(whole.assert_guarded(&agent, 230)["own_cpus"], "0-3");
+    for name in ["left", "right"] {
+        ShellJob::submit(&pool, name, "request_cpus = 2\nrequest_disk = 100M").assert_guarded(&agent, 210);
+    }
     monitor.assert_held_as_a_bomb();
 }
 

@@ -7,13 +7,13 @@ use crate::{
     shell::{attempt, sh, succeeds, wait_until, write_script},
 };
 
-/// A site with a long retirement time, and timers short enough for a test.
+/// A site with a long retirement time, timers short enough for a test, and no containers to try at each start.
 const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
-     STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\n";
+     STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\nDOCKER =\nSINGULARITY =\n";
 const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 /// The starts of their names.
-const NEED_A_RESTART: [&str; 11] = [
+const NEED_A_RESTART: [&str; 12] = [
     "SLOT_TYPE",
     "SLOT2_",
     "MACHINE_RESOURCE",
@@ -22,7 +22,8 @@ const NEED_A_RESTART: [&str; 11] = [
     "CGROUP_ALL",
     "STARTD_ENFORCE",
     "DAEMON_LIST",
-    "DOCKER_",
+    "DOCKER",
+    "SINGULARITY",
     "GPU_",
     "SCHEDD_NAME",
 ];

@@ -68,7 +68,7 @@ fn cpus(state: &State, job: &Job) -> Option<Gap> {
         let fix = "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false";
         return Some(GapKind::Cpus.because("its scheduler sets its affinity", fix));
     }
-    state.placements.lacks_cpus(job).then(|| {
+    state.placements.lacks_cpus(job.key).then(|| {
         let fix = "give the slots no more CPUs than the machine has outside placement.reserved_cpus";
         GapKind::Cpus.because("too few CPUs are free", fix)
     })

@@ -291,14 +291,25 @@ fn seek_name(state: &mut State, key: JobKey, since: Duration) {
 fn seek_past_name(state: &mut State, key: JobKey, since: Duration) {
     let job = &state.jobs[key];
     let latest = state.listings.of(job.source()).filter(|latest| Some(latest.asked) >= job.past.began);
-    // The slot ran the same job before the cgroup came and afterwards.
-    let around = latest.and_then(|latest| latest.with_cgroup(&job.past.path)).filter(|listed| {
-        state.jobs.of_run(&listed.spec.identity).is_some_and(|run| run.past.named_at <= job.past.began)
-    });
-    match around.cloned() {
-        Some(listed) => _ = name_as_listed(state, key, listed),
-        None if state.out.now.uptime > since + NAMED_WITHIN => end(state, key),
-        None => state.out.ask(job.source(), true),
+    let on_its_slot = latest.and_then(|latest| latest.with_cgroup(&job.past.path));
+    let run = on_its_slot.and_then(|listed| state.jobs.of_run(&listed.spec.identity));
+    let known_since = run.map_or_else(|| latest?.since(on_its_slot?), |run| run.past.named_at);
+    // It is in no history while its output is transferred, which can take hours.
+    let may_be_leaving = latest.filter(|_| on_its_slot.is_some() && run.is_none()).map(|latest| latest.asked);
+    match on_its_slot.cloned() {
+        // The slot ran the same job before the cgroup came and afterwards.
+        Some(listed) if known_since.is_some_and(|time| Some(time) <= job.past.began) => {
+            let key = name_as_listed(state, key, listed);
+            if matches!(state.jobs[key].phase, Phase::Over { .. }) {
+                enter(state, key, Phase::Empty { since });
+            }
+        }
+        _ if may_be_leaving > Some(since + NAMED_WITHIN / 2) => {
+            state.jobs[key].phase = Phase::EmptyUnnamed { since: may_be_leaving.unwrap_or(since) };
+        }
+        _ if state.out.now.uptime > since + NAMED_WITHIN => end(state, key),
+        _ if may_be_leaving > Some(job.past.found_at + NAMED_WITHIN) => {}
+        _ => state.out.ask(job.source(), true),
     }
 }
 
@@ -408,7 +419,8 @@ fn await_restart(state: &mut State, key: JobKey, since: Duration) {
     let (job, now) = (&state.jobs[key], state.out.now.uptime);
     let latest = state.listings.of(job.source());
     let asked = latest.map_or(since, |latest| latest.asked.max(since));
-    let lacks_it = |latest: &Latest| Some(latest.asked) >= job.past.named_at && latest.find(&job.spec.identity).is_none();
+    let lacks_it =
+        |latest: &Latest| Some(latest.asked) >= job.past.named_at && latest.find(&job.spec.identity).is_none();
     if latest.is_some_and(lacks_it) || now > asked + ANSWERS_LAST {
         enter(state, key, Phase::Over { since: now });
     } else if now - asked >= asked - since {

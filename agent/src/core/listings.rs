@@ -28,6 +28,8 @@ struct Slot {
     job: Listed,
     /// The listing before had the same run.
     is_settled: bool,
+    /// When the first listing with it came.
+    since: Duration,
 }
 
 impl Listings {
@@ -38,7 +40,8 @@ impl Listings {
             let before = earlier.and_then(|earlier| earlier.find(&job.spec.identity));
             let is_the_same = before.is_some_and(|before| (before.activity, &before.gaps) == (job.activity, &job.gaps));
             changed.extend((!is_the_same).then(|| job.spec.identity.slot.clone()));
-            (job.spec.identity.slot.clone(), Slot { job, is_settled: before.is_some() })
+            let since = before.and(earlier).and_then(|earlier| earlier.since(&job)).unwrap_or(received);
+            (job.spec.identity.slot.clone(), Slot { job, is_settled: before.is_some(), since })
         };
         let by_slot = running.into_iter().map(slot).collect();
         self.latest.insert(source, Latest { asked, received, by_slot });
@@ -83,6 +86,10 @@ impl Listings {
 impl Latest {
     pub fn find(&self, run: &Identity) -> Option<&Listed> {
         self.by_slot.get(&run.slot).map(|slot| &slot.job).filter(|job| job.spec.identity.is_same_run(run))
+    }
+
+    pub fn since(&self, job: &Listed) -> Option<Duration> {
+        self.by_slot.get(&job.spec.identity.slot).map(|slot| slot.since)
     }
 
     pub fn with_cgroup(&self, path: &str) -> Option<&Listed> {

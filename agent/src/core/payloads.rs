@@ -177,24 +177,25 @@ impl Pilot {
     }
 }
 
-/// Of the large payloads, the one that has tried hardest to grow since the gate closed. Never the pilot itself.
+/// The payload that has tried hardest to grow since the gate closed, if it is large. A small one may be an honest tree
+/// that has only tipped the pilot over.
 fn culprit(payloads: &[Payload], holder: CgroupId, bomb: Bomb) -> Option<&Payload> {
     let payloads = || payloads.iter().filter(|payload| payload.holder == holder);
     // Several bombs at once share the pilot's tasks between them.
     let shares = payloads().count().max(4) as u64;
-    let suspects = payloads().filter(|payload| payload.barred_forks > 0 && payload.tasks * shares >= bomb.tasks.into());
-    suspects.max_by_key(|payload| payload.barred_forks).filter(|payload| !payload.is_pilot)
+    let keenest = payloads().max_by_key(|payload| payload.barred_forks)?;
+    (keenest.barred_forks > 0 && keenest.tasks * shares >= bomb.tasks.into() && !keenest.is_pilot).then_some(keenest)
 }
 
 fn in_words(payload: &Payload, bomb: Bomb, outcome: &str) -> String {
     let limit = match bomb.limit {
-        BombLimit::Tasks => "seven eighths of the pilot's task limit",
-        BombLimit::Memory => "the pilot's memory limit",
-        BombLimit::Swarm => "the pilot's limit on multiplying copies",
+        BombLimit::Tasks => "three quarters of its task limit",
+        BombLimit::Memory => "its memory limit",
+        BombLimit::Swarm => "its limit on multiplying copies",
     };
     format!(
-        "fork_bomb: the payload {} {outcome}. It had {} of the {} tasks that reached {limit}, and {} of those were \
-         multiplying copies of one program.",
+        "fork_bomb: the payload {}, with {} tasks, {outcome}. The pilot had reached {limit} with {} tasks, and {} of \
+         them were multiplying copies of one program.",
         payload.name, payload.tasks, bomb.tasks, bomb.copies
     )
 }

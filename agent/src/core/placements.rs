@@ -50,6 +50,7 @@ struct Entry {
     takes_part: bool,
     /// It has been given its CPUs, or none.
     is_decided: bool,
+    lacks_cpus: bool,
     gang: Option<String>,
     inspected_at: Option<Duration>,
     awaits_inspection_since: Option<Duration>,
@@ -120,9 +121,8 @@ impl Placements {
     }
 
     /// It should have CPUs of its own, and too few are free.
-    pub fn lacks_cpus(&self, job: &Job) -> bool {
-        let entry = &self.jobs[&job.key];
-        entry.takes_part && entry.is_decided && entry.record.cpuset.is_none() && !job.spec.shares_cpus
+    pub fn lacks_cpus(&self, key: JobKey) -> bool {
+        self.jobs[&key].lacks_cpus
     }
 
     pub fn is_immovable(&self, job: &Job) -> bool {
@@ -253,8 +253,20 @@ impl Placements {
             self.is_stale = true;
             return Vec::new();
         };
+        let mut lacking = BTreeSet::new();
         for (group, placement) in groups.iter().zip(placed) {
             outcome.extend(group.iter().map(|&job| (job, placement.held.clone())));
+            // One that takes the whole machine needs no cpuset.
+            let has_enough =
+                !placement.held.is_empty() || (placement.cpus == self.cpus.len() && self.set_aside.is_empty());
+            lacking.extend(group.iter().map(|job| job.key).filter(|_| !has_enough));
+        }
+        for (job, _) in &outcome {
+            if std::mem::replace(&mut self.entry(job.key).lacks_cpus, lacking.contains(&job.key))
+                != lacking.contains(&job.key)
+            {
+                out.need(job.key, Need::Show);
+            }
         }
         outcome.into_iter().filter_map(|(job, cpus)| self.give(job, cpus, out).then_some(job.key)).collect()
     }

@@ -91,6 +91,42 @@ fn a_bomb_is_killed_though_an_honest_tree_beside_it_is_larger_and_the_third_conv
 }
 
 #[test]
+fn a_small_payload_that_tips_the_pilot_over_costs_no_large_tree_its_life() {
+    let mut node = node("pilots.slots = ['slot0']");
+    let pilot = start(&mut node, Program::Computes, 4, 0);
+    add_payloads(&mut node, pilot, &[Program::Tree]);
+    node.pass(5);
+    let cgroup = node.run(pilot).cgroup.unwrap();
+    node.world.kernel.cgroups.get_mut(&cgroup).unwrap().families[1].tasks = 280;
+    add_payloads(&mut node, pilot, &[Program::Bomb]);
+    node.pass(10);
+    assert_eq!(
+        (payloads(&node, pilot)[0], rule(&node, pilot)),
+        ((Program::Tree, false), Some(("fork_bomb", Action::Report)))
+    );
+}
+
+#[test]
+fn a_short_job_with_a_long_transfer_of_its_output_keeps_its_name() {
+    for has_long_input in [false, true] {
+        let mut node = node("");
+        node.world.pool.transfer = Duration::from_secs(400);
+        let job = node.submit(Program::Computes, 1, Some(0));
+        if has_long_input {
+            node.run(job).stage = Stage::Waiting { until: node.world.now + Duration::from_secs(40) };
+            node.pass(40);
+        }
+        (node.stalled_until, node.checks.has_had_faults) = (node.world.now + Duration::from_secs(3), true);
+        node.pass(2);
+        node.stop(job);
+        node.pass(300);
+        assert!(node.world.journal.is_empty() && node.is_shown(job) == has_long_input);
+        node.pass(140);
+        assert_eq!((node.entries(job, Event::Ended).len(), node.world.journal.len()), (1, 1));
+    }
+}
+
+#[test]
 fn many_bombs_at_once_are_killed_in_turn_and_only_so_many_payloads_are_shown() {
     let mut node = node("pilots.slots = ['slot0']");
     let pilot = start(&mut node, Program::Computes, 8, 0);
@@ -132,6 +168,13 @@ fn a_slot_that_shares_its_cpus_takes_none_and_a_core_is_given_whole() {
     assert_eq!([backfill, cores, plain, late].map(own), [None, Some(4), Some(4), None]);
     assert_eq!([backfill, cores, late].map(|job| gaps(&node, job)), [vec![], vec![], vec![GapKind::Cpus]]);
     assert_eq!(node.cgroup(cores).task_limit(), Some(200));
+}
+
+#[test]
+fn a_job_that_takes_the_whole_node_lacks_nothing() {
+    let mut node = node("");
+    let job = start(&mut node, Program::Computes, 8, 0);
+    assert_eq!((node.view(job).placed, gaps(&node, job)), (false, vec![]));
 }
 
 #[test]

@@ -355,7 +355,7 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     let (lasting, brief) = match program {
         Program::Bomb => (family.tasks, 0),
         Program::Tree if is_a_payload => {
-            (family.tasks.min((run.task_limit() * 6 / 10).saturating_sub(family.tasks)), 1)
+            (family.tasks.min((run.task_limit() * 4 / 10).saturating_sub(family.tasks)), 1)
         }
         Program::Tree => (family.tasks.min((run.task_limit() * 9 / 10).saturating_sub(family.tasks)), 0),
         Program::Computes | Program::Crashes => (0, 1),
@@ -364,7 +364,7 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     let (gate, room) = (counters.gate, cgroup.task_limit().map_or(u64::MAX, |limit| limit.saturating_sub(tasks)));
     let limit = cgroup.task_limit().unwrap_or(u64::MAX).min(gate.task_limit);
     let closes_early = is_a_payload && gate.payloads >= PayloadGate::Tell;
-    let limit = if closes_early { limit - limit / 8 } else { limit };
+    let limit = if closes_early { limit - limit / 4 } else { limit };
     if lasting > 0 && gate.task_limit > 0 && tasks >= limit && copies * 4 >= tasks && counters.closure.is_none() {
         counters.closure = Some(Bomb { limit: BombLimit::Tasks, tasks: tasks as u32, copies: copies as u32 });
         counters.is_closed_by_a_payload = closes_early;

@@ -93,7 +93,8 @@ impl Ad {
             preference: self.text("SlotguardPlacement").as_deref().and_then(Preference::named),
             gpus: gpus.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect(),
             interactive: self.is("InteractiveJob"),
-            shares_cpus: self.is("BackfillSlot") || self.number(cpus) == Some(0),
+            shares_cpus: self.is("BackfillSlot")
+                || self.get(cpus).and_then(Value::as_f64).is_some_and(|cpus| cpus < 1.0),
             parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
             ..JobSpec::default()
         };

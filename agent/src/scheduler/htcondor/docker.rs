@@ -22,6 +22,7 @@ use crate::{
 
 /// With systemd's cgroup driver, and with Docker's own.
 const USUAL_PREFIXES: [&str; 2] = ["/system.slice/docker-", "/docker/"];
+const ID_LENGTH: usize = 64;
 /// The client starts a moment before the container.
 const TRIES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(100);
@@ -57,6 +58,8 @@ struct Entry {
     client: Client,
     spec: JobSpec,
     is_asking: bool,
+    /// A listing has told of its container.
+    is_listed: bool,
     found: Option<Result<Container, String>>,
 }
 
@@ -92,6 +95,7 @@ impl Containers {
         let watch =
             |prefix: &str| Watch { prefix: prefix.into(), level: prefix.matches('/').count(), only_jobs: false };
         let table = self.table();
+        let is_usual = |path: &str| USUAL_PREFIXES.iter().any(|prefix| path.starts_with(prefix));
         let elsewhere = table.found().map(|(_, container)| &*container.cgroup).filter(|path| !is_usual(path));
         USUAL_PREFIXES.into_iter().chain(elsewhere).map(watch).collect()
     }
@@ -109,9 +113,13 @@ impl Containers {
     pub fn describe(&self, path: &str, id: Option<CgroupId>) -> (Description, bool) {
         let (mut table, now) = (self.table(), clock::uptime());
         if let Some((entry, _)) = table.found().find(|(_, container)| container.cgroup == path) {
-            return (Description::Known(entry.spec.clone()), false);
+            return (Description::Known(entry.spec.clone()), !entry.is_listed);
         }
-        let since = id.filter(|_| is_usual(path)).map(|id| *table.strangers.entry(id).or_insert(now));
+        // Wherever a site puts it, a container's cgroup has its id in its name.
+        if !path.split(|character: char| !character.is_ascii_hexdigit()).any(|word| word.len() == ID_LENGTH) {
+            return (Description::NotAJob, false);
+        }
+        let since = id.map(|id| *table.strangers.entry(id).or_insert(now));
         let is_settled =
             table.is_complete() && since.is_none_or(|since| table.listed_at > Some(since + CLAIMED_WITHIN));
         (if is_settled { Description::NotAJob } else { Description::Undecided }, since == Some(now))
@@ -126,7 +134,8 @@ impl Containers {
         let (mut table, slot) = (self.table(), job.identity.slot.clone());
         let known = table.by_slot.remove(&slot).filter(|entry| entry.client == client);
         let spec = JobSpec { skips_wrapper: true, ..job.clone() };
-        let entry = known.unwrap_or(Entry { client: client.clone(), spec, is_asking: false, found: None });
+        let entry =
+            known.unwrap_or(Entry { client: client.clone(), spec, is_asking: false, is_listed: false, found: None });
         let must_ask = !entry.is_asking && !matches!(entry.found, Some(Ok(_)));
         table.by_slot.insert(slot.clone(), Entry { is_asking: entry.is_asking || must_ask, ..entry });
         if !must_ask {
@@ -156,8 +165,8 @@ impl Containers {
         table.strangers.retain(|_, since| asked < *since + STRANGERS_KEPT);
         table.by_slot.retain(|_, entry| running.iter().any(|job| job.spec.identity.is_same_run(&entry.spec.identity)));
         for job in running {
-            let Some(entry) = table.by_slot.get(&job.spec.identity.slot) else { continue };
-            job.spec.skips_wrapper = true;
+            let Some(entry) = table.by_slot.get_mut(&job.spec.identity.slot) else { continue };
+            (job.spec.skips_wrapper, entry.is_listed) = (true, matches!(entry.found, Some(Ok(_))));
             match &entry.found {
                 Some(Ok(container)) => job.cgroup_endings.push(container.cgroup.clone()),
                 Some(Err(cause)) => job.gaps.push(gap(cause)),
@@ -165,10 +174,6 @@ impl Containers {
             }
         }
     }
-}
-
-fn is_usual(path: &str) -> bool {
-    USUAL_PREFIXES.iter().any(|prefix| path.starts_with(prefix))
 }
 
 fn gap(cause: &str) -> Gap {

@@ -37,7 +37,7 @@ fn extended_knobs() -> String {
         let name = format!("{prefix}{name}");
         format!("if defined {name}\n  {}endif\n", line(&name, value, &name))
     };
-    let prefixes = ["STARTD.".into()].into_iter().chain((1..SLOT_TYPES).map(|number| format!("SLOT_TYPE_{number}_")));
+    let prefixes = ["STARTD.".into()].into_iter().chain((0..SLOT_TYPES).map(|number| format!("SLOT_TYPE_{number}_")));
     let prefixed = prefixes.flat_map(|prefix| knobs.iter().map(move |knob| if_defined(&prefix, knob)));
     let variants: String = knobs[..WITH_VANILLA].iter().map(|knob| if_defined("", knob)).chain(prefixed).collect();
     format!("\n{plain}\n# Where a site sets these, they take the place of the plain knobs.\n{variants}")

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use super::{daemons::Daemon, tools};
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "BASE_CGROUP",
     "EXECUTE",
     "STARTD_ADDRESS_FILE",
@@ -20,6 +20,8 @@ const NAMES: [&str; 12] = [
     "DETECTED_CORES",
     "DETECTED_PHYSICAL_CPUS",
     "DOCKER",
+    "SLOTGUARD",
+    "STARTER.USER_JOB_WRAPPER",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,6 +65,10 @@ impl Knobs {
 
     pub fn set_affinity(&self) -> bool {
         self.is_on("ASSIGN_CPU_AFFINITY") || self.is_on("ENFORCE_CPU_AFFINITY")
+    }
+
+    pub fn replace_the_wrapper(&self) -> bool {
+        !["", self.get("SLOTGUARD")].contains(&self.get("STARTER.USER_JOB_WRAPPER"))
     }
 
     /// `None` unless each of the `total` CPUs that the startd has stands for a whole core.

@@ -24,6 +24,7 @@ use crate::{
 /// The least time between two calls, however many jobs start.
 const PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const ALL_ANSWER_WITHIN: Duration = Duration::from_secs(60);
 /// Between two looks at the daemons, their settings and their policy, while nothing changes.
 const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
@@ -66,6 +67,7 @@ pub struct Poller {
     /// A second startd often starts a moment after the first.
     has_new_daemons: bool,
     is_policy_tried: bool,
+    awaits_all_until: Option<Instant>,
 }
 
 impl Poller {
@@ -80,6 +82,7 @@ impl Poller {
             surveyed_at: Instant::now(),
             has_new_daemons: false,
             is_policy_tried: false,
+            awaits_all_until: Some(Instant::now() + ALL_ANSWER_WITHIN),
         }
     }
 
@@ -148,7 +151,9 @@ impl Poller {
             has_an_answer |= answer.is_ok();
             outcome = outcome.and(answer);
         }
-        if has_an_answer {
+        // A listing without one startd's jobs would end those that an earlier agent has left.
+        self.awaits_all_until.take_if(|until| outcome.is_ok() || Instant::now() >= *until);
+        if has_an_answer && self.awaits_all_until.is_none() {
             let mut running: Vec<_> = self.startds.iter().flat_map(|startd| startd.running.iter().cloned()).collect();
             self.containers.complete(&mut running, asked);
             self.publish(true);
