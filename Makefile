@@ -101,14 +101,18 @@ kinds-test: guest
 	GUEST_IMAGE=$(if $(filter 25,$(CONDOR)),condor25,kinds23) GUEST_QUICK=1 GUEST_SHAPE=smt GUEST_TIMEOUT=7200 \
 		$(call in_guest,kinds) --skip=machines:: $(if $(filter 25,$(CONDOR)),,--skip=from_25) $(TEST)
 
+# Linux 6.1, since a later one makes no room for more CPUs than the firmware lists.
 machine-test: guest
 	$(call say,imitating a large node and an older one in the guest)
-	GUEST_BOOT='possible_cpus=512 psi=0' $(call in_guest,kinds) machines::
+	GUEST_KERNEL=$$(tests/guest/fetch-kernel bookworm) GUEST_BOOT='possible_cpus=512 psi=0' \
+		$(call in_guest,kinds) --show-output machines::
 
-# From the first release with each stored format.
+# From a release with each earlier format of the records and the maps.
 upgrade-test: guest
 	$(call say,upgrading from an earlier release in the guest)
-	GUEST_INPUT=$$(tests/guest/build-release 3af705a) $(IN_POOL_GUEST) upgrade::
+	for release in 3af705a 2660f34; do \
+		GUEST_INPUT=$$(tests/guest/build-release $$release) $(IN_POOL_GUEST) upgrade:: || exit; \
+	done
 
 programs-test: guest
 	$(call say,running real programs as jobs in the guest)

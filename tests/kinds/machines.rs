@@ -1,4 +1,4 @@
-//! Large and older nodes. The guest is booted with room for 512 CPUs, and with no pressure figures.
+//! Large and older nodes. `make machine-test` boots a guest with room for 512 CPUs, and with no pressure figures.
 
 use slotguard_tests::{
     agent::{Agent, run},
@@ -7,16 +7,25 @@ use slotguard_tests::{
 };
 
 #[test]
-fn with_512_cpus_a_jobs_counts_are_exact_and_take_little_memory() {
+fn with_512_cpus_a_jobs_counts_are_exact_and_the_agent_takes_little_memory() {
     assert_eq!(sh("cat /sys/devices/system/cpu/possible"), "0-511");
+    let available_kib = || sh("awk '/MemAvailable/ { print $2 }' /proc/meminfo").parse::<i64>().unwrap();
+    let before = available_kib();
     let agent = Agent::start(&pattern("job", ""));
-    let map = |name: &str, field: &str| -> u64 {
-        let shown = sh(&format!("bpftool -j map show pinned /sys/fs/bpf/slotguard/*/{name}"));
-        serde_json::from_str::<serde_json::Value>(&shown).unwrap()[field].as_u64().unwrap()
-    };
-    assert!(map("REPORTED", "max_entries") > 128 * 512 && map("PROCESSES", "max_entries") >= 1024 * 512);
+    let taken_kib = before - available_kib();
+    println!("The agent and its maps take {taken_kib} KiB.");
+    assert!(taken_kib < 512 * 512);
 
-    let before = map("VOLUMES", "bytes_memlock");
+    let map = |name: &str| -> serde_json::Value {
+        serde_json::from_str(&sh(&format!("bpftool -j map show pinned /sys/fs/bpf/slotguard/*/{name}"))).unwrap()
+    };
+    assert!(map("REPORTED")["max_entries"].as_u64() > Some(128 * 512));
+    assert!(map("PROCESSES")["max_entries"].as_u64() >= Some(1024 * 512));
+    // Jobs grow with the CPUs, so a value for each job and CPU would grow with their square.
+    for name in ["JOBS", "VOLUMES", "PAYLOADS"] {
+        assert_eq!(map(name)["type"], "hash", "{name}");
+    }
+
     let mut jobs: Vec<Job> = (0..16).map(|number| Job::shell(&format!("job{number}"))).collect();
     for job in &mut jobs {
         job.ask("for cpu in 0 1 2 3; do taskset -c $cpu head -c 1000 /dev/zero > /tmp/data; done");
@@ -24,12 +33,6 @@ fn with_512_cpus_a_jobs_counts_are_exact_and_take_little_memory() {
     for job in &jobs {
         agent.wait_for_job(&job.id, |job| job["io"]["write_bytes"] == 4000);
     }
-    // A total for each CPU would take 12 KiB.
-    assert!(map("VOLUMES", "bytes_memlock") - before <= 16 * 4096);
-    let all = sh(
-        "for map in /sys/fs/bpf/slotguard/*/[A-Z]*; do bpftool map show pinned $map; done | grep -oP 'memlock \\K[0-9]+'",
-    );
-    eprintln!("all maps: {} bytes", all.lines().map(|bytes| bytes.parse::<u64>().unwrap()).sum::<u64>());
 }
 
 #[test]

@@ -88,7 +88,6 @@ fn a_payloads_bomb_costs_only_that_payload_until_it_happens_again() {
     sh("touch /home/ada/may-end");
     wait_until("the honest payload's end", || succeeds("test -e /home/ada/ended"));
     let job = agent.wait_for_job(&pilot.id, |job| job["payload_bombs"] == 1);
-    eprintln!("peak {}", job["forks"]["peak"]);
     assert!(
         job["verdict"].is_null()
             && job["gaps"][0].is_null()

@@ -44,8 +44,11 @@ fn a_backfill_job_takes_no_cpu_from_a_primary_one() {
 }
 
 #[test]
-fn from_25_a_slot_with_no_cpu_takes_none_from_the_others() {
-    let slots = "SLOT_TYPE_1 = cpus=2, memory=25%, disk=25%\nNUM_SLOTS_TYPE_1 = 2\nSLOT_TYPE_2 = minimal, cpus=0, memory=25%, disk=25%\nNUM_SLOTS_TYPE_2 = 1";
+fn a_slot_with_no_cpu_takes_none_from_the_others() {
+    // HTCondor's own WithinResourceLimits matches no job to such a slot.
+    let slots = "SLOT_TYPE_1 = cpus=2, memory=25%, disk=25%\nNUM_SLOTS_TYPE_1 = 2\n\
+        SLOT_TYPE_2 = minimal, cpus=0, memory=25%, disk=25%\nNUM_SLOTS_TYPE_2 = 1\n\
+        WithinResourceLimits = TARGET.RequestCpus <= MY.Cpus && TARGET.RequestMemory <= MY.Memory";
     let (agent, pool) = (Agent::start(ENFORCE), Pool::start(slots));
     let monitor = ShellJob::submit(&pool, "monitor", "request_cpus = 0\nrequirements = SlotID == 3");
     let view = monitor.view(&agent);
@@ -83,7 +86,7 @@ fn a_second_startds_jobs_are_guarded_beside_the_firsts() {
 
 /// The slices are HTCondor's own imitations, so no CPU is nearer to them than another.
 #[test]
-fn from_25_a_job_on_a_mig_slice_is_guarded() {
+fn a_job_on_a_mig_slice_is_guarded() {
     let (agent, pool) = (Agent::start(ENFORCE), Pool::start("use feature : GPUs\nGPU_DISCOVERY_EXTRA = -simulate:5,1"));
     let job = ShellJob::submit(&pool, "sliced", "request_gpus = 1\nrequest_disk = 100M");
     job.assert_guarded(&agent, 200);
@@ -91,6 +94,8 @@ fn from_25_a_job_on_a_mig_slice_is_guarded() {
         "condor_status -constraint 'JobId == \"{}\"' -af 'substr(AssignedGPUs, 0, 4)' GPUs_DevicePciBusId",
         job.id
     );
-    wait_until("the attributes that name its card", || sh(&slot) == "MIG- 0000:40:00.0");
+    // 23.9 does not publish the card's address.
+    let card = if sh("condor_version").contains(": 23.") { "undefined" } else { "0000:40:00.0" };
+    wait_until("the attributes that name its card", || sh(&slot) == format!("MIG- {card}"));
     job.finish(&agent);
 }
