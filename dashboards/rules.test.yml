@@ -141,3 +141,80 @@ tests:
             exp_annotations:
               summary: "Jobs on n are not fully guarded (cgroup): slotguard doctor gives the cause and the fix"
               runbook: docs/alerts.md#slotguardjobsnotguarded
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="io_storm"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardIoStorm, eval_time: 40m}
+      - alertname: SlotguardIoStorm
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", rule: "io_storm", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n storms a shared file system
+              runbook: docs/alerts.md#slotguardiostorm
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="thrashing"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardThrashing, eval_time: 40m}
+      - alertname: SlotguardThrashing
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", rule: "thrashing", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n needs more memory than it has
+              runbook: docs/alerts.md#slotguardthrashing
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="crash_loop"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardCrashLoop, eval_time: 40m}
+      - alertname: SlotguardCrashLoop
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", rule: "crash_loop", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n restarts a command that keeps failing
+              runbook: docs/alerts.md#slotguardcrashloop
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="stalled"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardJobStalled, eval_time: 40m}
+      - alertname: SlotguardJobStalled
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "info", instance: "n", rule: "stalled", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n may be deadlocked behind a heartbeat
+              runbook: docs/alerts.md#slotguardjobstalled
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_verdict{instance="n",job_id="1.0",slot="s",rule="gpu_idle"}', values: _x38 1x32}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada",global_id="g",started="5"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: SlotguardGpuIdle, eval_time: 40m}
+      - alertname: SlotguardGpuIdle
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "info", instance: "n", rule: "gpu_idle", job_id: "1.0", slot: "s", owner: "ada", global_id: "g", started: "5"}
+            exp_annotations:
+              summary: Job 1.0 of ada on n holds a GPU that it does not use
+              runbook: docs/alerts.md#slotguardgpuidle
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_mount_slow{instance="n",mount="/home",source="nas:/home"}', values: 0x37 1x33}
+    alert_rule_test:
+      - {alertname: SlotguardMountSlow, eval_time: 40m}
+      - alertname: SlotguardMountSlow
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "n", mount: "/home", source: "nas:/home"}
+            exp_annotations:
+              summary: /home (nas:/home) is slow for most jobs that use it on n
+              runbook: docs/alerts.md#slotguardmountslow

@@ -1,5 +1,5 @@
 groups:
-  # The pool dashboard reads only these, so its cost follows the number of nodes and not of jobs.
+  # The dashboards of the pool read only these, so their cost follows the number of nodes and not of jobs.
   - name: slotguard-pool
     interval: 1m
     rules:
@@ -21,6 +21,26 @@ groups:
         expr: sum by (instance, owner) (sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_owner:slotguard_disk_usage_bytes:sum
         expr: sum by (instance, owner) (slotguard_job_disk_usage_bytes * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_idle_cpus:rate5m
+        expr: sum by (instance, owner) (clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) rate(slotguard_job_cpu_seconds_total[5m]), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_spare_memory_bytes:sum
+        expr: sum by (instance, owner) (clamp_min(slotguard_job_memory_request_bytes - slotguard_job_memory_peak_used_bytes, 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_spare_disk_bytes:sum
+        expr: sum by (instance, owner) (clamp_min(slotguard_job_disk_request_bytes - slotguard_job_disk_usage_bytes, 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_owner:slotguard_idle_gpus:sum
+        expr: sum by (instance, owner) (slotguard_job_gpus * (1 - slotguard_job_gpu_utilization_ratio) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_job:slotguard_idle_cpus:worst_rate5m
+        expr: topk by (instance) (3, clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) rate(slotguard_job_cpu_seconds_total[5m]), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_mount_job:slotguard_operations:worst_rate5m
+        expr: topk by (instance, mount) (3, (rate(slotguard_job_io_operations_total[5m]) > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_mount_owner:slotguard_operations:rate5m
+        expr: sum by (instance, mount, owner) (rate(slotguard_job_io_operations_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_mount_owner:slotguard_wait_seconds:rate5m
+        expr: sum by (instance, mount, owner) (rate(slotguard_job_io_wait_seconds_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_mount_owner:slotguard_io_bytes:rate5m
+        expr: sum by (instance, mount, owner) ((rate(slotguard_job_io_bytes_total[5m]) and ignoring (direction) slotguard_job_io_operations_total) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      - record: instance_mount:slotguard_slow:max
+        expr: max by (instance, mount, source) (slotguard_mount_slow)
       - record: instance_probe:slotguard_probe:down
         expr: 1 - slotguard_probe_up == 1
       - record: instance_rule:slotguard_actions:since_boot
@@ -41,6 +61,48 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} is {{ $labels.rule }}"
           runbook: docs/alerts.md#slotguardjobstuck
+      - alert: SlotguardIoStorm
+        expr: slotguard_job_verdict{rule="io_storm"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} storms a shared file system"
+          runbook: docs/alerts.md#slotguardiostorm
+      - alert: SlotguardThrashing
+        expr: slotguard_job_verdict{rule="thrashing"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} needs more memory than it has"
+          runbook: docs/alerts.md#slotguardthrashing
+      - alert: SlotguardCrashLoop
+        expr: slotguard_job_verdict{rule="crash_loop"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} restarts a command that keeps failing"
+          runbook: docs/alerts.md#slotguardcrashloop
+      - alert: SlotguardJobStalled
+        expr: slotguard_job_verdict{rule="stalled"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} may be deadlocked behind a heartbeat"
+          runbook: docs/alerts.md#slotguardjobstalled
+      - alert: SlotguardGpuIdle
+        expr: slotguard_job_verdict{rule="gpu_idle"} * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of {{ $labels.owner }} on {{ $labels.instance }} holds a GPU that it does not use"
+          runbook: docs/alerts.md#slotguardgpuidle
+      - alert: SlotguardMountSlow
+        expr: slotguard_mount_slow == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.mount }} ({{ $labels.source }}) is slow for most jobs that use it on {{ $labels.instance }}"
+          runbook: docs/alerts.md#slotguardmountslow
       - alert: SlotguardDiskOverRequest
         expr: (slotguard_job_disk_usage_bytes > slotguard_job_disk_limit_bytes) * on (instance, job_id, slot) group_left (owner, global_id, started) slotguard_job_info
         labels: {severity: info}

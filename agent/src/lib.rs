@@ -3,6 +3,7 @@
 //! The `driver` gathers inputs from `scheduler`, `sensors` and `control`, the `core` decides, and its effects go to
 //! `enforce`, `scheduler` and `export`. docs/architecture.md follows one job through them.
 
+mod advice;
 pub mod cli;
 mod config;
 mod control;

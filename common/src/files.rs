@@ -13,6 +13,14 @@ pub struct FileKey {
     pub unused: u32,
 }
 
+impl FileKey {
+    /// In the map of scratch directories, marks a job whose own are there.
+    #[inline(always)]
+    pub fn of_job(job: u32) -> Self {
+        Self { inode: job.into(), device: 0, unused: 0 }
+    }
+}
+
 pub mod file_event {
     /// The file's contents changed.
     pub const WRITTEN: u32 = 1;

@@ -1,5 +1,7 @@
 //! Keys, values and events of the maps that describe jobs. A job is named by its cgroup's id.
 
+use crate::{VolumeCalls, WaitSum};
+
 pub const MAX_JOBS: u32 = 8192;
 /// Different depths in the cgroup tree at which jobs can sit at once.
 pub const MAX_LEVELS: usize = 8;
@@ -10,7 +12,7 @@ pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
 /// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and [`Stripes`], which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 3;
+pub const MAPS_VERSION: u32 = 4;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -119,6 +121,49 @@ pub struct JobCounters {
     pub payloads: i32,
     /// Wrapping counts of the times the job was found running on each node.
     pub node_samples: [u32; MAX_NUMA_NODES],
+    pub memory: MemoryCounters,
+    pub repeats: RepeatCounters,
+    /// The longest line of parents above a process that was refused a fork, and that process's name.
+    pub chain_length: u64,
+    pub chain_name: ProcessName,
+}
+
+/// Ended by a zero.
+pub type ProcessName = [u8; 16];
+/// A longer line of parents is not followed.
+pub const MAX_CHAIN: u64 = 64;
+
+/// Sizes are in pages of anonymous memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryCounters {
+    /// Over the processes that have been sampled. A page that several share counts for each.
+    pub sum: i64,
+    /// The sum and the time when the agent was last told of a rise.
+    pub told_sum: i64,
+    pub told_at: u64,
+    /// The most that one process has had.
+    pub largest: i64,
+    pub oom_kills: u32,
+    /// Of the OOM killer's first victim.
+    pub victim_pid: u32,
+    pub victim_name: ProcessName,
+}
+
+/// Of processes that failed with the same command line, directory and input file as the last that did.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct RepeatCounters {
+    /// With the parents that failed straight after them.
+    pub failures: u64,
+    pub crashes: u64,
+    /// For which they had run.
+    pub nanoseconds: u64,
+    /// The rest is about the last process that failed.
+    pub last_nanoseconds: u64,
+    pub last_command: u64,
+    pub last_parent: u32,
+    pub last_was_a_repeat: u32,
 }
 
 impl JobCounters {
@@ -140,6 +185,26 @@ impl JobCounters {
         from_birth: 0,
         payloads: 0,
         node_samples: [0; MAX_NUMA_NODES],
+        memory: MemoryCounters {
+            sum: 0,
+            told_sum: 0,
+            told_at: 0,
+            largest: 0,
+            oom_kills: 0,
+            victim_pid: 0,
+            victim_name: [0; 16],
+        },
+        repeats: RepeatCounters {
+            failures: 0,
+            crashes: 0,
+            nanoseconds: 0,
+            last_nanoseconds: 0,
+            last_command: 0,
+            last_parent: 0,
+            last_was_a_repeat: 0,
+        },
+        chain_length: 0,
+        chain_name: [0; 16],
     };
 }
 
@@ -207,6 +272,8 @@ pub mod job_event {
     pub const EMPTIED: u32 = 4;
     /// A process has come from outside, and is not the first to do so.
     pub const ENTERED: u32 = 5;
+    /// Its processes have more memory than at any time in the last minute.
+    pub const GREW: u32 = 6;
 }
 
 #[repr(C)]
@@ -250,12 +317,18 @@ pub struct Stripes(pub [Stripe; STRIPES]);
 #[derive(Clone, Copy)]
 pub struct Stripe {
     pub bytes: VolumeBytes,
-    rest_of_the_line: [u64; 5],
+    pub calls: VolumeCalls,
+    rest_of_the_line: [u64; 2],
 }
 
 impl Stripes {
-    pub const ZERO: Self =
-        Self([Stripe { bytes: VolumeBytes { read: 0, written: 0, grown: 0 }, rest_of_the_line: [0; 5] }; STRIPES]);
+    pub const ZERO: Self = Self(
+        [Stripe {
+            bytes: VolumeBytes { read: 0, written: 0, grown: 0 },
+            calls: VolumeCalls { half_operations: 0, waits: WaitSum(0), outside_scratch: 0 },
+            rest_of_the_line: [0; 2],
+        }; STRIPES],
+    );
 }
 
 impl<'a> core::iter::Sum<&'a VolumeBytes> for VolumeBytes {

@@ -15,6 +15,8 @@ pub struct Layout {
     pub fault: FaultLayout,
     pub aio: AioLayout,
     pub uring: UringLayout,
+    pub calls: CallLayout,
+    pub memory: MemoryLayout,
 }
 
 #[repr(C)]
@@ -42,6 +44,9 @@ pub struct CgroupLayout {
 pub struct TaskLayout {
     pub tgid: u32,
     pub group_leader: u32,
+    pub flags: u32,
+    pub parent: u32,
+    pub name: u32,
     pub start_time: u32,
     pub minor_faults: u32,
     pub execs: u32,
@@ -132,4 +137,33 @@ pub struct UringLayout {
     pub file: u32,
     pub opcode: u32,
     pub result: u32,
+}
+
+/// For telling what a thread's system call is about.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CallLayout {
+    pub task_id: u32,
+    pub task_state: u32,
+    pub task_job_control: u32,
+    /// The `nameidata` of a path that is being looked up.
+    pub task_lookup: u32,
+    pub lookup_inode: u32,
+    pub lookup_name: u32,
+    pub name_text: u32,
+    pub regs_number: u32,
+    pub regs_first_argument: u32,
+    /// No offset: 1 if a map entry may be allocated inside the scheduler.
+    pub may_allocate: u32,
+    /// No offsets: the numbers of system calls, filled up with repeats.
+    pub closing_files: [u32; 3],
+    pub with_two_paths: [u32; 5],
+    pub with_a_descriptor: [u32; 24],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryLayout {
+    /// In an `mm_struct`.
+    pub anonymous_pages: u32,
 }

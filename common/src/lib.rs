@@ -4,10 +4,12 @@
 mod files;
 mod jobs;
 mod layout;
+mod mounts;
 
 pub use files::*;
 pub use jobs::*;
 pub use layout::*;
+pub use mounts::*;
 
 #[cfg(feature = "agent")]
 mod pod {

@@ -28,19 +28,16 @@ mod tests {
     }
 
     #[test]
-    fn the_pool_dashboard_reads_only_recording_rules() {
-        let [(_, pool), ..] = dashboards();
-        assert!(
-            grafana::queries(&pool)
-                .iter()
-                .all(|query| query.matches("slotguard_").count() == query.matches(":slotguard_").count())
-        );
+    fn the_dashboards_of_the_pool_read_only_recording_rules() {
+        for query in dashboards()[..3].iter().flat_map(|(_, dashboard)| grafana::queries(dashboard)) {
+            assert_eq!(query.matches("slotguard_").count(), query.matches(":slotguard_").count(), "{query}");
+        }
     }
 
     #[test]
     fn every_alert_has_a_runbook_and_tests() {
         let alerts: Vec<_> = RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
-        assert_eq!(alerts.len(), 11);
+        assert_eq!(alerts.len(), 17);
         for alert in alerts {
             assert!(include_str!("../../docs/alerts.md").contains(&format!("### {alert}\n")), "{alert}");
             assert_eq!(RULE_TESTS.matches(&format!("alertname: {alert}")).count(), 2, "{alert}");

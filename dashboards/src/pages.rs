@@ -4,24 +4,33 @@ use serde_json::Value;
 
 use crate::grafana::{annotation, dashboard, graph, table, variable};
 
-pub fn dashboards() -> [(&'static str, Value); 3] {
-    [("pool", pool()), ("node", node()), ("job", job())]
+pub fn dashboards() -> [(&'static str, Value); 5] {
+    [("pool", pool()), ("waste", waste()), ("mounts", mounts()), ("node", node()), ("job", job())]
+}
+
+const CHOSEN: &str = r#"{instance=~"$node", owner=~"$owner"}"#;
+
+fn worst(rule: &str) -> String {
+    format!("sort_desc(topk(10, instance_job:slotguard_{rule}{CHOSEN}))")
+}
+
+fn by_owner(title: &str, unit: &str, rule: &str) -> Value {
+    graph(title, unit, &[(&format!("sum by (owner) (instance_owner:slotguard_{rule}{CHOSEN})"), "{{owner}}")])
+}
+
+fn nodes_and_owners() -> [Value; 2] {
+    let jobs = "instance_owner:slotguard_jobs:count";
+    [variable("node", "slotguard_agent_info", "instance", true), variable("owner", jobs, "owner", true)]
 }
 
 fn pool() -> Value {
-    let chosen = r#"{instance=~"$node", owner=~"$owner"}"#;
-    let worst = |rule: &str| format!("sort_desc(topk(10, instance_job:slotguard_{rule}{chosen}))");
-    let by_owner = |title, unit, rule: &str| {
-        graph(title, unit, &[(&format!("sum by (owner) (instance_owner:slotguard_{rule}{chosen})"), "{{owner}}")])
-    };
     let actions = |mode: &str| {
         format!(
             r#"sort_desc(sum by (rule, action) (instance_rule:slotguard_actions:since_boot{{instance=~"$node", mode="{mode}"}}))"#
         )
     };
-    let jobs = "instance_owner:slotguard_jobs:count";
     let panels = vec![
-        table("Verdicts now", "verdicts", "none", &format!("instance_job:slotguard_verdict:owned{chosen}")),
+        table("Verdicts now", "verdicts", "none", &format!("instance_job:slotguard_verdict:owned{CHOSEN}")),
         table("What watch mode would have done, since each node's boot", "jobs", "none", &actions("watch")),
         table("What was done, since each node's boot", "jobs", "none", &actions("enforce")),
         table("Most forks", "forks", "ops", &worst("forks:worst_rate5m")),
@@ -31,7 +40,7 @@ fn pool() -> Value {
             "Poorest NUMA locality",
             "locality",
             "percentunit",
-            &format!("sort(bottomk(10, instance_job:slotguard_locality:worst{chosen}))"),
+            &format!("sort(bottomk(10, instance_job:slotguard_locality:worst{CHOSEN}))"),
         ),
         table("Nodes with a probe down", "down", "none", r#"instance_probe:slotguard_probe:down{instance=~"$node"}"#),
         by_owner("Jobs by owner", "none", "jobs:count"),
@@ -39,12 +48,62 @@ fn pool() -> Value {
         by_owner("File I/O by owner", "binBps", "io_bytes:rate5m"),
         by_owner("Scratch in use by owner", "bytes", "disk_usage_bytes:sum"),
     ];
-    dashboard(
-        "pool",
-        &[variable("node", "slotguard_agent_info", "instance", true), variable("owner", jobs, "owner", true)],
-        &[],
-        panels,
-    )
+    dashboard("pool", &nodes_and_owners(), &[], panels)
+}
+
+fn waste() -> Value {
+    let kinds = [
+        ("CPUs held and idle", "none", "idle_cpus:rate5m"),
+        ("Memory requested beyond the peak", "bytes", "spare_memory_bytes:sum"),
+        ("GPUs held and idle", "none", "idle_gpus:sum"),
+    ];
+    let ranking = |(title, unit, rule)| {
+        table(
+            &format!("{title}, now"),
+            "wasted",
+            unit,
+            &format!("sort_desc(sum by (owner) (instance_owner:slotguard_{rule}{CHOSEN}))"),
+        )
+    };
+    let mut panels = [kinds.map(ranking), kinds.map(|(title, unit, rule)| by_owner(title, unit, rule))].concat();
+    panels.extend([
+        table("Jobs with most idle CPUs", "idle", "none", &worst("idle_cpus:worst_rate5m")),
+        by_owner("Disk requested and not in use", "bytes", "spare_disk_bytes:sum"),
+        graph(
+            "Jobs with a verdict",
+            "none",
+            &[(&format!("sum by (owner, rule) (instance_job:slotguard_verdict:owned{CHOSEN})"), "{{owner}} {{rule}}")],
+        ),
+    ]);
+    dashboard("waste", &nodes_and_owners(), &[], panels)
+}
+
+fn mounts() -> Value {
+    let chosen = r#"{instance=~"$node", mount=~"$mount", owner=~"$owner"}"#;
+    let sum = |by: &str, rule: &str| format!("sum by ({by}) (instance_mount_owner:slotguard_{rule}:rate5m{chosen})");
+    let by_mount_and_owner =
+        |title, unit, rule| graph(title, unit, &[(&sum("mount, owner", rule), "{{owner}} on {{mount}}")]);
+    let slow = r#"instance_mount:slotguard_slow:max{instance=~"$node", mount=~"$mount"}"#;
+    let by_server = format!(
+        "{} * on (instance, mount) group_left (source) ({slow} * 0 + 1)",
+        sum("instance, mount, owner", "operations")
+    );
+    let busiest = format!("sort_desc(topk(20, instance_mount_job:slotguard_operations:worst_rate5m{chosen}))");
+    let panels = vec![
+        table(
+            "Who is hammering each server",
+            "operations",
+            "ops",
+            &format!("sort_desc(sum by (source, mount, owner) ({by_server}))"),
+        ),
+        table("The jobs with most operations", "operations", "ops", &busiest),
+        graph("Nodes on which the mount is slow", "none", &[(&format!("sum by (mount) ({slow})"), "{{mount}}")]),
+        by_mount_and_owner("Operations", "ops", "operations"),
+        by_mount_and_owner("Bytes read and written", "binBps", "io_bytes"),
+        by_mount_and_owner("Threads waiting", "none", "wait_seconds"),
+    ];
+    let mount = variable("mount", "instance_mount:slotguard_slow:max", "mount", true);
+    dashboard("mounts", &[&[mount], &nodes_and_owners()[..]].concat(), &[], panels)
 }
 
 fn node_and_owner() -> [Value; 2] {
@@ -102,15 +161,24 @@ fn job() -> Value {
             ],
         ),
         graph(
-            "Memory, with page cache",
+            "Memory",
             "bytes",
-            &[(&of("memory_bytes"), "in use"), (&of("memory_request_bytes"), "request")],
+            &[
+                (&of("memory_used_bytes"), "used"),
+                (&of("memory_cache_bytes"), "cache"),
+                (&of("memory_peak_used_bytes"), "peak used"),
+                (&of("memory_request_bytes"), "request"),
+            ],
         ),
         graph("CPUs", "none", &[(&rate("cpu_seconds_total"), "in use"), (&of("cpus"), "{{kind}}")]),
         graph("Forks", "ops", &[(&rate("forks_total"), "{{kind}}"), (&rate("forks_refused_total"), "refused")]),
         graph("File I/O", "binBps", &[(&rate("io_bytes_total"), "{{direction}} {{mount}}")]),
         graph("NUMA locality", "percentunit", &[(&of("numa_locality_ratio"), "locality")]),
         graph("Time stalled", "percentunit", &[(&rate("pressure_stalled_seconds_total"), "{{resource}}")]),
+        graph("Operations on shared file systems", "ops", &[(&rate("io_operations_total"), "{{mount}}")]),
+        graph("Threads waiting for them", "none", &[(&rate("io_wait_seconds_total"), "{{mount}}")]),
+        graph("GPU use since its start", "percentunit", &[(&of("gpu_utilization_ratio"), "busy")]),
+        graph("OOM kills", "none", &[(&of("oom_kills_total"), "killed")]),
         table("Identity", "runs", "none", &of("info")),
     ];
     let job = variable("job", r#"slotguard_job_info{instance="$node", owner=~"$owner"}"#, "job_id", false);

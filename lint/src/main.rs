@@ -10,9 +10,10 @@ use std::{
 use syn::{Item, UseTree, visit::Visit};
 
 /// Each may import those before it.
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "model",
     "units",
+    "advice",
     "policy",
     "placement",
     "config",
@@ -26,7 +27,7 @@ const LAYERS: [&str; 14] = [
     "driver",
     "cli",
 ];
-const PURE: [&str; 5] = ["model", "units", "policy", "placement", "core"];
+const PURE: [&str; 6] = ["model", "units", "advice", "policy", "placement", "core"];
 /// With neither I/O, a clock nor a thread. clippy.toml shuts out the few items in them that have.
 const PURE_CRATES: [&str; 8] = ["anyhow", "bytesize", "clap", "foldhash", "humantime", "serde", "strum", "toml"];
 const PURE_STD: [&str; 13] =

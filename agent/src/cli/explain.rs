@@ -19,18 +19,27 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { job: name }: Arguments) -> Result<ExitCode> {
-    // The journal knows of ended jobs, with or without an agent.
-    if let Some(job) = control::only(&name, control::running_jobs().await.unwrap_or_default())? {
-        return print(&explanation::of_job(&job, &checks(&job).await, &entries_of(&job).await?));
+    let job = running_or_ended(&name).await?;
+    let entries = entries_of(&job).await?;
+    let live = checks(&job).await;
+    if !live.is_empty() {
+        return print(&explanation::of_job(&job, &live, &entries));
     }
-    let entries = history::entries(Some(name.clone()), MOST_ENTRIES).await?;
-    let latest: BTreeMap<_, _> =
-        entries.iter().map(|entry| (&entry.job.identity.global_id, entry.job.clone())).collect();
-    let job = control::only(&name, latest.into_values().collect())?;
-    let job = job.with_context(|| format!("no job is called {name:?}, running or in the journal"))?;
     let telling = entries.iter().rfind(|entry| entry.event == Event::Verdict && entry.job.identity == job.identity);
     let checks = telling.or(entries.last()).map(|entry| &entry.checks[..]).unwrap_or_default();
     print(&explanation::of_job(&job, checks, &entries))
+}
+
+/// The journal knows of ended jobs, with or without an agent. Of several runs, this is the last.
+pub async fn running_or_ended(name: &str) -> Result<JobView> {
+    if let Some(job) = control::only(name, control::running_jobs().await.unwrap_or_default())? {
+        return Ok(job);
+    }
+    let entries = history::entries(Some(name.into()), MOST_ENTRIES).await?;
+    let latest: BTreeMap<_, _> =
+        entries.into_iter().map(|entry| (entry.job.identity.global_id.clone(), entry.into_job())).collect();
+    control::only(name, latest.into_values().collect())?
+        .with_context(|| format!("no job is called {name:?}, running or in the journal"))
 }
 
 /// None for a job that is unguarded, or has just ended.

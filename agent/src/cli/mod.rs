@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod ads;
 mod agent;
 mod check_config;
 mod claim;
@@ -15,11 +16,13 @@ mod pardon;
 mod plan;
 mod process;
 mod release;
+mod report;
 mod restart_pending;
 mod run;
 mod show;
 mod status;
 mod top;
+mod usage;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -41,6 +44,8 @@ enum Command {
     Top(top::Arguments),
     History(history::Arguments),
     Explain(explain::Arguments),
+    Report(report::Arguments),
+    Usage(usage::Arguments),
     Evict(evict::Arguments),
     Pardon(pardon::Arguments),
     RestartPending(restart_pending::Arguments),
@@ -91,6 +96,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Top(_) => top::execute().await,
             Command::History(arguments) => history::execute(arguments).await,
             Command::Explain(arguments) => explain::execute(arguments).await,
+            Command::Report(arguments) => report::execute(arguments).await,
+            Command::Usage(arguments) => usage::execute(arguments).await,
             Command::Evict(arguments) => evict::execute(arguments).await,
             Command::Pardon(arguments) => pardon::execute(arguments).await,
             Command::RestartPending(arguments) => restart_pending::execute(arguments),

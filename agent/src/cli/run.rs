@@ -1,4 +1,10 @@
-use std::{ffi::OsString, io::Write, num::NonZeroU32, path::PathBuf, process::ExitCode};
+use std::{
+    ffi::OsString,
+    io::Write,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result};
 use nix::unistd::User;
@@ -71,7 +77,8 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let scratch = scratch.map(|path| {
         paths::make_directory(&path, owner).with_context(|| format!("cannot use {} as scratch", path.display()))
     });
-    let job = JobSpec { request, scratch: scratch.transpose()?.map(Scratch::Path), ..JobSpec::default() };
+    let program = Path::new(&arguments.command[0]).file_name().map(|name| name.to_string_lossy().into_owned());
+    let job = JobSpec { request, program, scratch: scratch.transpose()?.map(Scratch::Path), ..JobSpec::default() };
 
     let trace_file = trace.as_ref().map(|trace| trace.file.try_clone()).transpose()?;
     let (outcome, job) = single::run(config, job, user, &arguments.command, trace_file).await?;

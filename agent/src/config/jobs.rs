@@ -2,10 +2,9 @@
 
 use std::{num::NonZeroU32, time::Duration};
 
-use globset::{GlobBuilder, GlobMatcher};
 use serde::Deserialize;
 
-use super::storage::AbsolutePath;
+use super::{glob::Glob, storage::AbsolutePath};
 use crate::model::Identity;
 use crate::units;
 
@@ -95,37 +94,6 @@ pub fn selects(owners: &[Glob], groups: &[Glob], slots: &[Glob], job: &Identity)
     ]
     .iter()
     .any(|(globs, name)| name.is_some_and(|name| globs.iter().any(|glob| glob.matches(name))))
-}
-
-/// A shell-style pattern in which `*` does not cross a `/`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Glob(GlobMatcher);
-
-impl Glob {
-    pub fn matches(&self, text: &str) -> bool {
-        self.0.is_match(text)
-    }
-
-    pub fn text(&self) -> &str {
-        self.0.glob().glob()
-    }
-}
-
-impl PartialEq for Glob {
-    fn eq(&self, other: &Self) -> bool {
-        self.text() == other.text()
-    }
-}
-
-impl TryFrom<String> for Glob {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        // systemd writes `\x2d` in unit names, so a backslash is an ordinary character.
-        let glob = GlobBuilder::new(&text).literal_separator(true).backslash_escape(false).build();
-        Ok(Self(glob.map_err(|error| error.to_string())?.compile_matcher()))
-    }
 }
 
 /// A glob over cgroup paths, which start with `/` at the root of the v2 tree.

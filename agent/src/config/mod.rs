@@ -1,5 +1,6 @@
 //! The config file: its types, defaults and errors.
 
+mod glob;
 mod jobs;
 mod listen;
 mod node;
@@ -29,7 +30,7 @@ pub use self::{
     overrides::{JobConfig, Override},
     placement::{FixedSlot, Gang, OnEviction, Placement},
     resources::{Cpu, Memory, Tasks},
-    storage::{CommandLine, Disk, Io, Licence, Volume},
+    storage::{CommandLine, Disk, Io, Licence, Mounts, Volume},
 };
 use crate::{
     model::{Identity, Mode, Probe},
@@ -64,6 +65,7 @@ pub struct Config {
     pub io: Io,
     /// For a job under the `throttle` action.
     pub io_throttle: Io,
+    pub mounts: Mounts,
     pub volumes: Vec<Volume>,
     pub licences: Vec<Licence>,
     pub rules: Rules,
@@ -99,6 +101,7 @@ impl Default for Config {
             disk: Disk::default(),
             io: Io::default(),
             io_throttle: Io { write_bandwidth: Some(1 << 20), ..Io::default() },
+            mounts: Mounts::default(),
             volumes: Vec::new(),
             licences: Vec::new(),
             rules: Rules::default(),
@@ -189,6 +192,15 @@ impl Config {
 
     pub fn gang(&self, job: &Identity) -> Option<&Gang> {
         self.gangs.iter().find(|gang| gang.includes(job))
+    }
+
+    /// `is_shared` says that it is a network or FUSE file system.
+    pub fn watches_mount(&self, point: &Path, is_shared: bool) -> bool {
+        let is_in = |patterns: &[storage::MountPattern]| {
+            patterns.iter().any(|pattern| pattern.0.matches(&point.to_string_lossy()))
+        };
+        let is_named = is_in(&self.mounts.watch) || self.volumes.iter().any(|volume| volume.path.0 == point);
+        (is_shared || is_named) && !is_in(&self.mounts.ignore)
     }
 
     /// Leaves out those that would only cost.

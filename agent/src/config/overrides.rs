@@ -5,7 +5,8 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use super::{
-    jobs::{Glob, selects},
+    glob::Glob,
+    jobs::selects,
     resources::{Cpu, Memory, Tasks},
     storage::Io,
 };

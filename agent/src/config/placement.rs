@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::jobs::Glob;
+use super::glob::Glob;
 use crate::model::{IdSet, Identity};
 use crate::units;
 

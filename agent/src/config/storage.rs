@@ -1,9 +1,10 @@
-//! The tables about scratch directories, block I/O, shared volumes and licences.
+//! The tables about scratch directories, block I/O, watched mounts, shared volumes and licences.
 
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
+use super::glob::Glob;
 use crate::model::IoLimits;
 use crate::units;
 
@@ -43,6 +44,27 @@ impl Io {
             reads: operations(self.read_iops),
             writes: operations(self.write_iops),
         }
+    }
+}
+
+/// Changes to the mounts that are watched by their kind.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Mounts {
+    pub watch: Vec<MountPattern>,
+    pub ignore: Vec<MountPattern>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "AbsolutePath")]
+pub struct MountPattern(pub Glob);
+
+impl TryFrom<AbsolutePath> for MountPattern {
+    type Error = String;
+
+    fn try_from(AbsolutePath(path): AbsolutePath) -> Result<Self, String> {
+        // Without the slash that a shell's completion leaves at the end.
+        Glob::try_from(path.components().collect::<PathBuf>().display().to_string()).map(Self)
     }
 }
 

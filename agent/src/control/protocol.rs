@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Action, Check, Hints, Identity, JobView};
+use crate::model::{Action, Check, Grouping, Hints, Identity, JobView};
 
 /// Of an answer. Reading the whole journal takes longest.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
@@ -17,6 +17,10 @@ pub enum Request {
     History {
         job: Option<String>,
         limit: usize,
+    },
+    Usage {
+        by: Grouping,
+        since: u64,
     },
     Checks {
         job: Identity,

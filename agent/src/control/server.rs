@@ -125,14 +125,18 @@ impl Server {
                 return reply(visible.map(Arc::as_ref).collect::<Vec<_>>());
             }
             Request::History { job, limit } => {
-                let visibility = self.visibility(caller).await?;
-                let _turn = if caller.uid == 0 { None } else { Some(self.reading_journal.acquire().await?) };
-                let read = move || {
+                let read = move |visibility: Visibility| {
                     journal::read(STATE_DIR.as_ref(), limit.min(MAX_ENTRIES), job.as_deref(), |job| {
                         visibility.covers(job)
                     })
                 };
-                return spawn_blocking(move || reply(read()?)).await?;
+                return self.read_journal(caller, read).await;
+            }
+            Request::Usage { by, since } => {
+                let read = move |visibility: Visibility| {
+                    journal::usage(STATE_DIR.as_ref(), by, since, |job| visibility.covers(job))
+                };
+                return self.read_journal(caller, read).await;
             }
             Request::Checks { job } => {
                 let visibility = self.visibility(caller).await?;
@@ -158,6 +162,16 @@ impl Server {
             }
         };
         reply(timeout(TIMEOUT, self.link.ask(order)).await.context("the agent is busy")??)
+    }
+
+    async fn read_journal<T: Serialize>(
+        &self,
+        caller: Caller,
+        read: impl FnOnce(Visibility) -> Result<T> + Send + 'static,
+    ) -> Result<Vec<u8>> {
+        let visibility = self.visibility(caller).await?;
+        let _turn = if caller.uid == 0 { None } else { Some(self.reading_journal.acquire().await?) };
+        spawn_blocking(move || reply(read(visibility)?)).await?
     }
 
     async fn visibility(&self, caller: Caller) -> Result<Visibility> {

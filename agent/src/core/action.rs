@@ -68,23 +68,24 @@ pub struct Grounds<'a> {
     pub limits: &'a Limits,
     pub gate: ForkGate,
     pub cpuset: Option<Assignment>,
+    /// In CPUs, while `io_storm` throttles it.
+    pub storm_cap: Option<f64>,
     /// Whoever made its cgroup may be about to write a lower task limit, between our reading and our writing.
     pub is_being_set_up: bool,
 }
 
-pub fn plan(config: &Config, Grounds { job, judgement, limits, gate, cpuset, is_being_set_up }: Grounds) -> Plan {
+pub fn plan(
+    config: &Config,
+    Grounds { job, judgement, limits, gate, cpuset, storm_cap, is_being_set_up }: Grounds,
+) -> Plan {
     let own = config.for_job(&job.spec.identity);
-    let throttles = |throttle| {
-        let mut throttling = judgement.verdicts.iter().filter(|verdict| verdict.action == Action::Throttle);
-        throttling.any(|verdict| policy::traits(&verdict.rule).throttle == throttle)
-    };
+    let throttles = |throttle| judgement.throttles(throttle);
+    let requested = (own.cpu.cap || throttles(Throttle::RequestedCpus)).then_some(limits.cpus.into());
+    let caps = [requested, throttles(Throttle::HalfACpu).then_some(0.5), storm_cap];
     let cpu = CpuLimits {
         weight: own.cpu.weight.filter(|_| !own.cpu.idle).map(|each| (each * u64::from(limits.cpus)).min(10_000)),
         idle: own.cpu.idle,
-        cap: match throttles(Throttle::HalfACpu) {
-            true => Some(0.5),
-            false => (own.cpu.cap || throttles(Throttle::RequestedCpus)).then_some(limits.cpus.into()),
-        },
+        cap: caps.into_iter().flatten().reduce(f64::min),
     };
     let below_max = job.sample.details.memory_max.map(|max| (max as f64 * own.memory.high) as u64);
     let memory_limits = below_max.into_iter().chain(job.spec.request.memory_bytes).filter(|_| own.memory.limit);

@@ -19,6 +19,8 @@ use crate::model::{CgroupId, Depth, Description, ForkGate, Found, JobSpec, Kerne
 const SCAN_EVERY: Duration = Duration::from_secs(5);
 /// The probes see the last task go a moment before its cgroup is empty.
 const EMPTY_WITHIN: Duration = Duration::from_millis(20);
+/// Long enough for a rise to end, and short enough to catch a peak of one second.
+const GROWN_WITHIN: Duration = Duration::from_millis(400);
 
 pub fn write_watches(state: &mut State) {
     // Until its scheduler says more, a job is taken for the smallest there is.
@@ -109,6 +111,7 @@ pub fn take_event(state: &mut State, cgroup: CgroupId, event: KernelEvent) {
         (KernelEvent::GateOpened, _) => state.cgroups.continue_stopped(cgroup),
         (KernelEvent::Entered { pid }, Some(key)) => lifecycle::note_arrival(state, key, cgroup, pid),
         (KernelEvent::Emptied, Some(_)) => state.out.after(EMPTY_WITHIN, Alarm::Read(cgroup)),
+        (KernelEvent::Grew, Some(_)) => state.out.within(GROWN_WITHIN, Alarm::Measure(cgroup)),
         (KernelEvent::GateClosed | KernelEvent::Removed, Some(_)) => state.out.read(cgroup, Depth::Everything),
         (KernelEvent::Entered { .. }, None) => state.node.next_scan = Duration::ZERO,
         // The probes may have counted for a container that was never anyone's.

@@ -10,7 +10,7 @@ use crate::{
     config::Config,
     model::{
         CgroupId, Disk, Eviction, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine, NodeReadings,
-        Order, Payload, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch,
+        Order, Payload, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch, WatchedMount,
     },
 };
 
@@ -72,6 +72,8 @@ pub enum Input {
         at: Duration,
         payloads: Vec<Payload>,
     },
+    /// Whenever they change.
+    Mounts(Vec<WatchedMount>),
     Machine(Machine),
     Node {
         at: Duration,

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use super::{member::Member, record::Past};
+use super::{input::Now, member::Member, record::Past, turns::TICK};
 use crate::{
     config::Config,
-    model::{CgroupId, Forks, IdSet, JobKey, JobSpec, Numa, Sample, Sign, Source},
+    model::{
+        CgroupId, DiskMethod, Forks, GpuUse, IdSet, JobKey, JobSpec, Memory, Numa, Occupancy, Sample, Sign, Source,
+    },
 };
 
 /// Where a job is in its life. Only `lifecycle` changes it. docs/architecture.md draws the ways through.
@@ -62,6 +64,9 @@ pub struct Job {
     pub members: Vec<Member>,
     /// The sum of its past and its members.
     pub sample: Box<Sample>,
+    /// The time of that sample, unless the job ended unseen while no agent ran.
+    pub read_at: Option<Duration>,
+    pub gpu_read_at: Option<Duration>,
 }
 
 impl Job {
@@ -117,7 +122,7 @@ impl Job {
     pub fn add_to_its_past(&mut self, sample: &Sample) {
         let totals = self.past.totals.get_or_insert_default();
         totals.merge_totals(sample, Sign::Plus);
-        totals.forks.peak = totals.forks.peak.max(sample.forks.peak);
+        totals.keep_peaks(sample);
     }
 
     pub fn sum_up(&mut self) {
@@ -129,15 +134,51 @@ impl Job {
         for part in parts {
             sample.merge_totals(&part, Sign::Plus);
             sample.add_levels(&part);
-            sample.forks.peak = sample.forks.peak.max(part.forks.peak);
+            sample.keep_peaks(&part);
         }
         if let Some(totals) = &self.past.totals {
             sample.merge_totals(totals, Sign::Plus);
-            sample.forks.peak = sample.forks.peak.max(totals.forks.peak);
+            sample.keep_peaks(totals);
         }
-        sample.forks.peak = sample.forks.peak.max(self.sample.forks.peak).max(sample.forks.live);
-        sample.disk = std::mem::take(&mut self.sample.disk);
+        sample.keep_peaks(&self.sample);
+        sample.forks.peak = sample.forks.peak.max(sample.forks.live);
+        sample.memory.peak_used_bytes = sample.memory.peak_used_bytes.max(sample.memory.used_bytes);
+        (sample.disk, sample.gpu) = (std::mem::take(&mut self.sample.disk), self.sample.gpu);
+        mark_writes_outside_scratch(&mut sample);
         self.sample = sample;
+        if !self.is_recovered() || self.members.iter().any(|member| member.is(Occupancy::Populated)) {
+            self.read_at = self.members.iter().map(Member::read_at).fold(self.read_at, Option::max);
+        }
+    }
+
+    /// The monitor's figures go as the job ends, so its last stay.
+    pub fn take_gpu_use(&mut self, gpu: Option<GpuUse>, at: Duration) {
+        let Some(gpu) = gpu else { return };
+        let utilization = gpu.utilization.or(self.sample.gpu.and_then(|last| last.utilization));
+        (self.sample.gpu, self.gpu_read_at) = (Some(GpuUse { utilization, ..gpu }), Some(at));
+    }
+
+    /// For as long as its totals have added up.
+    pub fn run_seconds(&self, now: Now) -> Option<f64> {
+        let start = match self.past.is_adopted {
+            true => now
+                .uptime
+                .saturating_sub(Duration::from_secs(now.epoch_seconds.saturating_sub(self.spec.identity.started_at?))),
+            // Its first process is seen up to a tick late.
+            false => self.past.began?.saturating_sub(TICK).max(self.past.found_at),
+        };
+        Some(self.read_at?.saturating_sub(start).as_millis() as f64 / 1000.0)
+    }
+}
+
+/// The probes tell that for the file system which holds scratch. Any other of the host's is outside as a whole.
+fn mark_writes_outside_scratch(sample: &mut Sample) {
+    let Some(scratch) = sample.disk.space.map(|space| space.device) else { return };
+    // Where the probes cannot follow scratch, as on Btrfs, they may know its file system by another number.
+    let is_followed = sample.disk.method != Some(DiskMethod::Walks);
+    for volume in sample.io.volumes.iter_mut().flatten().filter(|volume| is_followed || volume.operations.is_some()) {
+        let is_elsewhere = volume.write_bytes > 0 && volume.host_device.is_some_and(|device| device != scratch);
+        volume.outside_scratch = volume.outside_scratch.max(Some(is_elsewhere));
     }
 }
 
@@ -146,6 +187,12 @@ fn with_no_process(last: &Sample) -> Sample {
     Sample {
         forks: Forks { live: Some(0), limit: last.forks.limit, ..Forks::default() },
         memory_bytes: last.memory_bytes.and(Some(0)),
+        memory: Memory {
+            used_bytes: last.memory.used_bytes.and(Some(0)),
+            cache_bytes: last.memory.cache_bytes.and(Some(0)),
+            limit_bytes: last.memory.limit_bytes,
+            ..Memory::default()
+        },
         numa: Numa { cpu_seconds: None, ..last.numa.clone() },
         shape: last.shape,
         ..Sample::default()

@@ -40,6 +40,8 @@ impl Jobs {
             past,
             members: Vec::new(),
             sample: Box::default(),
+            read_at: None,
+            gpu_read_at: None,
         };
         self.jobs.insert(key, job.into());
     }

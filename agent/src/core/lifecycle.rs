@@ -27,7 +27,9 @@ pub fn take_listing(state: &mut State, listing: Listing) {
     let changed = state.listings.insert(listing);
     for job in state.jobs.iter_mut().filter(|job| job.source() == source && !job.has_ended()) {
         let is_frozen = |member: &Member| state.cgroups.may_be_frozen(member.id());
-        let is_listed = state.listings.of(source).is_some_and(|latest| latest.find(&job.spec.identity).is_some());
+        let listed = state.listings.of(source).and_then(|latest| latest.find(&job.spec.identity));
+        let (is_listed, gpu) = (listed.is_some(), listed.and_then(|listed| listed.gpu));
+        job.take_gpu_use(gpu, asked);
         let has_news = changed.contains(&job.spec.identity.slot) || job.members.iter().any(is_frozen);
         if job.phase == Phase::Running && is_listed && !has_news {
             job.confirmed_at = Some(asked);
@@ -199,6 +201,7 @@ fn leave(state: &mut State, key: JobKey, cgroups: &[CgroupId], confirmed_at: Opt
     state.placements.release(key, &mut state.out);
     state.lending.remove(key);
     state.disks.forget(key, &mut state.out);
+    state.mounts.remove(key);
     state.payloads.remove(key);
     state.permits.remove(key);
     match (job.past.began, job.is_named()) {
@@ -315,6 +318,7 @@ fn seek_past_name(state: &mut State, key: JobKey, since: Duration) {
 
 fn name_as_listed(state: &mut State, key: JobKey, listed: Listed) -> JobKey {
     let key = name(state, key, listed.spec);
+    state.jobs[key].take_gpu_use(listed.gpu, state.out.now.uptime);
     state.jobs[key].past.cgroup_endings = listed.cgroup_endings;
     key
 }

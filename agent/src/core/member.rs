@@ -148,7 +148,9 @@ impl Member {
         if let Some(totals) = self.record.arrivals.first().and_then(|arrival| arrival.totals.as_deref()) {
             sample.merge_totals(&reading.sample, Sign::Minus);
             sample.merge_totals(totals, Sign::Plus);
-            (sample.forks.peak, sample.details.cgroup_peak) = (totals.forks.peak, totals.details.cgroup_peak);
+            sample.drop_peaks_of(&reading.sample);
+            sample.keep_peaks(totals);
+            sample.details.cgroup_peak = totals.details.cgroup_peak;
         }
         if let Some(shape) = sample.shape.as_mut().filter(|_| self.gate_since.is_none_or(|since| reading.at < since)) {
             (shape.bomb, shape.payload_bomb) = (None, None);
@@ -185,10 +187,9 @@ impl Member {
 fn subtract(sample: &mut Sample, baseline: Option<&Sample>) {
     if let Some(baseline) = baseline {
         sample.merge_totals(baseline, Sign::Minus);
-        // A peak is this job's only if it has risen.
-        sample.forks.peak.take_if(|peak| Some(*peak) <= baseline.forks.peak);
-        sample.details.cgroup_peak.take_if(|peak| Some(*peak) <= baseline.details.cgroup_peak);
+        sample.drop_peaks_of(baseline);
     }
     sample.forks.peak = sample.forks.peak.max(sample.details.cgroup_peak);
     sample.forks.refused = sample.forks.refused.max(sample.details.refused_at_a_cap);
+    sample.memory.oom_kills = sample.memory.oom_kills.max(sample.details.cgroup_oom_kills);
 }

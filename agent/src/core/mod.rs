@@ -23,6 +23,7 @@ mod lifecycle;
 mod limits;
 mod listings;
 mod member;
+mod mounts;
 mod orders;
 mod outbox;
 mod payloads;

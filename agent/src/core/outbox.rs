@@ -28,6 +28,8 @@ pub enum Need {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Alarm {
     Read(CgroupId),
+    /// For a peak of its memory.
+    Measure(CgroupId),
     Lend,
 }
 
@@ -81,6 +83,13 @@ impl Outbox {
     pub fn after(&mut self, pause: Duration, alarm: Alarm) {
         self.alarms.retain(|(_, set)| *set != alarm);
         self.alarms.insert((self.now.uptime + pause, alarm));
+    }
+
+    /// Unless the same alarm is set already.
+    pub fn within(&mut self, pause: Duration, alarm: Alarm) {
+        if self.alarms.iter().all(|(_, set)| *set != alarm) {
+            self.after(pause, alarm);
+        }
     }
 
     pub fn note(&mut self, job: JobKey, event: Event, actor: &str, detail: String) {

@@ -8,8 +8,12 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::breaker::{Breaker, Hangs};
-use crate::model::{
-    ActionCount, CgroupId, Control, Cpuset, Identity, JobKey, Mode, Originals, Permit, Sample, Setting, Source, Verdict,
+use crate::{
+    model::{
+        Action, ActionCount, CgroupId, Control, Cpuset, Identity, JobKey, Memory, Mode, Originals, Permit, Sample,
+        Setting, Source, Verdict,
+    },
+    policy::{self, Throttle},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,6 +52,7 @@ pub struct JobRecord {
     pub placement: PlacementRecord,
     pub permits: Vec<Permit>,
     pub peak_disk_bytes: Option<u64>,
+    pub memory_peaks: Memory,
 }
 
 /// What a job's present cgroups do not tell.
@@ -67,6 +72,8 @@ pub struct Past {
     pub first_pid: Option<u32>,
     /// It ran before the probes knew of it.
     pub is_adopted: bool,
+    /// Those that were slow for all at some time when it waited for them.
+    pub slow_mounts: BTreeSet<String>,
     /// Of the cgroups that it has left.
     pub totals: Option<Box<Sample>>,
 }
@@ -160,6 +167,13 @@ pub struct NodeRecord {
     pub hangs: Hangs,
     pub moves: u64,
     pub actions: Vec<ActionCount>,
+}
+
+impl Judgement {
+    pub fn throttles(&self, throttle: Throttle) -> bool {
+        let mut throttling = self.verdicts.iter().filter(|verdict| verdict.action == Action::Throttle);
+        throttling.any(|verdict| policy::traits(&verdict.rule).throttle == throttle)
+    }
 }
 
 impl CgroupRecord {

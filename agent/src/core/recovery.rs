@@ -52,6 +52,7 @@ fn recover_job(state: &mut State, key: JobKey, record: JobRecord) {
     let identity = record.identity.unwrap_or(Identity { source: record.source, ..Identity::default() });
     state.jobs.add(key, phase, JobSpec { identity, ..JobSpec::default() }, record.past);
     state.jobs[key].sample.disk.peak_bytes = record.peak_disk_bytes;
+    state.jobs[key].sample.memory = record.memory_peaks;
     state.verdicts.add(key, record.judgement);
     state.evictions.recover(key, record.evicting_since);
     state.placements.add(key, record.placement);

@@ -43,7 +43,12 @@ pub fn review(state: &mut State, key: JobKey, has_new_reading: bool) {
         if may_judge && state.payloads.follow(job, gate, &mut state.cgroups, &mut state.out) {
             state.verdicts.note_payload_bomb(key, state.out.now.uptime);
         }
-        if may_judge && state.verdicts.judge(job, state.disks.must_make_room(key), &state.config, &mut state.out) {
+        let (must_make_room, busiest_mount) = (state.disks.must_make_room(key), state.mounts.busiest_of(key));
+        let is_evicted =
+            may_judge && state.verdicts.judge(job, must_make_room, busiest_mount, &state.config, &mut state.out);
+        let needed_bytes = state.verdicts.of(key).needed_memory(job, &state.config);
+        job.sample.memory.needed_bytes = job.sample.memory.needed_bytes.max(needed_bytes);
+        if is_evicted {
             evict_its_gang(state, key);
         }
     }
@@ -55,8 +60,11 @@ pub fn review(state: &mut State, key: JobKey, has_new_reading: bool) {
         job.members.iter().for_each(|member| state.out.after(SET_UP_POLL, Alarm::Read(member.id())));
     }
     let cpuset = state.placements.assignment(key, &state.lending.borrowed(key), &state.config);
+    // With no agent, nobody would lift this cap when the storm is over.
+    let storm_cap = state.verdicts.of(key).storm_cap().filter(|_| !state.is_stopping);
     let judgement = state.verdicts.of(key).judgement();
-    let plan = action::plan(&state.config, Grounds { job, judgement, limits: &limits, gate, cpuset, is_being_set_up });
+    let grounds = Grounds { job, judgement, limits: &limits, gate, cpuset, storm_cap, is_being_set_up };
+    let plan = action::plan(&state.config, grounds);
     let plan = watch_mode::restrict(judgement.mode, plan);
     state.evictions.set(key, plan.eviction.clone(), now);
     if may_act {
@@ -104,7 +112,15 @@ fn observe(state: &mut State, key: JobKey) {
         || job.members.iter().any(|member| member.last_arrival().is_some())
         || state.listings.activity(job, now) == Activity::Suspended
         || state.permits.is_waiting(key);
+    seen.gpu_read_at = job.gpu_read_at.map(|time| time.as_secs_f64());
+    seen.storm_cap = state.verdicts.of(key).storm_cap().filter(|_| watch_mode::changes_jobs(state.config.mode));
+    let storm_rate = state.config.for_job(&job.spec.identity).rules.io_storm.rate.get().into();
+    state.mounts.take_reading(job, storm_rate, read_at.unwrap_or(now));
+    // A storm that is held back has only shown that it was the cause.
+    let slow_mount = state.mounts.slow_for(key).filter(|_| seen.storm_cap.is_none()).cloned();
+    seen.on_slow_mount = slow_mount.is_some();
     let seen = state.verdicts.observe(job, seen, &state.config, &mut state.out);
+    state.jobs[key].past.slow_mounts.extend(slow_mount);
     if state.is_tracing {
         state.out.push(Effect::Trace(seen));
     }

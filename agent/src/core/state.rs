@@ -10,6 +10,7 @@ use super::{
     jobs::Jobs,
     lending::Lending,
     listings::Listings,
+    mounts::Mounts,
     outbox::{Need, Outbox},
     payloads::Payloads,
     permits::Permits,
@@ -40,6 +41,7 @@ pub struct State {
     pub(super) placements: Placements,
     pub(super) lending: Lending,
     pub(super) disks: Disks,
+    pub(super) mounts: Mounts,
     pub(super) payloads: Payloads,
     pub(super) permits: Permits,
     pub(super) cgroups: Cgroups,
@@ -110,6 +112,7 @@ impl State {
         self.placements.remove(key);
         self.lending.remove(key);
         self.disks.forget(key, &mut self.out);
+        self.mounts.remove(key);
         self.payloads.remove(key);
         self.permits.remove(key);
         self.out.need(key, Need::Review);
@@ -127,6 +130,7 @@ impl State {
             placement: self.placements.record(key).clone(),
             permits: self.permits.of(key).into(),
             peak_disk_bytes: job.sample.disk.peak_bytes,
+            memory_peaks: job.sample.memory.peaks(),
         })
     }
 }

@@ -42,6 +42,8 @@ fn take(state: &mut State, input: Input) {
         Input::Reload(config) => reload(state, config),
         Input::Stop => {
             state.is_stopping = true;
+            let throttled = state.jobs.iter().filter(|job| state.verdicts.of(job.key).storm_cap().is_some());
+            throttled.for_each(|job| state.out.need(job.key, Need::Review));
             discovery::write_watches(state);
             cpus::lend(state);
         }
@@ -73,6 +75,7 @@ fn take(state: &mut State, input: Input) {
             }
             make_room(state);
         }
+        Input::Mounts(watched) => state.mounts.set_watched(watched),
         Input::Census { job, waits } => state.verdicts.take_census(job, waits),
         Input::Inspected { job, pinning } => {
             state.placements.take_inspection(job, pinning, now);
@@ -122,6 +125,7 @@ fn take_timer(state: &mut State) {
     while state.out.alarms.first().is_some_and(|(time, _)| *time <= now) {
         match state.out.alarms.pop_first() {
             Some((_, Alarm::Read(cgroup))) => state.out.read(cgroup, Depth::SetUp),
+            Some((_, Alarm::Measure(cgroup))) => state.out.read(cgroup, Depth::Usage),
             _ => cpus::read_loads(state),
         }
     }
@@ -158,6 +162,7 @@ fn tick(state: &mut State) {
         }
     }
     cgroups.retry().filter_map(|cgroup| jobs.owner(cgroup)).for_each(|key| out.need(key, Need::Review));
+    state.mounts.review(&mut state.out);
     state.permits.tick(&state.jobs, &mut state.out);
     state.runs.expire(now, state.config.scrape_interval);
     if state.disks.is_short_of_room() {

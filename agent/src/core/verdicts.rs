@@ -72,11 +72,24 @@ impl Assessment {
         self.history.fork_bomb.is_swarming()
     }
 
+    /// In CPUs, while `io_storm` throttles it.
+    pub fn storm_cap(&self) -> Option<f64> {
+        self.history.io_storm.cap().filter(|_| self.judgement.throttles(Throttle::Operations))
+    }
+
+    pub fn needed_memory(&self, job: &Job, config: &Config) -> Option<u64> {
+        self.history.thrashing.needed_bytes(&config.for_job(&job.spec.identity).rules.thrashing, &job.sample)
+    }
+
     pub fn checks(&self, job: &Job, config: &Config) -> Vec<Check> {
         let rules = config.for_job(&job.spec.identity).rules;
         let case = self.limits().map(|limits| Case::of(&job.sample, limits));
         case.map(|case| policy::checks(&self.history, rules, &case)).unwrap_or_default()
     }
+}
+
+fn is_first_of(announced: &BTreeSet<(Rule, Action)>, rule: &Rule) -> bool {
+    announced.iter().all(|(announced, _)| announced != rule)
 }
 
 impl Verdicts {
@@ -160,17 +173,30 @@ impl Verdicts {
     }
 
     /// True if the job has a new verdict that takes its gang along.
-    pub fn judge(&mut self, job: &Job, must_make_room: bool, config: &Config, out: &mut Outbox) -> bool {
+    pub fn judge(
+        &mut self,
+        job: &Job,
+        must_make_room: bool,
+        busiest_mount: Option<&str>,
+        config: &Config,
+        out: &mut Outbox,
+    ) -> bool {
         let (assessment, rules) = (self.of(job.key), config.for_job(&job.spec.identity).rules);
         let Some(limits) = assessment.limits() else { return false };
         let recent = assessment.judgement.payload_bombs_at.iter().filter(|&&at| out.now.uptime < at + HOUR).count();
         let payload_bombs = Some(recent).filter(|&bombs| bombs >= config.pilots.bombs_per_hour.get() as usize);
-        let case = Case { must_make_room, payload_bombs, ..Case::of(&job.sample, limits) };
+        let case = Case { sample: &job.sample, limits, must_make_room, payload_bombs, busiest_mount };
         let mut current = policy::judge(&assessment.history, rules, &case);
         if !assessment.is_condemned() {
             for verdict in current.iter_mut().filter(|verdict| policy::traits(&verdict.rule).obeys_breaker) {
                 self.pass_the_breaker(job.key, verdict, config, out);
             }
+        }
+        let Assessment { history, announced, .. } = self.of_mut(job.key);
+        let is_stuck_on_a_mount = history.hung.on_slow_mount && history.hung.stuck_on(&rules.hung).is_some();
+        if is_stuck_on_a_mount && is_first_of(announced, &hung::RULE) {
+            announced.insert((hung::RULE, Action::Off));
+            self.hangs.note_hang(out.now.uptime.as_secs());
         }
         let judgement = &mut self.of_mut(job.key).judgement;
         let verdicts = policy::carry_over(&judgement.verdicts, current);
@@ -239,7 +265,7 @@ impl Verdicts {
     }
 
     pub fn note_end(&mut self, key: JobKey) {
-        if self.of(key).hardest().is_none() {
+        if self.of(key).hardest().is_none() && !self.of(key).history.hung.on_slow_mount {
             self.hangs.note_completion();
         }
     }
@@ -249,7 +275,7 @@ impl Verdicts {
         let mut takes_its_gang = false;
         for verdict in &assessment.judgement.verdicts {
             let (rule, action, mode) = (&verdict.rule, verdict.action, config.mode);
-            let is_first_of_its_rule = assessment.announced.iter().all(|(announced, _)| announced != rule);
+            let is_first_of_its_rule = is_first_of(&assessment.announced, rule);
             if !assessment.announced.insert((rule.clone(), action)) {
                 continue;
             }

@@ -13,6 +13,7 @@ use super::{
     turns, watch_mode,
 };
 use crate::{
+    advice,
     model::{
         Activity, Assignment, Details, DomainView, Entry, Failure, IdSet, Identity, JobState, JobView, Listed,
         NodeView, Probe, ProbeStatus, Sample, Snapshot,
@@ -29,8 +30,10 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
     let write_failures = job.members.iter().flat_map(|member| state.cgroups.failures(member.id()));
     let failures: Vec<_> = write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect();
     let (payloads, payload_count) = state.payloads.of(key);
-    Arc::new(JobView {
+    let view = JobView {
         identity: job.spec.identity.clone(),
+        program: job.spec.program.clone(),
+        run_seconds: job.run_seconds(state.out.now),
         state: match job.phase {
             Phase::EmptyUnnamed { .. } | Phase::Over { .. } | Phase::Ended { .. } => JobState::Ended,
             _ if runs && job.members.iter().all(|member| state.cgroups.is_frozen(member.id())) => JobState::Frozen,
@@ -60,7 +63,11 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         permits: state.permits.of(key).into(),
         gaps: gaps::of_job(state, job, &failures),
         failures,
-    })
+        slow_mounts: job.past.slow_mounts.clone(),
+        advice: Vec::new(),
+        from_ad: None,
+    };
+    Arc::new(advice::with_advice(view))
 }
 
 /// CPUs are a job's own once every cgroup of its has them, and until they are promised to another.
@@ -125,7 +132,9 @@ fn of_node(state: &State, jobs: &[Arc<JobView>]) -> NodeView {
     });
     let unused =
         |job: &Arc<JobView>| job.request.disk_bytes.unwrap_or(0).saturating_sub(job.sample.disk.bytes.unwrap_or(0));
-    let is_failed = |status: &ProbeStatus| status.failure.is_some() && !config.probes.disable.contains(&status.probe);
+    let is_failed = |status: &ProbeStatus| {
+        status.failure.is_some() && status.probe.guards() && !config.probes.disable.contains(&status.probe)
+    };
     let is_unprobed = |job: &&Job| {
         job.past.began.is_some()
             && job.members.iter().filter_map(|member| member.reading()).any(|reading| !reading.is_registered)
@@ -137,6 +146,7 @@ fn of_node(state: &State, jobs: &[Arc<JobView>]) -> NodeView {
     NodeView {
         mode: config.mode,
         domains: domains.collect(),
+        mounts: state.mounts.views().into(),
         readings: node.readings.clone(),
         unreserved_scratch_bytes: node
             .readings

@@ -15,6 +15,7 @@ use super::{
     cgroups::Cgroups,
     log,
     machine::MachineMeter,
+    mount_table::MountTable,
     records::RecordFiles,
     schedulers::Schedulers,
     scratches::Scratches,
@@ -41,6 +42,7 @@ pub struct Outside {
     pub schedulers: Schedulers,
     pub scratches: Scratches,
     pub machine: MachineMeter,
+    pub mount_table: MountTable,
     pub workers: Workers,
     pub migrations: Migrations,
     pub journal: Journal,
@@ -95,6 +97,7 @@ impl Outside {
             return Some(self.machine.machine(with_memory, &self.cgroups));
         }
         std::mem::take(&mut self.queue.node).then(|| {
+            self.probes.detach_if_needless();
             let watches = self.schedulers.watches();
             if watches != self.watches {
                 self.queue.push(Input::Watches(watches));
@@ -109,6 +112,10 @@ impl Outside {
             payloads.iter_mut().for_each(|payload| payloads::add_counts(payload, &self.probes));
         }
         self.queue.push(input);
+    }
+
+    pub fn read_mounts(&mut self) {
+        self.queue.push(self.mount_table.read(&mut self.probes));
     }
 
     pub fn take_kernel_events(&mut self) {

@@ -15,6 +15,7 @@ use super::{
     cgroups::Cgroups,
     effects::{Migrations, Outside, Queue},
     machine::MachineMeter,
+    mount_table::MountTable,
     records::RecordFiles,
     schedulers::Schedulers,
     scratches::Scratches,
@@ -68,13 +69,16 @@ impl Driver {
             Journal::start(STATE_DIR.into(), records.as_ref().map(RecordFiles::spool), config.journal.max_size);
         let ((link, orders), mut machine) = (Link::open(), MachineMeter::default());
         schedulers.iter_mut().for_each(|scheduler| scheduler.advertise(&link));
-        let state = State::new(config.into(), machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
+        let config = Arc::new(config);
+        let mount_table = MountTable::open(config.clone())?;
+        let state = State::new(config, machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
         let outside = Outside {
             cgroups,
             probes,
             schedulers: Schedulers(schedulers),
             scratches: Scratches::default(),
             machine,
+            mount_table,
             workers: Workers::default(),
             migrations: Migrations::default(),
             journal,
@@ -106,13 +110,25 @@ impl Driver {
     pub async fn start(&mut self) {
         let (records, watches) = (std::mem::take(&mut self.recovered), self.outside.schedulers.watches());
         self.tell(Input::Start { records, watches });
+        self.outside.read_mounts();
         self.settle().await;
+    }
+
+    /// Returns when the probes know each scratch directory, and can tell a write outside it.
+    pub async fn find_scratch(&mut self) {
+        let deadline = Instant::now() + SETTLED_WITHIN;
+        while self.outside.scratches.is_opening() && Instant::now() < deadline {
+            self.turn().await;
+        }
+        self.outside.scratches.start_rounds(self.outside.mount_table.config.clone(), &mut self.outside.probes, false);
     }
 
     pub fn reload(&mut self, config: Config) {
         self.outside.schedulers.0.iter_mut().for_each(|scheduler| scheduler.reconfigure(&config));
         self.outside.queue.push(Input::Watches(self.outside.schedulers.watches()));
-        self.tell(Input::Reload(Arc::new(config)));
+        self.outside.mount_table.config = Arc::new(config);
+        self.outside.read_mounts();
+        self.tell(Input::Reload(self.outside.mount_table.config.clone()));
     }
 
     /// Limits stay, for the next agent or for `slotguard release`.
@@ -140,10 +156,11 @@ impl Driver {
     pub async fn turn(&mut self) {
         let timer = Instant::now() + self.state.wake_at().saturating_sub(clock::uptime());
         let wake_at = self.outside.scratches.next_look.map_or(timer, |look| look.min(timer));
-        let (mut results, mut news, mut order) = (Vec::new(), None, None);
+        let (mut results, mut news, mut order, mut has_new_mounts) = (Vec::new(), None, None, false);
         tokio::select! {
             () = tokio::time::sleep_until(wake_at.into()) => {}
             () = self.outside.probes.activity() => {}
+            () = self.outside.mount_table.changed() => has_new_mounts = true,
             done = self.outside.workers.results() => results = done,
             Some(latest) = self.news.recv() => news = Some(latest),
             Some(received) = self.orders.recv() => order = Some(received),
@@ -151,6 +168,9 @@ impl Driver {
         // First, so that the core knows of each process that a listing or an order tells of.
         let outside = &mut self.outside;
         outside.take_kernel_events();
+        if has_new_mounts {
+            outside.read_mounts();
+        }
         results.into_iter().for_each(|input| outside.take_result(input));
         match news {
             Some(News::Listing(listing)) => outside.queue.push(Input::Listing(listing)),

@@ -5,6 +5,7 @@ mod effects;
 mod event_loop;
 mod log;
 mod machine;
+mod mount_table;
 mod records;
 mod records_v1;
 mod schedulers;

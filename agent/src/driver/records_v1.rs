@@ -86,6 +86,7 @@ impl Job {
             },
             permits: self.claims,
             peak_disk_bytes: self.peak_disk_bytes,
+            ..JobRecord::default()
         };
         let cgroup = CgroupRecord {
             path: self.cgroup,

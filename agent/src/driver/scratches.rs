@@ -56,6 +56,10 @@ impl Scratches {
         }
     }
 
+    pub fn is_opening(&self) -> bool {
+        self.followed.values().any(|followed| followed.meter.is_opening())
+    }
+
     pub fn set_limit(&mut self, job: JobKey, bytes: Option<u64>) {
         if let Some(followed) = self.cgroups.get(&job).and_then(|cgroup| self.followed.get_mut(cgroup)) {
             followed.limit_bytes = bytes;

@@ -69,6 +69,7 @@ pub async fn run(
     let placing = one_run_at_a_time()?;
     driver.start().await;
     drop(placing);
+    driver.find_scratch().await;
 
     let outcome = match own.spawn(command, user.as_ref())? {
         Ok(child) => Outcome::Exited(signals.wait_for(child, &mut driver).await),

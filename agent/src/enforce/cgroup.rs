@@ -61,11 +61,13 @@ pub fn bind(job: &Cgroup, cpuset: Option<&Assignment>) -> Result<()> {
 
 /// `first_weight` is there if the job's weight or class has ever been changed.
 pub fn limit_cpu(job: &Cgroup, limits: CpuLimits, first_weight: Option<u64>) -> Result<()> {
-    const PERIOD: f64 = 100_000.0;
+    // In microseconds. The kernel gives no less than that in a period, so a very low cap takes a longer one.
+    const LEAST_QUOTA: f64 = 1000.0;
+    let period = limits.cap.map_or(0.0, |cpus| LEAST_QUOTA / cpus).clamp(1e5, 1e6).round();
     enable(job, "cpu")?;
     let directory = job.held_path();
-    let quota = limits.cap.map_or("max".into(), |cpus| (cpus * PERIOD).round().to_string());
-    write(&directory, "cpu.max", &format!("{quota} {PERIOD}"))?;
+    let quota = limits.cap.map_or("max".into(), |cpus| (cpus * period).round().max(LEAST_QUOTA).to_string());
+    write(&directory, "cpu.max", &format!("{quota} {period}"))?;
     let Some(first_weight) = first_weight else { return Ok(()) };
     // Before Linux 5.15 there is no idle class, and the least weight comes closest.
     let has_idle_class = write(&directory, "cpu.idle", if limits.idle { "1" } else { "0" }).is_ok();

@@ -18,7 +18,8 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use crate::{
-    model::{Entry, Event, Identity, JobKey, Stored},
+    advice::{self, Tally},
+    model::{Entry, Event, Grouping, Identity, JobKey, Stored, UsageRow},
     sensors::clock,
 };
 
@@ -192,18 +193,50 @@ fn end_with_a_whole_line(file: &mut File) -> Result<u64> {
     Ok(file.metadata()?.len())
 }
 
-/// The last `limit` entries, oldest first. Torn lines and those of a later version are passed over.
+/// The last `limit` entries, oldest first.
 pub fn read(
     directory: &Path,
     limit: usize,
     job: Option<&str>,
     is_visible: impl Fn(&Identity) -> bool,
 ) -> Result<Vec<Entry>> {
+    let mut entries = VecDeque::new();
+    each_entry(directory, job, is_visible, |entry| {
+        entries.push_back(entry);
+        if entries.len() > limit {
+            entries.pop_front();
+        }
+    })?;
+    Ok(entries.into())
+}
+
+/// The sums over the jobs that have ended since then, in seconds since the epoch.
+pub fn usage(
+    directory: &Path,
+    by: Grouping,
+    since: u64,
+    is_visible: impl Fn(&Identity) -> bool,
+) -> Result<Vec<UsageRow>> {
+    let mut tally = Tally::new(by);
+    each_entry(directory, None, is_visible, |entry| {
+        if entry.event == Event::Ended && entry.time >= since {
+            tally.add(&advice::with_advice(entry.into_job()));
+        }
+    })?;
+    Ok(tally.rows())
+}
+
+/// Torn lines and those of a later version are passed over.
+fn each_entry(
+    directory: &Path,
+    job: Option<&str>,
+    is_visible: impl Fn(&Identity) -> bool,
+    mut visit: impl FnMut(Entry),
+) -> Result<()> {
     let wanted =
         |entry: &Entry| is_visible(&entry.job.identity) && job.is_none_or(|name| entry.job.identity.answers_to(name));
     // Looking for the name is far quicker than parsing.
     let name = serde_json::to_string(job.unwrap_or_default())?;
-    let mut entries = VecDeque::new();
     for path in [OLDER, NEWER].map(|name| directory.join(name)) {
         let file = match File::open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -214,13 +247,10 @@ pub fn read(
             let line = text
                 .and_then(|text| serde_json::from_str::<Stored<Entry>>(&text).ok())
                 .filter(|line| line.version <= VERSION);
-            entries.extend(line.map(|line| line.content).filter(wanted));
-            if entries.len() > limit {
-                entries.pop_front();
-            }
+            line.map(|line| line.content).filter(wanted).into_iter().for_each(&mut visit);
         }
     }
-    Ok(entries.into())
+    Ok(())
 }
 
 #[cfg(test)]
@@ -249,6 +279,19 @@ mod tests {
         assert!(size <= 64 << 10 && kept.len() > 20 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
         assert_eq!(read(directory.path(), 1, Some("8.0"), |_| true).unwrap(), [entry(199)]);
         assert_eq!(entry(0).job.sample.forks.processes, Some(3));
+    }
+
+    #[test]
+    fn a_job_from_an_earlier_release_counts_with_what_is_known_of_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let known = r#""started_at":100,"request":{"cpus":4,"memory_bytes":8},"cpu_seconds":3600,"memory_bytes":0,
+            "io":{"volumes":[{"mount":"/a","read_bytes":1,"write_bytes":2}]},"forks""#;
+        let line = VERSION_1.replace(":7,", ":3700,").replace(r#""forks""#, &known.replace('\n', ""));
+        fs::write(directory.path().join(NEWER), line).unwrap();
+        let since = |time| usage(directory.path(), Grouping::Owner, time, |_| true).unwrap();
+        let row = since(3700).remove(0);
+        assert_eq!((row.jobs, row.wasted_core_hours, since(3701).len()), (1, Some(3.0), 0));
+        assert_eq!((row.wasted_memory_gib_hours, row.mount_operations, row.oom_kills), (None, None, None));
     }
 
     #[test]

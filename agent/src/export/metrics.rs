@@ -9,7 +9,7 @@ use prometheus::{
 use strum::VariantArray;
 
 use crate::{
-    model::{Action, GapKind, JobState, JobView, NodeView, Snapshot},
+    model::{Action, GapKind, JobState, JobView, MountView, NodeView, Snapshot},
     policy::RULES,
 };
 
@@ -41,12 +41,20 @@ const HELP: &[(&str, &str)] = &[
     ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
     ("job_forks_total", "Processes and threads created."),
     ("job_gap", "1 while the job lacks this part of its guard."),
+    ("job_gpu_utilization_ratio", "The share of the job's time in which a GPU of its was busy, on average."),
+    ("job_gpus", "GPUs that the job holds."),
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
     ("job_info", "Who the job is."),
     ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
+    ("job_io_operations_total", "Opens, stats, creations, removals, renames and folder listings on a watched mount."),
+    ("job_io_wait_seconds_total", "Time for which the job's threads slept in calls to a watched mount."),
+    ("job_memory_cache_bytes", "The job's memory that the kernel can drop."),
+    ("job_memory_peak_used_bytes", "The most memory that the job has used, cache aside."),
+    ("job_memory_used_bytes", "The job's memory that the kernel cannot drop."),
     ("job_memory_bytes", "Memory charged to the job, page cache included."),
     ("job_numa_cpu_seconds_total", "Sampled CPU time on each NUMA node."),
     ("job_numa_locality_ratio", "Overlap of the job's recent CPU time and its resident memory across NUMA nodes."),
+    ("job_oom_kills_total", "Processes that the OOM killer ended."),
     ("job_payload_bombs_total", "A pilot's payloads that were fork bombs."),
     ("job_payloads", "A pilot's sub-cgroups that have processes."),
     ("job_pressure_stalled_seconds_total", "Time in which some task waited for the resource."),
@@ -58,6 +66,7 @@ const HELP: &[(&str, &str)] = &[
     ("jobs_unprobed", "Jobs beyond probes.max_jobs, which have limits but no probes."),
     ("jobs_with_gap", "Running jobs that lack this part of their guard."),
     ("journal_errors_total", "Entries that could not be written to the journal."),
+    ("mount_slow", "1 while most of the jobs that use a watched mount mostly wait for it."),
     ("moves_total", "Jobs moved to other CPUs."),
     ("node_closed", "1 while no job may start, because job after job has hung."),
     ("node_free_cpus", "CPUs that no job owns, on each NUMA node."),
@@ -126,6 +135,10 @@ impl Families {
         self.add("moves_total", &[], Some(node.moves as f64));
         self.add("node_closed", &[], Some(node.closed.into()));
         self.add("node_restart_pending", &[], Some(readings.restart_pending.into()));
+        for MountView { watched, slow, .. } in &node.mounts {
+            let labels = [("mount", &*watched.mount), ("source", &watched.source), ("type", &watched.kind)];
+            self.add("mount_slow", &labels, Some((*slow).into()));
+        }
         for domain in &node.domains {
             self.add("node_free_cpus", &[("node", &domain.name())], domain.free_cpus.map(|cpus| cpus as f64));
         }
@@ -183,6 +196,8 @@ impl Families {
             for (direction, bytes) in [("read", volume.read_bytes), ("write", volume.write_bytes)] {
                 add("job_io_bytes_total", &[("direction", direction), ("mount", &volume.mount)], Some(bytes as f64));
             }
+            add("job_io_operations_total", &[("mount", &volume.mount)], count(volume.operations));
+            add("job_io_wait_seconds_total", &[("mount", &volume.mount)], volume.wait_seconds);
         }
         add("job_block_io_bytes_total", &[("direction", "read")], count(sample.block.read_bytes));
         add("job_block_io_bytes_total", &[("direction", "write")], count(sample.block.write_bytes));
@@ -205,6 +220,12 @@ impl Families {
         }
         add("job_cpu_seconds_total", &[], sample.cpu_seconds);
         add("job_memory_bytes", &[], count(sample.memory_bytes));
+        add("job_memory_used_bytes", &[], count(sample.memory.used_bytes));
+        add("job_memory_cache_bytes", &[], count(sample.memory.cache_bytes));
+        add("job_memory_peak_used_bytes", &[], count(sample.memory.peak_used_bytes));
+        add("job_oom_kills_total", &[], count(sample.memory.oom_kills));
+        add("job_gpus", &[], sample.gpu.map(|gpu| gpu.count.into()));
+        add("job_gpu_utilization_ratio", &[], sample.gpu.and_then(|gpu| gpu.utilization));
         let stalls = &sample.pressure;
         for (resource, seconds) in
             [("cpu", stalls.cpu_seconds), ("memory", stalls.memory_seconds), ("io", stalls.io_seconds)]
@@ -262,7 +283,11 @@ pub fn text(snapshot: &Snapshot) -> String {
 
 #[cfg(test)]
 mod tests {
+    use slotguard_common::{MAX_SHARED_VOLUMES, MAX_VOLUMES_PER_JOB};
+    use strum::EnumCount;
+
     use super::*;
+    use crate::model::Control;
 
     #[test]
     fn unknown_values_have_no_series_and_names_stay_text() {
@@ -288,6 +313,22 @@ mod tests {
             numbers.map(|id| format!("slotguard_job_tasks{{job_id=\"{id}\",slot=\"s\"}} 3\n")).collect();
         let heading = "# HELP slotguard_job_tasks Processes and threads now.\n# TYPE slotguard_job_tasks gauge\n";
         assert!(text.contains(&format!("{heading}{series}")), "{text}");
+    }
+
+    #[test]
+    fn the_manual_states_a_bound_on_a_jobs_series() {
+        let labelled = [
+            4 * (MAX_VOLUMES_PER_JOB as usize + 1),
+            MAX_SHARED_VOLUMES,
+            RULES.len(),
+            GapKind::VARIANTS.len(),
+            // The changes that can fail, with an eviction.
+            Control::COUNT + 1,
+        ];
+        // Forks, CPUs and block I/O have two series, and pressure has three.
+        let others = HELP.iter().filter(|(name, _)| name.starts_with("job_")).count() + 5;
+        assert!(labelled.iter().sum::<usize>() + others <= 360, "{labelled:?} {others}");
+        assert!(include_str!("../../../docs/metrics.md").contains("more than 360 series"));
     }
 
     #[test]

@@ -106,6 +106,8 @@ pub enum KernelEvent {
     Entered {
         pid: u32,
     },
+    /// Its memory may be at a peak.
+    Grew,
     GateClosed,
     /// A fork gate that had stopped processes was opened or removed.
     GateOpened,

@@ -106,6 +106,8 @@ pub enum Kind {
 pub struct JobSpec {
     pub identity: Identity,
     pub request: Request,
+    /// The name of its executable.
+    pub program: Option<String>,
     pub scratch: Option<Scratch>,
     pub preference: Option<Preference>,
     pub gpus: Vec<String>,

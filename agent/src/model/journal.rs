@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Check, JobView, Mode, Verdict};
+use super::{Check, JobView, Memory, Mode, Verdict};
 
 /// One line of the journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,6 +15,15 @@ pub struct Entry {
     pub verdict: Option<Verdict>,
     pub job: JobView,
     pub checks: Vec<Check>,
+}
+
+impl Entry {
+    /// An earlier release left out how long the job had run, which its start tells for some.
+    pub fn into_job(self) -> JobView {
+        let since_start = self.job.identity.started_at.map(|start| self.time.saturating_sub(start) as f64);
+        let is_earlier = self.job.sample.memory == Memory::default();
+        JobView { run_seconds: self.job.run_seconds.or(since_start.filter(|_| is_earlier)), ..self.job }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::{Gap, JobSpec, Source};
+use super::{Gap, GpuUse, JobSpec, Source};
 
 /// The jobs that a batch system ran at some moment between `asked` and `received`.
 #[derive(Clone, Debug)]
@@ -20,6 +20,7 @@ pub struct Listed {
     pub cgroup_endings: Vec<String>,
     /// What its scheduler knows that keeps it from being guarded.
     pub gaps: Vec<Gap>,
+    pub gpu: Option<GpuUse>,
 }
 
 impl Listed {

@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+mod advice;
 mod cgroup;
 mod finding;
 mod gap;
@@ -10,6 +11,8 @@ mod job;
 mod journal;
 mod limits;
 mod listing;
+mod memory;
+mod mount;
 mod node;
 mod observation;
 mod order;
@@ -22,8 +25,10 @@ mod snapshot;
 mod sums;
 mod text;
 mod topology;
+mod usage;
 mod verdict;
 
+pub use advice::*;
 pub use cgroup::*;
 pub use finding::Finding;
 pub use gap::*;
@@ -32,6 +37,8 @@ pub use job::*;
 pub use journal::*;
 pub use limits::*;
 pub use listing::*;
+pub use memory::*;
+pub use mount::*;
 pub use node::*;
 pub use observation::*;
 pub use order::*;
@@ -44,4 +51,5 @@ pub use snapshot::*;
 pub use sums::*;
 pub use text::{in_brief, printable};
 pub use topology::*;
+pub use usage::*;
 pub use verdict::*;

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, IdSet, Mode, Topology};
+use super::{Failure, IdSet, Mode, MountView, Topology};
 
 /// The machine as a whole. `None` is unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -10,11 +10,12 @@ use super::{Failure, IdSet, Mode, Topology};
 pub struct NodeView {
     pub mode: Mode,
     pub domains: Vec<DomainView>,
+    pub mounts: Vec<MountView>,
     #[serde(flatten)]
     pub readings: NodeReadings,
     /// Free scratch space, less what running jobs have requested and not yet used.
     pub unreserved_scratch_bytes: Option<u64>,
-    /// Every probe is attached, and no eviction is overdue.
+    /// Every probe that guards is attached, and no eviction is overdue.
     pub healthy: bool,
     pub breaker_open: bool,
     /// Job after job has hung, so no more should start.

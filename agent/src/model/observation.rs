@@ -9,6 +9,9 @@ pub struct Observation {
     pub at: f64,
     /// It is suspended, frozen or waiting for a permit.
     pub paused: bool,
+    /// It waits for a mount that is slow for all.
+    #[serde(default)]
+    pub on_slow_mount: bool,
     /// It has a cpuset, so it gets no CPU that it was not given or lent.
     pub placed: bool,
     pub cpu: Option<f64>,
@@ -30,6 +33,21 @@ pub struct Observation {
     /// As a share of the task limit.
     pub peak_tasks_share: Option<f64>,
     pub waits: Option<Waits>,
+    /// On the watched mounts.
+    pub operations: Option<f64>,
+    /// The CPUs to which `io_storm` has held it.
+    pub storm_cap: Option<f64>,
+    pub repeated_failures: Option<f64>,
+    pub repeated_crashes: Option<f64>,
+    pub repeated_seconds: Option<f64>,
+    pub refaulted: Option<f64>,
+    pub memory_stall: Option<f64>,
+    pub io_stall: Option<f64>,
+    /// Its memory with the cache, as a share of its limit, if it has one.
+    pub memory_fill: Option<f64>,
+    /// For each of its GPUs, as of `gpu_read_at`.
+    pub gpu_busy: Option<f64>,
+    pub gpu_read_at: Option<f64>,
 }
 
 /// How many of a job's threads were in each state.
@@ -51,9 +69,17 @@ pub struct Waits {
     /// Those of the `uninterruptible` that the kernel keeps waiting for passing `memory.high`.
     #[serde(default)]
     pub memory: u32,
+    /// Changes whenever one of those that wait on a `lock` has run.
+    #[serde(default)]
+    pub lock_mark: u32,
 }
 
 impl Observation {
+    /// This time is not held against the job.
+    pub fn is_excused(&self) -> bool {
+        self.paused || self.on_slow_mount
+    }
+
     /// What the sample tells. The caller adds the rest.
     pub fn of(sample: &Sample, memory_high: Option<u64>) -> Self {
         let number = |count: Option<u64>| count.map(|count| count as f64);
@@ -79,6 +105,15 @@ impl Observation {
             memory_share: share(details.unreclaimable_bytes, memory_high),
             tasks: forks.live,
             peak_tasks_share: share(forks.peak, forks.limit),
+            operations: number(sample.operations()),
+            repeated_failures: number(details.repeated_failures),
+            repeated_crashes: number(details.repeated_crashes),
+            repeated_seconds: details.repeated_seconds,
+            refaulted: number(details.refaulted_bytes),
+            memory_stall: sample.pressure.memory_seconds,
+            io_stall: sample.pressure.io_seconds,
+            memory_fill: share(sample.memory_bytes, memory_high.or(details.memory_max)),
+            gpu_busy: sample.gpu.and_then(|gpu| Some(gpu.busy_seconds? / f64::from(gpu.count))),
             ..Self::default()
         }
     }

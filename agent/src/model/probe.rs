@@ -19,11 +19,19 @@ pub enum Probe {
     Sockets,
     Affinity,
     Alarms,
+    MemoryPeak,
+    Oom,
+    Mounts,
 }
 
 impl Probe {
     pub fn name(self) -> &'static str {
         self.into()
+    }
+
+    /// Without one that only explains, a node is still fit for jobs.
+    pub fn guards(self) -> bool {
+        !matches!(self, Self::MemoryPeak | Self::Oom | Self::Mounts)
     }
 
     /// What an admin loses while the probe is down.
@@ -43,6 +51,9 @@ impl Probe {
             Self::Sockets => "no job is found hung or spinning",
             Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
             Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
+            Self::MemoryPeak => "a short peak of memory can fall between two readings",
+            Self::Oom => "the OOM killer's victim has no name, and a kill that ends the job may go uncounted",
+            Self::Mounts => "operations and waits on shared file systems are null",
         }
     }
 }

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{IdSet, Sign, VolumeIo};
+use super::{IdSet, Memory, Sign, VolumeIo};
 
 /// One reading of a job. `None` is unknown, never zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,7 +17,10 @@ pub struct Sample {
     pub numa: Numa,
     pub cpu_seconds: Option<f64>,
     pub memory_bytes: Option<u64>,
+    pub memory: Memory,
     pub pressure: Pressure,
+    /// `None` for a job that has none.
+    pub gpu: Option<GpuUse>,
     /// Kept in records, and left out of a job's view.
     #[serde(skip_serializing_if = "Details::is_empty")]
     pub details: Details,
@@ -35,6 +38,10 @@ impl Sample {
         sign.merge(&mut self.forks.refused, other.forks.refused);
         sign.merge(&mut self.details.failed_exits, other.details.failed_exits);
         sign.merge(&mut self.details.crashes, other.details.crashes);
+        sign.merge(&mut self.details.repeated_failures, other.details.repeated_failures);
+        sign.merge(&mut self.details.repeated_crashes, other.details.repeated_crashes);
+        sign.merge(&mut self.details.repeated_seconds, other.details.repeated_seconds);
+        sign.merge(&mut self.memory.oom_kills, other.memory.oom_kills);
         sign.merge(&mut self.io.read_bytes, other.io.read_bytes);
         sign.merge(&mut self.io.write_bytes, other.io.write_bytes);
         if let Some(others) = &other.io.volumes {
@@ -59,17 +66,22 @@ impl Sample {
         sign.merge(&mut self.details.system_cpu_seconds, other.details.system_cpu_seconds);
         sign.merge(&mut self.details.thrashed_seconds, other.details.thrashed_seconds);
         sign.merge(&mut self.details.refused_at_a_cap, other.details.refused_at_a_cap);
+        sign.merge(&mut self.details.refaulted_bytes, other.details.refaulted_bytes);
+        sign.merge(&mut self.details.cgroup_oom_kills, other.details.cgroup_oom_kills);
     }
 
     /// Of cgroups that run at the same time. Limits and locality stay those of the first.
     pub fn add_levels(&mut self, other: &Self) {
         Sign::Plus.merge(&mut self.forks.live, other.forks.live);
         Sign::Plus.merge(&mut self.memory_bytes, other.memory_bytes);
+        Sign::Plus.merge(&mut self.memory.used_bytes, other.memory.used_bytes);
+        Sign::Plus.merge(&mut self.memory.cache_bytes, other.memory.cache_bytes);
         let (details, others) = (&mut self.details, &other.details);
         Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
         Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);
         Sign::Plus.merge_each(&mut details.anonymous_by_node, &others.anonymous_by_node);
         details.memory_max = details.memory_max.zip(others.memory_max).map(|(own, other)| own.saturating_add(other));
+        details.file_bytes = details.file_bytes.max(others.file_bytes);
         details.has_set_affinity |= others.has_set_affinity;
         details.is_frozen |= others.is_frozen;
         self.shape = self.shape.into_iter().chain(other.shape).max_by_key(|shape| (shape.bomb.is_some(), shape.swarm));
@@ -84,8 +96,36 @@ impl Sample {
     pub fn totals(&self) -> Self {
         let mut totals = Self::default();
         totals.merge_totals(self, Sign::Plus);
-        (totals.forks.peak, totals.details.cgroup_peak) = (self.forks.peak, self.details.cgroup_peak);
+        totals.keep_peaks(self);
+        totals.details.cgroup_peak = self.details.cgroup_peak;
         totals
+    }
+
+    pub fn keep_peaks(&mut self, earlier: &Self) {
+        self.forks.peak = self.forks.peak.max(earlier.forks.peak);
+        self.memory.keep_peaks(&earlier.memory);
+        self.details.chain = self.details.chain.take().max(earlier.details.chain.clone());
+    }
+
+    /// Drops each peak that has not passed the one in `baseline`.
+    pub fn drop_peaks_of(&mut self, baseline: &Self) {
+        let (memory, earlier) = (&mut self.memory, &baseline.memory);
+        for (peak, earlier) in [
+            (&mut self.forks.peak, baseline.forks.peak),
+            (&mut self.details.cgroup_peak, baseline.details.cgroup_peak),
+            (&mut memory.peak_used_bytes, earlier.peak_used_bytes),
+            (&mut memory.peak_bytes, earlier.peak_bytes),
+            (&mut memory.peak_reused_cache_bytes, earlier.peak_reused_cache_bytes),
+        ] {
+            peak.take_if(|peak| Some(*peak) <= earlier);
+        }
+        memory.oom_victim.take_if(|_| earlier.oom_victim.is_some());
+        self.details.chain.take_if(|chain| Some(&*chain) <= baseline.details.chain.as_ref());
+    }
+
+    /// On the watched mounts together.
+    pub fn operations(&self) -> Option<u64> {
+        self.io.volumes.as_ref().map(|volumes| volumes.iter().filter_map(|volume| volume.operations).sum())
     }
 }
 
@@ -98,6 +138,17 @@ pub struct Details {
     pub failed_exits: Option<u64>,
     /// Those of them that a fault or an abort ended.
     pub crashes: Option<u64>,
+    /// Failures of the same command as the last to fail, the crashes among them, and for how long they had run.
+    pub repeated_failures: Option<u64>,
+    pub repeated_crashes: Option<u64>,
+    pub repeated_seconds: Option<f64>,
+    pub chain: Option<Chain>,
+    /// Read back after the kernel had taken them away.
+    pub refaulted_bytes: Option<u64>,
+    /// The files that it has mapped or open, together. Known only once it has refaulted.
+    pub file_bytes: Option<u64>,
+    /// From `memory.events`, which may be gone before it can be read.
+    pub cgroup_oom_kills: Option<u64>,
     /// Forks that a `pids.max` refused. A `ulimit` refuses others.
     pub refused_at_a_cap: Option<u64>,
     /// Changes whenever the job has used a socket.
@@ -119,6 +170,27 @@ impl Details {
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+}
+
+/// The longest line of processes, each the child of the last, at whose end a fork was refused.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Chain {
+    pub length: u64,
+    /// The probes did not follow it to its start.
+    pub may_be_longer: bool,
+    /// Of the last, which chooses it.
+    pub name: String,
+}
+
+/// As the scheduler's own monitor gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuUse {
+    pub count: u32,
+    /// The share of the job's time in which a GPU of its was busy, on average.
+    pub utilization: Option<f64>,
+    /// A running total over its GPUs, from any start.
+    #[serde(skip)]
+    pub busy_seconds: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

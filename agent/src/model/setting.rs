@@ -8,7 +8,7 @@ use super::{CgroupId, CpuLimits, IdSet, IoLimits, PayloadGate};
 #[derive(Clone, Debug, PartialEq, strum::EnumDiscriminants)]
 #[strum_discriminants(
     name(Control),
-    derive(PartialOrd, Ord, Hash, Serialize, Deserialize, strum::IntoStaticStr),
+    derive(PartialOrd, Ord, Hash, Serialize, Deserialize, strum::EnumCount, strum::IntoStaticStr),
     serde(rename_all = "snake_case"),
     strum(serialize_all = "snake_case")
 )]

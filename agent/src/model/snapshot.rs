@@ -1,9 +1,13 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus, Request, Rule, Sample, Verdict,
+    Action, Advice, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus, Request, Rule, Sample,
+    Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -33,6 +37,9 @@ pub struct JobView {
     #[serde(flatten)]
     pub identity: Identity,
     pub state: JobState,
+    pub program: Option<String>,
+    /// From its first process to its last reading.
+    pub run_seconds: Option<f64>,
     pub cgroup: Option<String>,
     pub pilot: bool,
     /// A pilot's busiest.
@@ -72,6 +79,25 @@ pub struct JobView {
     pub failures: Vec<Failure>,
     /// Empty for a job that is fully guarded.
     pub gaps: Vec<Gap>,
+    /// Those that were slow for most of the node's jobs at some time when it waited for them.
+    pub slow_mounts: BTreeSet<String>,
+    /// The most valuable first.
+    pub advice: Vec<Advice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from_ad: Option<Box<AdFacts>>,
+}
+
+/// What only a job's ad tells.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct AdFacts {
+    /// As the scheduler measured it, which can take in page cache.
+    pub peak_memory_bytes: Option<u64>,
+    /// For how much of the job's run the ad has slotguard's figures.
+    pub measured_seconds: Option<f64>,
+    /// It failed, was removed or is held.
+    pub cut_short: bool,
+    /// Seconds since the epoch.
+    pub ended_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]

@@ -9,6 +9,14 @@ pub struct VolumeIo {
     pub mount: String,
     pub read_bytes: u64,
     pub write_bytes: u64,
+    /// These two are known on a watched mount.
+    pub operations: Option<u64>,
+    pub wait_seconds: Option<f64>,
+    /// Whether the job has written there outside its scratch directory.
+    pub outside_scratch: Option<bool>,
+    /// Of a file system that the host has mounted, and that is no overlay.
+    #[serde(skip)]
+    pub host_device: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +39,7 @@ impl Sign {
         }
     }
 
-    pub(super) fn merge<T: Amount>(self, own: &mut Option<T>, other: Option<T>) {
+    pub fn merge<T: Amount>(self, own: &mut Option<T>, other: Option<T>) {
         match (*own, other) {
             (Some(amount), Some(other)) => *own = Some(self.apply(amount, other)),
             (None, _) if self == Self::Plus => *own = other,
@@ -44,7 +52,7 @@ impl Sign {
         own.iter_mut().zip(others).for_each(|(own, &other)| *own = self.apply(*own, other));
     }
 
-    pub(super) fn merge_volumes(self, volumes: &mut Vec<VolumeIo>, others: &[VolumeIo]) {
+    pub fn merge_volumes(self, volumes: &mut Vec<VolumeIo>, others: &[VolumeIo]) {
         for other in others {
             let index = volumes.binary_search_by(|own| own.mount.cmp(&other.mount)).unwrap_or_else(|index| {
                 volumes.insert(index, VolumeIo { mount: other.mount.clone(), ..VolumeIo::default() });
@@ -53,7 +61,14 @@ impl Sign {
             let own = &mut volumes[index];
             own.read_bytes = self.apply(own.read_bytes, other.read_bytes);
             own.write_bytes = self.apply(own.write_bytes, other.write_bytes);
+            self.merge(&mut own.operations, other.operations);
+            self.merge(&mut own.wait_seconds, other.wait_seconds);
+            own.outside_scratch = own.outside_scratch.max(other.outside_scratch).filter(|_| own.write_bytes > 0);
+            own.host_device = own.host_device.or(other.host_device);
         }
-        volumes.retain(|volume| volume.read_bytes + volume.write_bytes > 0);
+        volumes.retain(|volume| {
+            volume.read_bytes + volume.write_bytes + volume.operations.unwrap_or(0) > 0
+                || volume.wait_seconds > Some(0.0)
+        });
     }
 }

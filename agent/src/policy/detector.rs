@@ -13,11 +13,13 @@ pub struct Case<'a> {
     pub must_make_room: bool,
     /// How many of its payloads were bombs in the last hour, if that is too many.
     pub payload_bombs: Option<usize>,
+    /// The watched mount on which it has lately made most operations.
+    pub busiest_mount: Option<&'a str>,
 }
 
 impl<'a> Case<'a> {
     pub fn of(sample: &'a Sample, limits: &'a Limits) -> Self {
-        Self { sample, limits, must_make_room: false, payload_bombs: None }
+        Self { sample, limits, must_make_room: false, payload_bombs: None, busiest_mount: None }
     }
 }
 
@@ -29,6 +31,8 @@ pub enum Throttle {
     /// To those that it had at the verdict.
     Tasks,
     Io,
+    /// Its CPU time, to what gives the set rate of operations.
+    Operations,
     RequestedCpus,
     HalfACpu,
 }

@@ -4,6 +4,8 @@
 
 mod detector;
 mod judge;
+#[cfg(test)]
+mod look_alikes;
 pub mod permits;
 #[cfg(test)]
 mod replay;

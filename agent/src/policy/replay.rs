@@ -13,6 +13,10 @@ const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces");
 
 /// The first verdict that would evict, or else the first at all, and the seconds that it took.
 fn replay(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observation) -> Option<(Verdict, f64)> {
+    all_verdicts(trace, config, change).into_iter().min_by_key(|(verdict, _)| !verdict.action.evicts())
+}
+
+fn all_verdicts(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observation) -> Vec<(Verdict, f64)> {
     let limits = limits(config, &JobSpec::default(), 1, false);
     let (mut history, sample) = (History::default(), Sample::default());
     let text = fs::read_to_string(trace).unwrap();
@@ -26,7 +30,7 @@ fn replay(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observa
             judge(&history, &config.rules, &case).into_iter().map(|verdict| (verdict, seen.at - observations[0].at)),
         );
     }
-    verdicts.into_iter().min_by_key(|(verdict, _)| !verdict.action.evicts())
+    verdicts
 }
 
 fn each_trace(directory: &str, mut check: impl FnMut(&str, &Path, &Config)) {
@@ -57,6 +61,18 @@ fn no_real_program_gets_an_evicting_verdict() {
         count += 1;
     });
     assert!(include_str!("../../../docs/rules.md").contains(&format!("{count} real programs")), "{count}");
+}
+
+#[test]
+fn no_honest_trace_or_real_program_is_even_reported_as_wasteful() {
+    for directory in ["honest", "programs"] {
+        each_trace(directory, |name, trace, config| {
+            for (verdict, _) in all_verdicts(trace, config, |seen| seen) {
+                let rules = ["thrashing", "crash_loop", "stalled"];
+                assert!(!rules.contains(&verdict.rule.name()), "{name}: {verdict:?}");
+            }
+        });
+    }
 }
 
 #[test]

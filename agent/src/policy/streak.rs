@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::model::Observation;
+use crate::model::{Action, Check, Observation, Rule};
 
 /// Two observations of a job, and what happened between them. The rules share them.
 #[derive(Clone, Debug)]
@@ -24,6 +24,13 @@ impl Span {
         Some(self.change(total)? / self.seconds())
     }
 
+    /// Whether it barely computed or read. A job that is kept from running is not at rest.
+    pub fn is_at_rest(&self, cpu_floor: f64, read_floor: u64) -> Option<bool> {
+        let stalls = [self.rate(|seen| seen.cpu_stall), self.rate(|seen| seen.thrashed)];
+        let wanted_cpu = self.rate(|seen| seen.cpu)? + stalls.into_iter().flatten().sum::<f64>();
+        Some(self.rate(|seen| seen.read)? <= read_floor as f64 && wanted_cpu <= cpu_floor)
+    }
+
     /// Whether it wrote a file or used a socket.
     pub fn has_output(&self) -> Option<bool> {
         Some(self.change(|seen| seen.written)? != 0.0 || self.change(|seen| seen.socket_mark)? != 0.0)
@@ -43,7 +50,7 @@ impl Streak {
         let afresh = || Span { from: seen.clone(), to: seen.clone() };
         let span = self.span.get_or_insert_with(afresh);
         let latest = Span { from: span.to.clone(), to: seen.clone() };
-        if seen.paused || latest.from.paused {
+        if seen.is_excused() || latest.from.is_excused() {
             *span = afresh();
         } else if latest.seconds() >= step {
             let holds = holds(&latest);
@@ -62,6 +69,10 @@ impl Streak {
 
     pub fn describe(&self, what: &str) -> String {
         if self.is_blind { UNKNOWN.into() } else { format!("{what} for {}", in_words(self.seconds())) }
+    }
+
+    pub fn check(&self, rule: Rule, action: Action, what: &str, after: Duration) -> Check {
+        Check { rule, action, reading: self.describe(what), threshold: in_words(after.as_secs_f64()).to_string() }
     }
 }
 

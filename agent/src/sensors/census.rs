@@ -3,6 +3,7 @@
 use std::{
     cell::LazyCell,
     collections::HashSet,
+    ffi::CStr,
     fs::{self, File},
     io::Read,
     os::unix::fs::PermissionsExt,
@@ -11,6 +12,7 @@ use std::{
 };
 
 use procfs::process::Process;
+use slotguard_common::ProcessName;
 
 use super::{
     Cgroup,
@@ -41,6 +43,7 @@ pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
         };
         let holds_its_lock = || waiting::lock_holder(&locks, pid).is_some_and(|holder| processes.contains(&holder));
         waits.memory += u32::from(state == Some(&b'D') && text("wchan").contains("over_high"));
+        let locks_before = waits.lock;
         *match state {
             Some(b'R') => &mut waits.runnable,
             Some(b'D') => &mut waits.uninterruptible,
@@ -58,6 +61,12 @@ pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
             },
             _ => continue,
         } += 1;
+        if waits.lock > locks_before {
+            let status = text("status");
+            let switches =
+                status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse().ok());
+            waits.lock_mark = waits.lock_mark.wrapping_add(switches.unwrap_or(0_u64) as u32);
+        }
     }
     if waits.timer + waits.runnable == 0 {
         waits.timer = with_signal_timers(&processes, alarms);
@@ -122,4 +131,9 @@ pub fn is_stopped_in_a_fork(process: &Process) -> bool {
 pub fn start_time(pid: i32) -> Option<u64> {
     let stat = Process::new(pid).and_then(|process| process.stat()).ok()?;
     (stat.state != 'Z' || stat.num_threads > 1).then_some(stat.starttime)
+}
+
+/// As the probes have copied it.
+pub fn process_name(name: &ProcessName) -> String {
+    CStr::from_bytes_until_nul(name).unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -76,18 +76,20 @@ impl Cgroup {
         })
     }
 
-    /// Anonymous and mapped bytes, each indexed by node. Page cache that is only read through is neither.
-    pub fn resident_by_node(&self) -> Option<[Vec<u64>; 2]> {
-        let text = self.read("memory.numa_stat")?;
-        Some(["anon ", "file_mapped "].map(|kind| {
-            let mut bytes = Vec::new();
-            for (node, amount) in text.lines().filter(|line| line.starts_with(kind)).take(1).flat_map(assignments) {
+    /// The lines of `memory.numa_stat` with these keys, each indexed by node. It has all that `memory.stat` would tell.
+    pub fn by_node<const N: usize>(&self, keys: [&str; N]) -> Option<[Vec<u64>; N]> {
+        let (text, mut lines) = (self.read("memory.numa_stat")?, [const { Vec::new() }; N]);
+        for (key, line) in text.lines().filter_map(|line| line.split_once(' ')) {
+            let Some(amounts) = keys.iter().position(|wanted| *wanted == key).map(|index| &mut lines[index]) else {
+                continue;
+            };
+            for (node, amount) in assignments(line) {
                 let Some(node) = node.strip_prefix('N').and_then(|node| node.parse::<usize>().ok()) else { continue };
-                bytes.resize(bytes.len().max(node + 1), 0);
-                bytes[node] = amount;
+                amounts.resize(amounts.len().max(node + 1), 0);
+                amounts[node] = amount;
             }
-            bytes
-        }))
+        }
+        Some(lines)
     }
 
     /// `cpus` or `mems`, from the nearest cgroup that has the cpuset controller.
@@ -205,7 +207,7 @@ mod tests {
         ]);
         assert_eq!(cgroup.cpu_seconds(), Some(2.5));
         assert_eq!(cgroup.stalled_seconds("io.pressure"), [Some(0.5), Some(7e-6)]);
-        assert_eq!(cgroup.resident_by_node(), Some([vec![1, 0, 2], vec![10, 0, 20]]));
+        assert_eq!(cgroup.by_node(["anon", "file_mapped"]), Some([vec![1, 0, 2], vec![10, 0, 20]]));
         assert_eq!(cgroup.effective("cpus").unwrap().to_string(), "0-3");
         assert_eq!(cgroup.processes(), [7, 8, 9]);
     }
@@ -228,7 +230,7 @@ mod tests {
                 ("memory.numa_stat", &format!("anon{more} N0={other}\nanon N1={wanted}\n")),
             ]);
             prop_assert_eq!(cgroup.keyed("cpu.stat", ["usage_usec"]), [Some(wanted.into())]);
-            prop_assert_eq!(cgroup.resident_by_node(), Some([vec![0, wanted.into()], vec![]]));
+            prop_assert_eq!(cgroup.by_node(["anon", "file_mapped"]), Some([vec![0, wanted.into()], vec![]]));
         }
     }
 

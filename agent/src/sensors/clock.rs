@@ -1,4 +1,4 @@
-//! The two clocks that outlast an agent.
+//! The clocks that outlast an agent.
 
 use std::time::{Duration, SystemTime};
 
@@ -22,4 +22,10 @@ pub fn from_ticks(ticks: u64) -> Duration {
 /// For people, and for comparing with other machines' times.
 pub fn seconds_since_epoch() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// The probes' clock.
+pub fn monotonic_nanoseconds() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

@@ -1,14 +1,21 @@
 //! Joins the probes' counters and the cgroup's files into one [`Reading`]. No job can make that take long.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use slotguard_common::{JobCounters, VolumeBytes, closure_cause};
+use slotguard_common::{JobCounters, MAX_CHAIN, closure_cause};
 
 use super::{
-    Cgroup, Probes, background::Background, block::Stacks, cgroup, locality::RecentCpu, mount_names::MountNames,
-    probes::SAMPLES_PER_SECOND,
+    Cgroup, Probes,
+    background::Background,
+    block::Stacks,
+    census::process_name,
+    cgroup, clock,
+    locality::RecentCpu,
+    memory::{self, MemoryFiles, MemoryMeter},
+    mount_names::MountNames,
+    probes::{SAMPLES_PER_SECOND, Volume},
 };
-use crate::model::{Bomb, BombLimit, CgroupId, Depth, Io, Occupancy, Probe, Reading, Shape, VolumeIo};
+use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Io, Occupancy, Probe, Reading, Shape, Sign, VolumeIo};
 
 /// What one cgroup's readings need to remember.
 #[derive(Default)]
@@ -17,7 +24,7 @@ pub struct Meter {
     reading: Box<Reading>,
     stacks: Stacks,
     recent_cpu: RecentCpu,
-    mapped_by_node: Vec<u64>,
+    memory: MemoryMeter,
     mount_names: MountNames,
     /// For a cgroup without the pids controller, whose threads must be listed.
     thread_count: Background<u64>,
@@ -36,41 +43,46 @@ impl Meter {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.reading.at, now));
         self.reading.depth = depth;
         self.reading.sample.forks.live = self.thread_count.collect().or(self.reading.sample.forks.live);
+        let mut memory_files = None;
         if let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) {
             // Whether a job is at its task limit matters once a fork has been refused.
             let may_be_capped = self.reading.sample.forks.refused != Some(0);
             let depth = if may_be_capped { depth.max(Depth::Everything) } else { depth };
-            self.read_totals(cgroup, depth >= Depth::Everything);
-            self.read_levels(cgroup, depth);
+            let cpu_before = self.reading.sample.cpu_seconds;
+            self.read_totals(cgroup, depth >= Depth::Everything, probes);
+            memory_files = self.read_levels(cgroup, depth, self.reading.sample.cpu_seconds != cpu_before);
+            self.memory.follow_files(cgroup, &mut self.reading.sample, now);
         }
         let counters = probes.counters(id);
         self.reading.is_registered = counters.is_some();
+        if let Some(counters) = counters.as_ref().filter(|_| probes.is_up(Probe::Io)) {
+            let volumes = probes.volumes(id, counters.volumes);
+            self.read_io(&volumes, probes, cgroup.filter(|_| self.reading.occupancy == Occupancy::Populated));
+        }
+        if let Some(files) = memory_files {
+            self.memory.take_files(files, &mut self.reading.sample);
+        }
         if let Some(counters) = counters {
-            let details = &mut self.reading.sample.details;
-            details.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
-            details.failed_exits = probes.is_up(Probe::Forks).then_some(counters.failed_exits);
-            details.crashes = probes.is_up(Probe::Forks).then_some(counters.crashes);
-            details.has_set_affinity = counters.has_set_affinity == 1;
+            let sample = &mut self.reading.sample;
+            sample.details.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
+            sample.details.has_set_affinity = counters.has_set_affinity == 1;
+            if probes.is_up(Probe::MemoryPeak) {
+                memory::take_peak(&counters.memory, sample);
+            }
+            if probes.is_up(Probe::Oom) {
+                memory::take_kills(&counters.memory, sample);
+            }
             self.reading.first_pid = Some(counters.first_pid).filter(|&pid| pid != 0);
             self.reading.from_birth = counters.from_birth == 1;
             self.read_forks(probes, id, &counters);
             if probes.is_up(Probe::Numa) {
                 self.read_numa(&counters.node_samples[..probes.numa_nodes], elapsed);
             }
-            if probes.is_up(Probe::Io) {
-                let devices = probes.volumes(id, counters.volumes);
-                self.read_io(&devices, cgroup.filter(|_| self.reading.occupancy == Occupancy::Populated));
-                let grown = |shared: u32| {
-                    devices.iter().find(|(device, _)| *device == shared).map_or(0, |(_, bytes)| bytes.grown)
-                };
-                self.reading.sample.growth =
-                    probes.shared_volumes.iter().map(|(name, device)| (name.clone(), grown(*device))).collect();
-            }
         }
         self.reading.clone()
     }
 
-    fn read_totals(&mut self, cgroup: &Cgroup, everything: bool) {
+    fn read_totals(&mut self, cgroup: &Cgroup, everything: bool, probes: &Probes) {
         /// A total never falls, nor becomes unknown again.
         fn raise<T: PartialOrd>(total: &mut Option<T>, latest: Option<T>) {
             if latest > *total {
@@ -90,31 +102,31 @@ impl Meter {
         raise(&mut sample.pressure.memory_seconds, memory_stall);
         raise(&mut sample.details.thrashed_seconds, thrashed);
         raise(&mut sample.pressure.cpu_seconds, cgroup.stalled_seconds("cpu.pressure")[0]);
-        if everything {
+        if everything || self.memory.is_refaulting {
             raise(&mut sample.pressure.io_seconds, cgroup.stalled_seconds("io.pressure")[0]);
+        }
+        if everything && !probes.is_up(Probe::Oom) {
+            raise(&mut sample.details.cgroup_oom_kills, cgroup.keyed("memory.events", ["oom_kill"])[0]);
+        }
+        if everything {
             raise(&mut sample.details.refused_at_a_cap, cgroup.keyed("pids.events", ["max"])[0]);
             raise(&mut sample.details.cgroup_peak, cgroup.number("pids.peak"));
         }
     }
 
-    fn read_levels(&mut self, cgroup: &Arc<Cgroup>, depth: Depth) {
+    fn read_levels(&mut self, cgroup: &Arc<Cgroup>, depth: Depth, has_run: bool) -> Option<MemoryFiles> {
         let (reading, everything) = (&mut self.reading, depth >= Depth::Everything);
         let (live, memory) = (cgroup.number("pids.current"), cgroup.number("memory.current"));
-        let resident = cgroup.resident_by_node();
+        let may_differ = has_run || everything || memory != reading.sample.memory_bytes;
+        let memory_files = memory.filter(|_| may_differ).and_then(|current| MemoryFiles::read(cgroup, current));
         let limits = everything.then(|| ["pids.max", "memory.max"].map(|file| cgroup.number(file)));
         let cpuset = everything.then(|| ["cpus", "mems"].map(|resource| cgroup.effective(resource)));
         let set_up = (depth == Depth::SetUp).then(|| (cgroup.allowed("cpus"), cgroup.number("cpu.weight")));
-        // Only a job that has been stalled for memory can be thrashing.
-        let may_thrash = match reading.sample.details.thrashed_seconds {
-            Some(seconds) => seconds > 0.0,
-            None => cgroup.keyed("memory.events", ["high"])[0] > Some(0),
-        };
-        let kept = may_thrash.then(|| cgroup.keyed("memory.stat", ["anon", "shmem"]));
         // Checked last, so that a cgroup that vanished in mid-read leaves the earlier values standing.
         let [populated, frozen] = cgroup.keyed("cgroup.events", ["populated", "frozen"]);
         reading.occupancy = cgroup::occupancy(populated);
         if reading.occupancy == Occupancy::Removed {
-            return;
+            return None;
         }
         let sample = &mut reading.sample;
         match live {
@@ -126,14 +138,14 @@ impl Meter {
         }
         if let Some((limits, cpuset)) = limits.zip(cpuset) {
             [sample.forks.limit, sample.details.memory_max] = limits;
+            sample.memory.limit_bytes = sample.details.memory_max;
             [sample.numa.cpus, sample.numa.mems] = cpuset;
         }
         (sample.memory_bytes, sample.details.is_frozen) = (memory, frozen == Some(1));
-        sample.details.unreclaimable_bytes = kept.and_then(|parts| parts.into_iter().sum());
-        [sample.details.anonymous_by_node, self.mapped_by_node] = resident.unwrap_or_default();
         if let Some(set_up) = set_up {
             (reading.allowed_cpus, reading.cpu_weight) = set_up;
         }
+        memory_files
     }
 
     fn read_forks(&mut self, probes: &Probes, id: CgroupId, counters: &JobCounters) {
@@ -146,6 +158,13 @@ impl Meter {
             if self.reading.from_birth {
                 forks.peak = forks.peak.max(counters.peak.try_into().ok());
             }
+            let (details, repeats) = (&mut self.reading.sample.details, &counters.repeats);
+            (details.failed_exits, details.crashes) = (Some(counters.failed_exits), Some(counters.crashes));
+            (details.repeated_failures, details.repeated_crashes) = (Some(repeats.failures), Some(repeats.crashes));
+            details.repeated_seconds = Some(repeats.nanoseconds as f64 / 1e9);
+            let (length, name) = (counters.chain_length, &counters.chain_name);
+            details.chain =
+                (length > 0).then(|| Chain { length, may_be_longer: length == MAX_CHAIN, name: process_name(name) });
             let (family, closure, count) = (&counters.family, &counters.closure, |count: i32| count.max(0) as u32);
             let is_closed = closure.cause != 0 && probes.gate(id).is_some_and(|gate| closure.closes(&gate));
             let limit = match closure.cause & !closure_cause::IN_A_PAYLOAD {
@@ -171,28 +190,41 @@ impl Meter {
         let seconds = |&samples: &u64| (samples * 1000 / SAMPLES_PER_SECOND) as f64 / 1000.0;
         numa.cpu_seconds = Some(self.recent_cpu.totals.iter().map(seconds).collect());
         if self.reading.occupancy == Occupancy::Populated {
-            let parts = self.reading.sample.details.anonymous_by_node.iter().zip(&self.mapped_by_node);
-            let resident: Vec<u64> = parts.map(|(anonymous, mapped)| anonymous + mapped).collect();
-            numa.locality = self.recent_cpu.locality(&resident).or(numa.locality);
+            numa.locality = self.recent_cpu.locality(&self.memory.resident_by_node).or(numa.locality);
         }
     }
 
-    fn read_io(&mut self, devices: &[(u32, VolumeBytes)], cgroup: Option<&Arc<Cgroup>>) {
-        let mut by_mount = BTreeMap::<String, (u64, u64)>::new();
-        for (device, bytes) in devices {
-            let Some(mount) = self.mount_names.of(*device, cgroup) else { continue };
-            let (read, written) = by_mount.entry(mount.into()).or_default();
-            *read += bytes.read;
-            *written += bytes.written;
+    fn read_io(&mut self, volumes: &[Volume], probes: &Probes, cgroup: Option<&Arc<Cgroup>>) {
+        let (sample, mut by_mount) = (&mut self.reading.sample, Vec::new());
+        for &Volume { device, bytes, calls } in volumes {
+            let Some(mount) = self.mount_names.of(device, cgroup).map(String::from) else { continue };
+            // Its counts outlast the mount.
+            let is_watched = probes.watches_mount(device) || calls.half_operations != 0 || calls.waits.0 != 0;
+            let waited = || calls.waits.seconds(clock::monotonic_nanoseconds());
+            let volume = VolumeIo {
+                read_bytes: bytes.read,
+                write_bytes: bytes.written,
+                operations: is_watched.then_some(calls.half_operations.div_ceil(2)),
+                wait_seconds: is_watched.then(waited),
+                outside_scratch: (calls.outside_scratch != 0).then_some(true),
+                host_device: self.mount_names.is_of_host(device).then_some(device),
+                mount,
+            };
+            Sign::Plus.merge_volumes(&mut by_mount, &[volume]);
         }
-        let volumes: Vec<_> = by_mount
-            .into_iter()
-            .map(|(mount, (read_bytes, write_bytes))| VolumeIo { mount, read_bytes, write_bytes })
-            .collect();
-        self.reading.sample.io = Io {
-            read_bytes: Some(devices.iter().map(|(_, bytes)| bytes.read).sum()),
-            write_bytes: Some(devices.iter().map(|(_, bytes)| bytes.written).sum()),
-            volumes: Some(volumes),
+        // A wait that ends while it is read can seem a moment longer, and a counter must not fall.
+        for (volume, earlier) in by_mount.iter_mut().zip(sample.io.volumes.iter().flatten()) {
+            if volume.mount == earlier.mount && volume.wait_seconds < earlier.wait_seconds {
+                volume.wait_seconds = earlier.wait_seconds;
+            }
+        }
+        sample.io = Io {
+            read_bytes: Some(volumes.iter().map(|volume| volume.bytes.read).sum()),
+            write_bytes: Some(volumes.iter().map(|volume| volume.bytes.written).sum()),
+            volumes: Some(by_mount),
         };
+        let grown =
+            |shared: u32| volumes.iter().find(|volume| volume.device == shared).map_or(0, |volume| volume.bytes.grown);
+        sample.growth = probes.shared_volumes.iter().map(|(name, device)| (name.clone(), grown(*device))).collect();
     }
 }

@@ -8,6 +8,7 @@ mod cgroup_tree;
 pub mod clock;
 mod disk;
 mod locality;
+mod memory;
 mod meter;
 mod mount_names;
 pub mod mounts;

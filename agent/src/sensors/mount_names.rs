@@ -1,7 +1,7 @@
 //! Puts a name to each file system that a job uses.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -21,6 +21,8 @@ const PROCESSES_TRIED: usize = 8;
 #[derive(Default)]
 pub struct MountNames {
     names: BTreeMap<u32, String>,
+    /// Those that the host has mounted, and that are no overlays.
+    of_host: BTreeSet<u32>,
     /// Since when, for each device that the host has not mounted.
     sought: BTreeMap<u32, Instant>,
     /// A job decides how long its mount tables take to read.
@@ -44,14 +46,23 @@ impl MountNames {
         self.names.get(&device).map(String::as_str)
     }
 
+    pub fn is_of_host(&self, device: u32) -> bool {
+        self.of_host.contains(&device)
+    }
+
     fn find(&mut self, device: u32, cgroup: Option<&Arc<Cgroup>>) -> Option<String> {
         let since = match self.sought.get(&device) {
             _ if device == OTHER_DEVICES => return Some("other".into()),
             Some(since) => *since,
-            None => match name_in(&mounts::of("self"), device) {
-                Some(name) => return Some(name),
-                None => *self.sought.entry(device).or_insert_with(Instant::now),
-            },
+            None => {
+                let table = mounts::of("self");
+                if let Some(name) = name_in(&table, device) {
+                    let is_plain = table.iter().any(|mount| mount.device == device && mount.kind != "overlay");
+                    self.of_host.extend(is_plain.then_some(device));
+                    return Some(name);
+                }
+                *self.sought.entry(device).or_insert_with(Instant::now)
+            }
         };
         let Some(cgroup) = cgroup.filter(|_| since.elapsed() < NAMED_WITHIN).cloned() else {
             return Some(by_number(device));

@@ -21,8 +21,58 @@ pub struct Mount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
+    pub source: PathBuf,
     /// Of an overlay.
     pub upper_layer: Option<PathBuf>,
+}
+
+/// The kinds that have no disk and no server, and those on disks whose device numbers do not show it.
+const LOCAL_KINDS: [&str; 33] = [
+    "autofs",
+    "bcachefs",
+    "binder",
+    "binfmt_misc",
+    "bpf",
+    "btrfs",
+    "cgroup",
+    "cgroup2",
+    "configfs",
+    "debugfs",
+    "devpts",
+    "devtmpfs",
+    "efivarfs",
+    "erofs",
+    "fusectl",
+    "hugetlbfs",
+    "mqueue",
+    "nfsd",
+    "nsfs",
+    "overlay",
+    "pidfs",
+    "proc",
+    "pstore",
+    "ramfs",
+    "resctrl",
+    "rootfs",
+    "rpc_pipefs",
+    "securityfs",
+    "selinuxfs",
+    "sysfs",
+    "tmpfs",
+    "tracefs",
+    "zfs",
+];
+/// Those that have a server or peers although they have a block device.
+const SHARED_ON_A_DEVICE: [&str; 4] = ["fuseblk", "gfs2", "gpfs", "ocfs2"];
+
+impl Mount {
+    /// A network or FUSE file system. It goes by what is local, so that one which nobody has thought of counts too.
+    pub fn is_shared(&self) -> bool {
+        let kind = self.kind.split('.').next().unwrap_or_default();
+        // Lustre makes up a device number from its server's name.
+        let has_a_disk = self.device >> 20 != 0 && self.source.starts_with("/");
+        SHARED_ON_A_DEVICE.contains(&kind) || !(has_a_disk || LOCAL_KINDS.contains(&kind))
+    }
 }
 
 /// The mounts that a process sees; `self` is the agent.
@@ -76,6 +126,7 @@ fn parse(table: &[u8]) -> Vec<Mount> {
             root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
             kind: text(separator + 1)?.to_owned(),
+            source: unescape(fields.get(separator + 2)?),
             upper_layer: options.find_map(|option| option.strip_prefix(b"upperdir=")).map(unescape),
         })
     };
@@ -111,6 +162,27 @@ mod tests {
         assert_eq!(point_of(&mounts, 41), None);
         assert_eq!(inner_path(&mounts, 30, Path::new("/tmp/a")), Some("/execute/dir_7/tmp/a".into()));
         assert_eq!(["/tmp/", "/tmp/a"].map(|path| device_at(&mounts, Path::new(path))), [Some(device(8, 1)), None]);
+    }
+
+    #[test]
+    fn what_has_a_server_is_shared_whatever_its_kind() {
+        for (device, kind_and_source, is_shared) in [
+            ("0:51", "nfs4 home:/export", true),
+            ("0:52", "fuse cvmfs2", true),
+            ("0:53", "fuse.bindfs /srv/data", true),
+            ("0:54", "ceph 10.0.0.1:6789:/", true),
+            ("2445:61106", "lustre 10.0.0.2@o2ib:/work", true),
+            ("152:1", "gpfs /dev/gpfs0", true),
+            ("0:55", "newfs somewhere", true),
+            ("8:1", "ext4 /dev/sda1", false),
+            ("7:0", "squashfs /dev/loop0", false),
+            ("0:33", "btrfs /dev/sda2", false),
+            ("0:34", "autofs auto.home", false),
+            ("0:35", "tmpfs none", false),
+        ] {
+            let mounts = parse(format!("1 1 {device} / /a rw - {kind_and_source} rw").as_bytes());
+            assert_eq!(mounts[0].is_shared(), is_shared, "{kind_and_source}");
+        }
     }
 
     proptest! {

@@ -28,6 +28,8 @@ pub fn classify(call: &str, channel: &str) -> Wait {
     let (is_pipe, descriptor) = (channel.contains("pipe"), arguments.first().copied().unwrap_or(u64::MAX));
     match number {
         _ if channel == "fifo_open" || channel == "wait_for_partner" => Wait::FifoOpen,
+        // For a FUSE server.
+        _ if channel == "request_wait_answer" => Wait::Outside,
         libc::SYS_read | libc::SYS_readv if is_pipe => Wait::PipeRead { descriptor },
         libc::SYS_write | libc::SYS_writev if is_pipe => Wait::PipeWrite { descriptor },
         libc::SYS_futex | libc::SYS_semtimedop if no_time_at(3) => Wait::Lock,
@@ -89,6 +91,7 @@ mod tests {
         let read = |channel| classify(&format!("{} 0x3", libc::SYS_read), channel);
         let expected = [Wait::PipeRead { descriptor: 3 }, Wait::Timer, Wait::Outside];
         assert_eq!(["anon_pipe_read", "timerfd_read", "unix_stream_data_wait"].map(read), expected);
+        assert_eq!(classify(&libc::SYS_statx.to_string(), "request_wait_answer"), Wait::Outside);
         assert_eq!(classify("running", "0"), Wait::Timer);
     }
 

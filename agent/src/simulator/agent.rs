@@ -55,6 +55,7 @@ pub struct World {
     pub now: Duration,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a simulation holds few at once")]
 enum Work {
     Tell(Input),
     Write { cgroup: CgroupId, setting: Setting, originals: Originals },

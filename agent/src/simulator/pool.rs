@@ -31,6 +31,7 @@ impl Pool {
             _ => Activity::Running,
         };
         Listed {
+            gpu: None,
             spec: run.spec.clone(),
             activity,
             cgroup_endings: vec![format!("_{}", run.spec.identity.slot.as_ref().unwrap()), run.path(false)],

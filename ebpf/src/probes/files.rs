@@ -19,8 +19,9 @@ use slotguard_common::{
 use crate::{
     bursts::{self, Burst},
     growth,
-    jobs::SETTINGS,
+    jobs::{SETTINGS, likely_job},
     kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, epoch_hash, file_key, file_type, offset},
+    volumes,
 };
 
 const WAKES_AT_BYTES: u64 = 256 << 10;
@@ -95,7 +96,22 @@ fn report_write<S: Struct>(dentry: S, inode: S, epoch: u32) {
     // SAFETY: RCU keeps the value's memory valid until the program ends.
     if unsafe { REPORTED.get(key) } != Some(&epoch) {
         let _ = REPORTED.insert(key, epoch, BPF_ANY.into());
-        report(dentry, scratch_of(dentry), WRITTEN | naming);
+        let scratch = scratch_of(dentry);
+        if scratch == IN_NO_SCRATCH && links != 0 {
+            note_write_outside(key.device);
+        }
+        report(dentry, scratch, WRITTEN | naming);
+    }
+}
+
+#[inline(never)]
+fn note_write_outside(device: u32) {
+    let job = SETTINGS.get(0).map_or(0, |settings| likely_job(settings).job());
+    if job != 0
+        && SCRATCHES.get_ptr(FileKey::of_job(job)).is_some()
+        && let Some(stripe) = volumes::known_stripe(job, device)
+    {
+        stripe.calls.outside_scratch = 1;
     }
 }
 

@@ -10,7 +10,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::generated::{bpf_get_current_task_btf, bpf_probe_read_user, bpf_task_pt_regs},
+    helpers::generated::bpf_probe_read_user,
     macros::{btf_tracepoint, map},
     maps::HashMap,
     programs::BtfTracePointContext,
@@ -19,14 +19,11 @@ use slotguard_common::{ABSENT, Process, job_event, lost};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
-    fuse, gate,
+    failures, fuse, gate,
     jobs::{Job, cgroup_id, cgroup_of_task, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
-    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
+    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset, registers},
     payloads,
 };
-
-/// A bit for each of SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
-const CRASHES: u64 = 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 11;
 
 #[map]
 static PROCESSES: HashMap<u64, Process> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
@@ -91,9 +88,7 @@ fn stack_hash() -> u32 {
     if stack_pointer == ABSENT {
         return 0;
     }
-    // SAFETY: both helpers only give addresses, and the agent has checked that this kernel has them.
-    let registers = Address(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64);
-    let top: u64 = registers.get(stack_pointer);
+    let top: u64 = registers().get(stack_pointer);
     // Enough to reach past the C library's frames to the return address in its caller.
     hash_user_memory::<36>(top, top, u64::MAX, 0)
 }
@@ -198,13 +193,12 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
         atomic_add(&mut job.counters.live, -1);
         let task = current_task();
         if live_threads(task) == 0 {
-            lineage::exit(&Processes, &mut job.counters.family, process_key(task, job.id));
-            fuse::note_exit(job.id as u32);
-            let status: u32 = task.get(offset!(task.exit_code));
+            let (key, status) = (process_key(task, job.id), task.get::<u32>(offset!(task.exit_code)));
             if status != 0 {
-                atomic_add(&mut job.counters.failed_exits, 1);
-                atomic_add(&mut job.counters.crashes, CRASHES >> (status & 0x3f) & 1);
+                failures::note_exit(job.counters, status, Processes.with(key, |process| process.command).unwrap_or(0));
             }
+            lineage::exit(&Processes, &mut job.counters.family, key);
+            fuse::note_exit(job.id as u32);
         }
         if job.counters.live == 0 {
             tell_agent(job_event::EMPTIED, job.id, 0, Address(0));

@@ -19,6 +19,7 @@ use slotguard_ebpf::{
 };
 
 use crate::{
+    failures,
     forks::{Processes, process_key},
     jobs::{GATES, Job, cgroup_id, current_job, is_unified, tell_agent},
     kernel::{Address, Struct, atomic_add, current_task, entry, offset},
@@ -134,7 +135,7 @@ fn fork_returned(ctx: FExitContext) -> i32 {
     if ctx.arg::<i32>(1) == -EAGAIN
         && let Some(job) = current_job()
     {
-        atomic_add(&mut job.counters.refused, 1);
+        failures::note_refusal(job.counters);
     }
     0
 }

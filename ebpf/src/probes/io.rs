@@ -14,7 +14,7 @@ use slotguard_common::{FileKey, VolumeBytes};
 use crate::{
     files, fuse,
     jobs::{SETTINGS, likely_job},
-    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, offset},
+    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, atomic_add, file_type, offset, open_file},
     volumes,
 };
 
@@ -122,15 +122,6 @@ fn range_copied(ctx: FExitContext) -> i32 {
 fn file_sent(ctx: FExitContext) -> i32 {
     count_transfer(open_file(ctx.arg(1)), open_file(ctx.arg(0)), ctx.arg(5));
     0
-}
-
-#[inline(always)]
-fn open_file(descriptor: u32) -> Address {
-    let table = current_task().follow(offset!(file.task_files)).follow(offset!(file.files_table));
-    if descriptor >= table.get(offset!(file.table_len)) {
-        return Address(0);
-    }
-    table.follow(offset!(file.table_files)).follow(descriptor.wrapping_mul(8))
 }
 
 #[fexit]

@@ -47,11 +47,23 @@ pub struct Job {
 
 #[inline(always)]
 pub fn current_job() -> Option<Job> {
+    with_current_job(None, Some)
+}
+
+/// The low half of it, or 0. An `Option` here would leave an undefined value that Linux 6.1's verifier refuses.
+#[inline(never)]
+fn current_job_id() -> u32 {
+    with_current_job(0, |job| job.id as u32)
+}
+
+#[inline(always)]
+fn with_current_job<T>(none: T, some: impl FnOnce(Job) -> T) -> T {
     if offset!(cgroup.has_ancestor_helper) == 0 {
-        return job_of_task(current_task());
+        let cgroup = cgroup_of_task(current_task());
+        return find_job(|level| ancestor_id(cgroup, level), none, some);
     }
     // SAFETY: the helper takes an integer and gives 0 for a level below the task's cgroup.
-    find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) })
+    find_job(|level| unsafe { bpf_get_current_ancestor_cgroup_id(level.into()) }, none, some)
 }
 
 /// Whose a cgroup is. The low half of a cgroup's id never has its top bit set.
@@ -87,7 +99,7 @@ pub fn likely_job(settings: &Settings) -> Owner {
             ((cgroup as u32).wrapping_add(settings.generation.wrapping_mul(SPREAD)), seen.read_volatile());
         let mut owner = word as u32;
         if word >> 32 != u64::from(tag) {
-            owner = current_job().map_or(0, |job| job.id as u32);
+            owner = current_job_id();
             if owner != 0 && PAYLOADS.get_ptr(cgroup).is_some() {
                 owner |= Owner::IN_A_PAYLOAD;
             }
@@ -120,13 +132,13 @@ pub fn job_of_task(task: Address) -> Option<Job> {
 
 #[inline(always)]
 pub fn job_of_cgroup(cgroup: Address) -> Option<Job> {
-    find_job(|level| ancestor_id(cgroup, level))
+    find_job(|level| ancestor_id(cgroup, level), None, Some)
 }
 
 #[inline(always)]
-fn find_job(ancestor_at: impl Fn(u8) -> u64) -> Option<Job> {
-    let levels = &SETTINGS.get(0)?.levels;
-    for &level in levels.iter().take(MAX_LEVELS) {
+fn find_job<T>(ancestor_at: impl Fn(u8) -> u64, none: T, some: impl FnOnce(Job) -> T) -> T {
+    let Some(settings) = SETTINGS.get(0) else { return none };
+    for &level in settings.levels.iter().take(MAX_LEVELS) {
         if level == 0 {
             break;
         }
@@ -134,10 +146,10 @@ fn find_job(ancestor_at: impl Fn(u8) -> u64) -> Option<Job> {
         if id != 0
             && let Some(counters) = entry(&JOBS, &id)
         {
-            return Some(Job { id, counters });
+            return some(Job { id, counters });
         }
     }
-    None
+    none
 }
 
 #[inline(always)]

@@ -6,11 +6,13 @@ use core::{
 };
 
 use aya_ebpf::{
-    helpers::generated::{bpf_get_current_task, bpf_probe_read_kernel},
+    helpers::generated::{
+        bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_task_pt_regs,
+    },
     macros::map,
     maps::{HashMap, PerCpuArray},
 };
-use slotguard_common::{FileKey, Layout, lost};
+use slotguard_common::{FileKey, Layout, ProcessName, lost};
 
 /// The loader fills this in and freezes it, so the verifier treats each field as a constant.
 #[unsafe(no_mangle)]
@@ -25,6 +27,16 @@ macro_rules! offset {
     };
 }
 pub(crate) use offset;
+
+/// Whether a list in the layout has that number.
+macro_rules! lists {
+    ($group:ident . $field:ident, $number:expr) => {{
+        let start = core::mem::offset_of!(slotguard_common::Layout, $group.$field);
+        let len = slotguard_common::Layout::default().$group.$field.len();
+        (0..len).any(|index| $crate::kernel::layout_field(start + 4 * index) == $number)
+    }};
+}
+pub(crate) use lists;
 
 #[inline(always)]
 pub fn layout_field(position: usize) -> u32 {
@@ -113,6 +125,37 @@ pub fn epoch_hash(key: FileKey, epoch: u32) -> u64 {
 pub fn current_task() -> Address {
     // SAFETY: the helper takes no arguments and works in every context.
     Address(unsafe { bpf_get_current_task() })
+}
+
+/// As the current task entered the kernel with them. Needs Linux 5.15.
+#[inline(always)]
+pub fn registers() -> Address {
+    // SAFETY: both helpers only give addresses.
+    Address(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64)
+}
+
+/// Of the current task.
+#[inline(always)]
+pub fn open_file(descriptor: u32) -> Address {
+    let table = current_task().follow(offset!(file.task_files)).follow(offset!(file.files_table));
+    if descriptor >= table.get(offset!(file.table_len)) {
+        return Address(0);
+    }
+    table.follow(offset!(file.table_files)).follow(descriptor.wrapping_mul(8))
+}
+
+#[inline(always)]
+pub fn copy_name(task: Address, name: &mut ProcessName) {
+    let source = task.0.wrapping_add(offset!(task.name).into()) as *const _;
+    // SAFETY: the helper checks the source, and writes exactly the size of `name`.
+    unsafe { bpf_probe_read_kernel(name.as_mut_ptr().cast(), size_of::<ProcessName>() as u32, source) };
+}
+
+/// Nanoseconds on the monotonic clock.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 #[inline(always)]

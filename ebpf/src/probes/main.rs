@@ -6,6 +6,7 @@
 
 mod alarms;
 mod bursts;
+mod failures;
 mod files;
 mod forks;
 mod fuse;
@@ -15,6 +16,8 @@ mod habits;
 mod io;
 mod jobs;
 mod kernel;
+mod memory;
+mod mounts;
 mod numa;
 mod payloads;
 mod volumes;

@@ -6,7 +6,9 @@ use aya_ebpf::{
     macros::map,
     maps::HashMap,
 };
-use slotguard_common::{MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, STRIPES, Stripes, VolumeBytes, VolumeKey, lost};
+use slotguard_common::{
+    MAX_JOBS, MAX_VOLUMES_PER_JOB, OTHER_DEVICES, STRIPES, Stripe, Stripes, VolumeBytes, VolumeKey, lost,
+};
 
 use crate::{
     jobs::{Job, current_job},
@@ -19,15 +21,27 @@ static VOLUMES: HashMap<VolumeKey, Stripes> = HashMap::with_max_entries(MAX_JOBS
 static NOTHING: Stripes = Stripes::ZERO;
 
 #[inline(always)]
-fn of_this_cpu(stripes: *mut Stripes) -> &'static mut VolumeBytes {
+fn of_this_cpu(stripes: *mut Stripes) -> &'static mut Stripe {
     // SAFETY: the helper takes no arguments, and the pointer is a value in a live map. Callers add atomically.
-    unsafe { &mut (*stripes).0[bpf_get_smp_processor_id() as usize % STRIPES].bytes }
+    unsafe { &mut (*stripes).0[bpf_get_smp_processor_id() as usize % STRIPES] }
+}
+
+#[inline(always)]
+pub fn stripe(job: u32, file_system: impl Struct, device: u32) -> Option<&'static mut Stripe> {
+    let key = VolumeKey { job, device };
+    VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system)).map(of_this_cpu)
 }
 
 #[inline(always)]
 pub fn totals(job: u32, file_system: impl Struct, device: u32) -> Option<&'static mut VolumeBytes> {
-    let key = VolumeKey { job, device };
-    VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system)).map(of_this_cpu)
+    stripe(job, file_system, device).map(|stripe| &mut stripe.bytes)
+}
+
+/// Allocates nothing, and works from outside the job.
+#[inline(always)]
+pub fn known_stripe(job: u32, device: u32) -> Option<&'static mut Stripe> {
+    let of = |device| VOLUMES.get_ptr_mut(VolumeKey { job, device });
+    of(device).or_else(|| of(OTHER_DEVICES)).map(of_this_cpu)
 }
 
 #[inline(always)]
@@ -38,7 +52,7 @@ fn of_payload(cgroup: u64) -> VolumeKey {
 #[inline(always)]
 pub fn totals_of_current_payload() -> Option<&'static mut VolumeBytes> {
     // SAFETY: the helper takes no arguments.
-    VOLUMES.get_ptr_mut(of_payload(unsafe { bpf_get_current_cgroup_id() })).map(of_this_cpu)
+    VOLUMES.get_ptr_mut(of_payload(unsafe { bpf_get_current_cgroup_id() })).map(|all| &mut of_this_cpu(all).bytes)
 }
 
 #[inline(always)]

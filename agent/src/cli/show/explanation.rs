@@ -29,6 +29,8 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
     let mut lines = vec![format!("Job {id} of {owner} on {slot}: {}", job.state.name())];
     lines.extend(job.verdicts.iter().map(|verdict| format!("Verdict ({}) {}", verdict.action.name(), verdict.reason)));
     lines.extend(outlook(job));
+    lines.extend(table::oom_kills(job));
+    lines.extend(job.advice.iter().map(|advice| format!("Advice: {}", advice.text)));
     let mut text: String = lines.iter().map(|line| printable(line) + "\n").collect();
     if !checks.is_empty() {
         let row = |check: &Check| {
@@ -36,7 +38,7 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
         };
         text += &format!("\n{}", table::plain(["RULE", "ACTION", "READING", "THRESHOLD"], checks.iter().map(row)));
     }
-    text.extend(table::payloads(job).map(|table| format!("\n{table}")));
+    text.extend([table::mounts(job), table::payloads(job)].into_iter().flatten().map(|table| format!("\n{table}")));
     if !entries.is_empty() {
         let row = |entry: &Entry| [time(entry.time), entry.actor.clone(), summary(entry)];
         text += &format!("\n{}", table::plain(["TIME", "BY", "WHAT"], entries.iter().map(row)));

@@ -14,17 +14,22 @@ use ratatui::{
 use super::{cpu_map::mark, table};
 use crate::model::{JobView, NodeView, printable};
 
-const COLUMNS: [(&str, u16); 9] = [
+const COLUMNS: [(&str, u16); 12] = [
     ("JOB", 9),
     ("OWNER", 7),
     ("CPU", 5),
+    ("MEM", 6),
     ("TASKS", 5),
     ("FORK/s", 6),
     ("IO/s", 6),
+    ("OPS/s", 6),
     ("DISK", 6),
+    ("GPU", 4),
     ("LOCAL", 5),
     ("VERDICT", 12),
 ];
+/// What a terminal that is too narrow for all goes without, in turn. The first is the sparkline.
+const SPARED: [&str; 4] = ["", "GPU", "LOCAL", "FORK/s"];
 const SPARKLINE: usize = 8;
 const COLOURS: [Color; 6] =
     [Color::Cyan, Color::Green, Color::Yellow, Color::Magenta, Color::LightBlue, Color::LightGreen];
@@ -33,9 +38,9 @@ const COLOURS: [Color; 6] =
 #[derive(Default)]
 struct Trend {
     mark: usize,
-    /// CPU seconds, forks and bytes, and when they were seen.
-    totals: [Option<(f64, f64)>; 3],
-    rates: [Option<f64>; 3],
+    /// CPU seconds, forks, bytes and operations, and when they were seen.
+    totals: [Option<(f64, f64)>; 4],
+    rates: [Option<f64>; 4],
     cpu: VecDeque<f64>,
 }
 
@@ -59,9 +64,9 @@ impl Trend {
     fn observe(&mut self, job: &JobView, now: f64, patience: f64) {
         let sample = &job.sample;
         let bytes = sample.io.read_bytes.zip(sample.io.write_bytes).map(|(read, written)| (read + written) as f64);
-        for (index, total) in
-            [sample.cpu_seconds, sample.forks.processes.map(|forks| forks as f64), bytes].into_iter().enumerate()
-        {
+        let [forks, operations] =
+            [sample.forks.processes, sample.operations()].map(|count| count.map(|count| count as f64));
+        for (index, total) in [sample.cpu_seconds, forks, bytes, operations].into_iter().enumerate() {
             match (self.totals[index], total) {
                 (Some((old, then)), Some(total)) if total == old && now - then < patience => continue,
                 (Some((old, then)), Some(total)) => self.rates[index] = Some((total - old).max(0.0) / (now - then)),
@@ -140,15 +145,19 @@ impl Screen {
     }
 
     /// The columns from CPU on.
-    fn numbers(&self, job: &JobView) -> [Option<f64>; 7] {
-        let ([cpu, forks, io], sample) = (self.trends[&job.identity.global_id].rates, &job.sample);
-        let [tasks, disk] = [sample.forks.live, sample.disk.bytes].map(|count| count.map(|count| count as f64));
+    fn numbers(&self, job: &JobView) -> [Option<f64>; 10] {
+        let ([cpu, forks, io, operations], sample) = (self.trends[&job.identity.global_id].rates, &job.sample);
+        let counts = [sample.memory.used_bytes, sample.forks.live, sample.disk.bytes];
+        let [memory, tasks, disk] = counts.map(|count| count.map(|count| count as f64));
         [
             cpu,
+            memory,
             tasks,
             forks,
             io,
+            operations,
             disk,
+            sample.gpu.and_then(|gpu| gpu.utilization),
             sample.numa.locality,
             job.verdict.as_ref().map(|verdict| verdict.action as u8 as f64),
         ]
@@ -169,8 +178,8 @@ impl Screen {
             Line::from(format!("slotguard  {} mode  jobs: {}", self.node.mode.name(), self.jobs.len()))
                 .style(Style::new().bold()),
         ];
-        let notices = self.trouble.as_deref().map_or_else(|| table::notices(&self.node), |trouble| vec![trouble]);
-        head.extend(notices.into_iter().map(|notice| Line::styled(notice.to_owned(), self.tinted(Color::Yellow))));
+        let notices = self.trouble.clone().map_or_else(|| table::notices(&self.node), |trouble| vec![trouble]);
+        head.extend(notices.into_iter().map(|notice| Line::styled(notice, self.tinted(Color::Yellow))));
         head.extend(self.map(area.width.into()).into_iter().take(usize::from(area.height) / 4));
         let most_rows = if self.is_detail_full { 0 } else { (self.jobs.len() as u16 + 1).min(area.height * 2 / 5) };
         let heights = [
@@ -182,7 +191,7 @@ impl Screen {
         let [top, middle, bottom, last] = Layout::vertical(heights).areas(area);
         frame.render_widget(Paragraph::new(head), top);
         self.rows.select(Some(self.position()));
-        frame.render_stateful_widget(self.table(), middle, &mut self.rows);
+        frame.render_stateful_widget(self.table(area.width), middle, &mut self.rows);
         let pane = Block::new().borders(Borders::TOP).title("explain ");
         frame.render_widget(Paragraph::new(&*self.detail).wrap(Wrap { trim: false }).block(pane), bottom);
         frame.render_widget(
@@ -215,27 +224,37 @@ impl Screen {
         lines
     }
 
-    fn table(&self) -> Table<'static> {
-        let title = |(index, (name, _)): (usize, &(&'static str, u16))| {
-            let line =
-                Line::styled(*name, if index == self.sorted_by { Style::new().underlined() } else { Style::new() });
-            if (2..8).contains(&index) { line.right_aligned() } else { line }
+    fn table(&self, width: u16) -> Table<'static> {
+        let title = |name: &'static str| {
+            let line = Line::styled(
+                name,
+                if name == COLUMNS[self.sorted_by].0 { Style::new().underlined() } else { Style::new() },
+            );
+            if COLUMNS[2..COLUMNS.len() - 1].iter().any(|(number, _)| *number == name) {
+                line.right_aligned()
+            } else {
+                line
+            }
         };
-        let mut header: Vec<Line> =
-            [Line::default()].into_iter().chain(COLUMNS.iter().enumerate().map(title)).collect();
-        let mut widths: Vec<_> =
-            [1].into_iter().chain(COLUMNS.map(|(_, width)| width)).map(Constraint::Length).collect();
-        header.insert(4, Line::default());
-        widths.insert(4, Constraint::Length(SPARKLINE as u16));
+        let mut columns = [&[(" ", 1)], &COLUMNS[..3], &[("", SPARKLINE as u16)], &COLUMNS[3..]].concat();
+        let all = columns.clone();
+        for spared in SPARED.into_iter().filter(|name| *name != COLUMNS[self.sorted_by].0) {
+            if columns.iter().map(|(_, width)| width + 1).sum::<u16>() > width + 1 {
+                columns.retain(|(name, _)| *name != spared);
+            }
+        }
+        let header: Vec<Line> = columns.iter().map(|(name, _)| title(name)).collect();
+        let mut widths: Vec<_> = columns.iter().map(|(_, width)| Constraint::Length(*width)).collect();
         widths[1] = Constraint::Min(COLUMNS[0].1);
-        let rows: Vec<Row> = self.jobs.iter().map(|job| self.row(job)).collect();
+        let is_shown = |index: usize| columns.contains(&all[index]);
+        let rows: Vec<Row> = self.jobs.iter().map(|job| self.row(job, is_shown)).collect();
         Table::new(rows, widths)
             .header(Row::new(header).style(Style::new().bold()))
             .row_highlight_style(Style::new().reversed())
     }
 
-    fn row(&self, job: &JobView) -> Row<'static> {
-        let [cpu, tasks, forks, io, disk, locality, _] = self.numbers(job);
+    fn row(&self, job: &JobView, is_shown: impl Fn(usize) -> bool) -> Row<'static> {
+        let [cpu, memory, tasks, forks, io, operations, disk, gpu, locality, _] = self.numbers(job);
         let cell = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
         let fixed = |number: Option<f64>, digits: usize| cell(number.map(|number| format!("{number:.digits$}")));
         let size =
@@ -248,14 +267,18 @@ impl Screen {
             name(&job.identity.owner),
             fixed(cpu, 1),
             self.trends[&job.identity.global_id].sparkline().into(),
+            size(memory),
             fixed(tasks, 0),
             fixed(forks, 0),
             size(io),
+            fixed(operations, 0),
             size(disk),
+            fixed(gpu, 2),
             fixed(locality, 2),
             verdict.map(|verdict| verdict.rule.name().to_uppercase()).unwrap_or_default().into(),
         ];
         let colour = verdict.map(|verdict| if verdict.action.evicts() { Color::LightRed } else { Color::Yellow });
+        let cells = cells.into_iter().enumerate().filter(|(index, _)| is_shown(*index)).map(|(_, cell)| cell);
         Row::new(cells).style(colour.map(|colour| self.tinted(colour).bold()).unwrap_or_default())
     }
 }
@@ -284,13 +307,17 @@ mod tests {
         screen.node.domains =
             vec![DomainView { mems: "0".parse().unwrap(), cpus: "0-3".parse().unwrap(), free_cpus: None }];
         [0.0, 1.0].into_iter().for_each(|now| screen.update(vec![job("1.0", "0", now), job("2.0", "2-3", 0.0)], now));
-        for (width, height) in [(80, 24), (3, 2)] {
+        for (width, height) in [(100, 24), (80, 24), (3, 2)] {
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
             terminal.draw(|frame| screen.draw(frame)).unwrap();
             let text = terminal.backend().to_string();
             assert!(terminal.backend().buffer().content.iter().all(|cell| cell.fg == Color::Reset));
             assert!(
-                width < 80 || (text.contains("node 0 A·BB") && text.contains("1.0 █") && text.contains("MEMORY_LIMIT")),
+                width < 80
+                    || (text.contains("node 0 A·BB")
+                        && text.contains("1.0 █") == (width == 100)
+                        && text.contains("OPS/s")
+                        && text.contains("MEMORY_LIMIT")),
                 "{text}"
             );
         }

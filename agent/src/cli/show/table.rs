@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::model::{Gap, JobView, NodeView, Payload, printable};
+use crate::model::{Gap, JobView, NodeView, Payload, VolumeIo, printable};
 
 const HEADER: [&str; 13] = [
     "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
@@ -72,7 +72,7 @@ pub fn plain<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
 }
 
 /// What an admin should know of the node before reading about its jobs.
-pub fn notices(node: &NodeView) -> Vec<&'static str> {
+pub fn notices(node: &NodeView) -> Vec<String> {
     let notices = [
         (node.readings.restart_pending, "A restart is pending: only short jobs may start."),
         (node.closed, "The node is closed, because job after job has hung."),
@@ -80,13 +80,42 @@ pub fn notices(node: &NodeView) -> Vec<&'static str> {
         (!node.failures.is_empty(), "A change has failed, and is tried again: run `slotguard doctor`."),
         (!node.healthy, "A probe is down or an eviction is overdue: run `slotguard doctor`."),
     ];
-    notices.into_iter().filter_map(|(holds, notice)| holds.then_some(notice)).collect()
+    let slow_mounts = node.mounts.iter().filter(|mount| mount.slow).map(|mount| printable(&mount.slowness()));
+    notices.into_iter().filter(|(holds, _)| *holds).map(|(_, notice)| notice.into()).chain(slow_mounts).collect()
+}
+
+pub fn oom_kills(job: &JobView) -> Option<String> {
+    let memory = &job.sample.memory;
+    let victim = memory.oom_victim.as_ref().map(|victim| format!("{} (process {})", victim.name, victim.pid));
+    Some(match (memory.oom_kills.filter(|&kills| kills > 0)?, victim) {
+        (1, Some(victim)) => format!("It ran out of memory, and the kernel killed {victim}."),
+        (kills, Some(victim)) => {
+            format!("It ran out of memory, and the kernel killed {victim} and {} more.", kills - 1)
+        }
+        (_, None) => "It ran out of memory, and the kernel killed a process of it.".into(),
+    })
+}
+
+/// The watched mounts that it has used.
+pub fn mounts(job: &JobView) -> Option<String> {
+    let row = |volume: &VolumeIo| {
+        let wait = format!(
+            "{:.1} s{}",
+            volume.wait_seconds?,
+            if job.slow_mounts.contains(&volume.mount) { ", slow for all" } else { "" }
+        );
+        let [read, written] = [volume.read_bytes, volume.write_bytes].map(|bytes| ByteSize(bytes).to_string());
+        Some([volume.mount.clone(), volume.operations?.to_string(), read, written, wait])
+    };
+    let rows: Vec<_> = job.sample.io.volumes.iter().flatten().filter_map(row).collect();
+    (!rows.is_empty()).then(|| plain(["MOUNT", "OPERATIONS", "READ", "WRITTEN", "WAITED"], rows.into_iter()))
 }
 
 pub fn totals(job: &JobView) -> String {
     let [_, _, _, _, forks, _, peak, read, written, ..] = row(job);
-    let disk = job.sample.disk.peak_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());
-    format!("forks {forks}, peak tasks {peak}, read {read}, written {written}, peak disk {disk}")
+    let peaks = [job.sample.disk.peak_bytes, job.sample.memory.peak_used_bytes];
+    let [disk, memory] = peaks.map(|peak| peak.map_or("-".into(), |bytes| ByteSize(bytes).to_string()));
+    format!("forks {forks}, peak tasks {peak}, read {read}, written {written}, peak disk {disk}, peak memory {memory}")
 }
 
 fn row(job: &JobView) -> [String; 13] {

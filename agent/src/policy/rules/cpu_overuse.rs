@@ -70,12 +70,8 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, case: &Case) -> Check {
-        Check {
-            rule: RULE,
-            action: settings.action,
-            reading: self.crowded.describe(&format!("{}+ runnable threads", most_threads(settings, case.limits))),
-            threshold: in_words(settings.after.as_secs_f64()).to_string(),
-        }
+        let what = format!("{}+ runnable threads", most_threads(settings, case.limits));
+        self.crowded.check(RULE, settings.action, &what, settings.after)
     }
 }
 

@@ -132,6 +132,7 @@ mod tests {
                 limits: &limits,
                 must_make_room,
                 payload_bombs: None,
+                busiest_mount: None,
             };
             Some(State.judge(&Settings::default(), &case)?.action)
         };

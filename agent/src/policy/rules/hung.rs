@@ -46,6 +46,8 @@ pub struct State {
     idle: Streak,
     /// Idle, and no task even woke.
     still: Streak,
+    /// It then gets no verdict, but its time counts towards closing the node.
+    pub on_slow_mount: bool,
 }
 
 impl State {
@@ -64,6 +66,9 @@ impl Detector for State {
     const THROTTLE: Throttle = Throttle::HalfACpu;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, _: &Limits) {
+        self.on_slow_mount = seen.on_slow_mount;
+        let seen =
+            &if seen.on_slow_mount { Arc::new(Observation { on_slow_mount: false, ..**seen }) } else { seen.clone() };
         self.idle.observe(seen, step(settings.after, 4), |span| is_idle(span, settings));
         self.still.observe(seen, step(settings.after, 10), is_still);
     }
@@ -73,7 +78,7 @@ impl Detector for State {
     }
 
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
-        let idle = self.idle.lasting(settings.after).filter(|_| !case.limits.may_look_hung)?;
+        let idle = self.idle.lasting(settings.after).filter(|_| !case.limits.may_look_hung && !self.on_slow_mount)?;
         let (action, finding) = match self.stuck_on(settings) {
             Some(waits) if is_deadlock(waits) => {
                 (Action::Hold, format!("Its tasks wait on {}. Look for a deadlock", describe(waits)))
@@ -96,21 +101,14 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, case: &Case) -> Check {
-        Check {
-            rule: RULE,
-            action: if case.limits.may_look_hung { Action::Off } else { settings.action },
-            reading: self.idle.describe("no progress"),
-            threshold: in_words(settings.after.as_secs_f64()).to_string(),
-        }
+        let action = if case.limits.may_look_hung { Action::Off } else { settings.action };
+        self.idle.check(RULE, action, "no progress", settings.after)
     }
 }
 
 fn is_idle(span: &Span, settings: &Settings) -> Option<bool> {
-    // A job that is kept from running is not hung.
-    let stalls = [span.rate(|seen| seen.cpu_stall), span.rate(|seen| seen.thrashed)];
-    let wanted_cpu = span.rate(|seen| seen.cpu)? + stalls.into_iter().flatten().sum::<f64>();
-    let is_reading = span.rate(|seen| seen.read)? > settings.read_floor as f64;
-    Some(!span.has_output()? && wanted_cpu <= settings.cpu_floor && !is_reading)
+    let is_at_rest = span.is_at_rest(settings.cpu_floor, settings.read_floor)?;
+    Some(!span.has_output()? && is_at_rest)
 }
 
 fn is_still(span: &Span) -> Option<bool> {

@@ -84,12 +84,7 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, _: &Case) -> Check {
-        Check {
-            rule: RULE,
-            action: settings.action,
-            reading: self.thrashing.describe("thrashing"),
-            threshold: in_words(settings.after.as_secs_f64()).to_string(),
-        }
+        self.thrashing.check(RULE, settings.action, "thrashing", settings.after)
     }
 }
 

@@ -72,7 +72,12 @@ rules! {
     disk_limit,
     task_limit,
     memory_limit,
+    thrashing,
+    io_storm,
     cpu_overuse,
     hung,
     spinning,
+    crash_loop,
+    stalled,
+    gpu_idle,
 }

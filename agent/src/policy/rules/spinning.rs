@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
+use super::thrashing::is_reading_back;
 use crate::{
     model::{Action, Check, Limits, Observation, Rule, Verdict},
     policy::{
@@ -74,12 +75,7 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, _: &Case) -> Check {
-        Check {
-            rule: RULE,
-            action: settings.action,
-            reading: self.spinning.describe("futile work"),
-            threshold: in_words(settings.after.as_secs_f64()).to_string(),
-        }
+        self.spinning.check(RULE, settings.action, "futile work", settings.after)
     }
 }
 
@@ -87,7 +83,7 @@ impl Detector for State {
 const BURNING: f64 = 0.25;
 
 fn holds(span: &Span, settings: &Settings, limits: &Limits) -> Option<bool> {
-    if span.has_output()? || span.rate(|seen| seen.cpu)? < BURNING {
+    if span.has_output()? || span.rate(|seen| seen.cpu)? < BURNING || is_reading_back(span) == Some(true) {
         return Some(false);
     }
     // Starting a program reads files, so reads say nothing about a respawn loop.

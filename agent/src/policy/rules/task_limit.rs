@@ -1,11 +1,11 @@
-//! `task_limit`: forks refused at the job's cap, again and again.
+//! `task_limit`: forks refused at the job's cap, again and again, or once at the end of a chain.
 
 use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
 use crate::{
-    model::{Action, Check, Limits, Observation, Rule, Verdict},
+    model::{Action, Chain, Check, Limits, Observation, Rule, Verdict},
     policy::{
         detector::{Case, Detector},
         streak::{Span, Streak, in_words, step},
@@ -44,13 +44,26 @@ impl Detector for State {
     }
 
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
-        let span = self.refused.lasting(settings.after)?;
-        let refused = span.change(|seen| seen.refused).filter(|&refused| refused >= settings.refusals.into())?;
+        let limit = case.sample.forks.limit.unwrap_or(case.limits.tasks);
+        let refusals = |span| Some((span, Span::change(span, |seen| seen.refused)?));
+        let lasting = self.refused.lasting(settings.after).and_then(refusals);
+        let lasting = lasting.filter(|(_, refused)| *refused >= settings.refusals.into());
+        if let Some(Chain { length, may_be_longer, name }) = chain(case, limit) {
+            let reason = format!(
+                "task_limit: a chain of {length}{} processes, each started by the one before, reached the job's limit of \
+                 {limit} tasks. The last was {name}. Look for a program that starts itself, or a wrapper with the name \
+                 of what it wraps.",
+                if *may_be_longer { " or more" } else { "" }
+            );
+            // A search for the limit, or a deep recursion that then unwinds, is refused once too.
+            let action = if lasting.is_some() { settings.action } else { settings.action.short_of_eviction() };
+            return Some(Verdict { rule: RULE, action, reason });
+        }
+        let (span, refused) = lasting?;
         let reason = format!(
-            "task_limit: {refused} forks were refused in {}, at the job's limit of {} tasks. \
+            "task_limit: {refused} forks were refused in {}, at the job's limit of {limit} tasks. \
          Start fewer processes and threads at once, or request more CPUs.",
-            in_words(span.seconds()),
-            case.sample.forks.limit.unwrap_or(case.limits.tasks)
+            in_words(span.seconds())
         );
         Some(Verdict { rule: RULE, action: settings.action, reason })
     }
@@ -63,6 +76,13 @@ impl Detector for State {
             threshold: format!("{}, {} forks", in_words(settings.after.as_secs_f64()), settings.refusals),
         }
     }
+}
+
+/// Deeper than scripts that call scripts, and a large part of what filled the job.
+fn chain<'a>(case: &Case<'a>, limit: u64) -> Option<&'a Chain> {
+    const SHORTEST: u64 = 16;
+    let is_long = |chain: &&Chain| chain.may_be_longer || chain.length >= SHORTEST.max(limit / 2);
+    case.sample.details.chain.as_ref().filter(is_long).filter(|_| case.sample.forks.peak >= Some(limit))
 }
 
 /// A sub-cgroup's cap refuses forks too, below the job's.

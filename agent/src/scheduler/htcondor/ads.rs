@@ -1,20 +1,21 @@
-//! Reads slot ads and job history as HTCondor's tools print them in JSON.
-//!
-//! An attribute that is missing, or is an expression and not a literal, is unknown.
+//! What the startd and the collector say of the slots and of their jobs.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use super::{cgroups, classad::GROWTH_PREFIX, pool_limits::Holding};
-use crate::model::{Activity, Finished, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source};
+use super::{ad::Ad, cgroups, classad::GROWTH_PREFIX, pool_limits::Holding};
+use crate::model::{
+    Activity, Finished, GpuUse, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source,
+};
 
 pub const SLOT_ATTRIBUTES: &str = "Name,State,Activity,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,\
     CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement,\
-    SubmitVersion,GPUs_DevicePciBusId,BackfillSlot,SlotTypeID,TotalCpus,HasDocker,SlotguardHealthy";
+    SubmitVersion,GPUs_DevicePciBusId,BackfillSlot,SlotTypeID,TotalCpus,HasDocker,SlotguardHealthy,Cmd,\
+    GPUs,GPUsAverageUsage,GPUsUsage,DeviceGPUsAverageUsage,MonitorSelfAge,MonitorSelfTime,MyCurrentTime";
 const PARALLEL_UNIVERSE: u64 = 11;
-pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid";
+pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid,Cmd";
 
 /// The attributes whose names differ between a slot ad and a job's history.
 struct Names {
@@ -35,30 +36,7 @@ const IN_HISTORY: Names = Names {
     memory: "MemoryProvisioned",
 };
 
-struct Ad(Map<String, Value>);
-
 impl Ad {
-    fn get(&self, name: &str) -> Option<&Value> {
-        self.0.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
-    }
-
-    fn text(&self, name: &str) -> Option<String> {
-        self.get(name)?.as_str().filter(|text| !text.starts_with("/Expr(")).map(String::from)
-    }
-
-    /// A user's or group's name without its `@domain`.
-    fn name(&self, name: &str) -> Option<String> {
-        self.text(name).map(|text| text.rsplit_once('@').map_or(&*text, |(name, _)| name).to_owned())
-    }
-
-    fn is(&self, name: &str) -> bool {
-        self.get(name) == Some(&Value::Bool(true))
-    }
-
-    fn number(&self, name: &str) -> Option<u64> {
-        self.get(name)?.as_f64().filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)
-    }
-
     fn job(&self, id: String, Names { slot, owner, start, cpus, memory }: Names) -> Option<Listed> {
         let identity = Identity {
             id: Some(id),
@@ -70,13 +48,10 @@ impl Ad {
             started_at: Some(self.number(start)?),
         };
         let request = Request {
-            disk_bytes: self
-                .number("RequestDisk")
-                .max(self.number("Disk"))
-                .and_then(|kibibytes| kibibytes.checked_mul(1024)),
+            disk_bytes: self.bytes("RequestDisk", 1024).max(self.bytes("Disk", 1024)),
             disk_stated: self.has_stated_its_disk() == Some(true),
             cpus: self.number(cpus).and_then(|cpus| cpus.max(1).try_into().ok()),
-            memory_bytes: self.number(memory).and_then(|mebibytes| mebibytes.checked_mul(1 << 20)),
+            memory_bytes: self.bytes(memory, 1 << 20),
             ..Request::default()
         };
         // A MIG slice's id need not name its card. The slot has that, if all its GPUs are on one.
@@ -85,10 +60,12 @@ impl Ad {
             .text("AssignedGPUs")
             .map(|gpus| card.filter(|_| gpus.contains("MIG")).unwrap_or(gpus))
             .unwrap_or_default();
+        let gpu = self.gpu_use(self.number("GPUs")).map(|gpu| GpuUse { busy_seconds: self.gpu_busy_seconds(), ..gpu });
         let cgroup_endings = cgroups::endings(identity.slot.as_ref()?);
         let spec = JobSpec {
             identity,
             request,
+            program: self.program(),
             scratch: Some(Scratch::AskScheduler),
             preference: self.text("SlotguardPlacement").as_deref().and_then(Preference::named),
             gpus: gpus.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect(),
@@ -98,7 +75,14 @@ impl Ad {
             parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
             ..JobSpec::default()
         };
-        Some(Listed { spec, activity: self.activity(), cgroup_endings, gaps: Vec::new() })
+        Some(Listed { spec, activity: self.activity(), cgroup_endings, gaps: Vec::new(), gpu })
+    }
+
+    /// The startd publishes only averages: since its own start, as of now, and since the job's.
+    fn gpu_busy_seconds(&self) -> Option<f64> {
+        let total = |average, start: Option<f64>| Some(self.real(average)? * (self.real("MyCurrentTime")? - start?));
+        let startd_start = self.real("MonitorSelfTime").zip(self.real("MonitorSelfAge")).map(|(time, age)| time - age);
+        total("DeviceGPUsAverageUsage", startd_start).or(total("GPUsAverageUsage", self.real("JobStart")))
     }
 
     /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
@@ -131,7 +115,7 @@ fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
     // With no ad to print, the tools print nothing and not `[]`.
     let json = if json.trim().is_empty() { "[]" } else { json };
     let ads: Vec<Map<String, Value>> = serde_json::from_str(json).context("the answer is not a JSON list of ads")?;
-    Ok(ads.into_iter().map(Ad))
+    Ok(ads.into_iter().map(|ad| Ad(ad.into_iter().collect())))
 }
 
 #[derive(Default)]
@@ -165,8 +149,7 @@ pub fn slots(json: &str) -> Result<Slots> {
 
 pub fn finished_jobs(json: &str) -> Result<Vec<Finished>> {
     let finished = |ad: Ad| {
-        let id = format!("{}.{}", ad.number("ClusterId")?, ad.number("ProcId")?);
-        let job = ad.job(id, IN_HISTORY)?;
+        let job = ad.job(ad.job_id()?, IN_HISTORY)?;
         Some(Finished { first_pid: ad.number("JobPid")?.try_into().ok()?, job })
     };
     Ok(ads(json)?.filter_map(finished).collect())
@@ -244,6 +227,23 @@ mod tests {
             let ad = format!(r#"{ad}, "SubmitVersion": "$CondorVersion: 26.0.0 2026-11-01 $""#);
             assert_eq!(request(&ad), (Some(1 << 30), false));
         }
+    }
+
+    #[test]
+    fn gpu_use_is_for_each_gpu_and_unknown_without_a_monitor() {
+        let gpu = |attributes: &str| {
+            let ad = format!(
+                r#"[{{"Name": "s", "JobId": "1.0", "GlobalJobId": "g", "JobStart": 900, "MyCurrentTime": 1000, {attributes}}}]"#
+            );
+            slots(&ad).unwrap().busy[0].1.gpu.map(|gpu| (gpu.count, gpu.utilization, gpu.busy_seconds))
+        };
+        assert_eq!(gpu(r#""GPUs": 0, "GPUsAverageUsage": 1"#), None);
+        assert_eq!(gpu(r#""GPUs": 2"#), Some((2, None, None)));
+        assert_eq!(gpu(r#""GPUs": 2, "GPUsAverageUsage": 0.5"#), Some((2, Some(0.25), Some(50.0))));
+        assert_eq!(
+            gpu(r#""GPUs": 1, "DeviceGPUsAverageUsage": 0.25, "MonitorSelfTime": 950, "MonitorSelfAge": 750"#),
+            Some((1, None, Some(200.0)))
+        );
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::figures;
 use crate::model::{JobState, JobView, NodeView, PermitState, Source, printable};
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
@@ -28,6 +29,8 @@ enum Value {
     Fact(String),
     /// A change matters from this size on.
     Reading { number: f64, step: f64 },
+    /// Of a job that has run for that many seconds. It goes with the rest, and at longer and longer intervals.
+    Summary { literal: String, seconds: f64 },
 }
 
 /// What is absent is undefined.
@@ -112,7 +115,7 @@ impl Publisher {
 fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) -> String {
     let mut lines: BTreeMap<&str, String> = names.into_iter().map(|name| (name, "undefined".into())).collect();
     lines.extend(values.iter().map(|(name, value)| match value {
-        Value::Fact(literal) => (&**name, literal.clone()),
+        Value::Fact(literal) | Value::Summary { literal, .. } => (&**name, literal.clone()),
         Value::Reading { number, .. } => (&**name, number.to_string()),
     }));
     lines.iter().map(|(name, literal)| format!("{name} = {literal}\n")).collect()
@@ -121,7 +124,7 @@ fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) ->
 /// A record that makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
 pub const PUSH: &str = "SlotMergeConstraint = true\n- push update:true\n";
 
-const SLOT_ATTRIBUTES: [&str; 13] = [
+const SLOT_ATTRIBUTES: [&str; 17] = [
     "SlotguardJob",
     "SlotguardJobStart",
     "SlotguardVerdict",
@@ -135,6 +138,10 @@ const SLOT_ATTRIBUTES: [&str; 13] = [
     "SlotguardReadBytes",
     "SlotguardWriteBytes",
     "SlotguardNumaLocality",
+    "SlotguardMemoryPeak",
+    "SlotguardOomKills",
+    "SlotguardOperations",
+    figures::ATTRIBUTE,
 ];
 const RECENT_SCRATCH: &str = "RecentSlotguardScratchUsage";
 
@@ -190,6 +197,12 @@ fn of_slot(job: &JobView) -> Attributes {
         count(sample.io.read_bytes, MEBIBYTE),
         count(sample.io.write_bytes, MEBIBYTE),
         sample.numa.locality.map(|locality| reading(locality, 0.0, 0.05)),
+        sample.memory.peak_used_bytes.map(|bytes| reading(bytes.div_ceil(1 << 20) as f64, 0.05, 16.0)),
+        count(sample.memory.oom_kills, 1.0),
+        count(sample.operations(), 1000.0),
+        job.run_seconds
+            .zip(figures::encode(job))
+            .map(|(seconds, figures)| Value::Summary { literal: quoted(&figures), seconds }),
     ];
     let growth = sample
         .growth
@@ -229,7 +242,13 @@ fn facts_differ(old: &Attributes, new: &Attributes) -> bool {
 }
 
 fn readings_differ(old: &Attributes, new: &Attributes) -> bool {
-    let has_moved = |pair| matches!(pair, (&Value::Reading { number: was, step }, &Value::Reading { number, .. }) if (number - was).abs() >= step);
+    let has_moved = |pair| match pair {
+        (&Value::Reading { number: was, step }, &Value::Reading { number, .. }) => (number - was).abs() >= step,
+        (&Value::Summary { seconds: was, .. }, &Value::Summary { seconds, .. }) => {
+            seconds - was >= (was / 2.0).max(10.0)
+        }
+        _ => false,
+    };
     !old.keys().eq(new.keys()) || old.values().zip(new.values()).any(has_moved)
 }
 

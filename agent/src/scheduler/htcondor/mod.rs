@@ -1,5 +1,6 @@
 //! HTCondor: its cgroups, its daemons, its ClassAds and its configuration.
 
+mod ad;
 mod ads;
 mod cgroups;
 pub mod checkup;
@@ -8,6 +9,8 @@ mod daemons;
 mod docker;
 pub mod drop_in;
 pub mod exercise;
+mod figures;
+pub mod job_ads;
 mod knobs;
 pub mod limits;
 mod outlook;

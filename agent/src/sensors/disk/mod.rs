@@ -83,6 +83,10 @@ impl DiskMeter {
         self.lost_events = true;
     }
 
+    pub fn is_opening(&self) -> bool {
+        matches!(self.state, State::Opening(..))
+    }
+
     pub fn is_busy(&self) -> bool {
         matches!(self.state, State::Opening(..) | State::Busy(_))
     }

@@ -52,6 +52,8 @@ impl FileMaps {
             && self.scratches.insert(directory, job, BPF_NOEXIST).is_ok();
         if added {
             self.followed.entry(job).or_default().push(directory);
+            // Without it, the job's writes on this file system only count as none outside scratch.
+            let _ = self.scratches.insert(FileKey::of_job(job as u32), job, 0);
         }
         added
     }
@@ -61,6 +63,7 @@ impl FileMaps {
     }
 
     pub fn forget(&mut self, job: u64) {
+        let _ = self.scratches.remove(&FileKey::of_job(job as u32));
         for directory in self.followed.remove(&job).unwrap_or_default() {
             let _ = self.scratches.remove(&directory);
             if self.followed.values().flatten().all(|other| other.device != directory.device) {

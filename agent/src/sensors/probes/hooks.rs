@@ -98,14 +98,23 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
             &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
         }
         Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
+        Probe::MemoryPeak => &[("memory_freed", Entry("exit_mmap", 1)), ("memory_sampled", CpuClock)],
+        Probe::Oom => &[("oom_killing", Entry("__oom_kill_process", 2))],
+        Probe::Mounts => &[
+            // First, so that every wait that begins has an end.
+            ("thread_woken", Tracepoint("sched_wakeup")),
+            ("thread_switched", Tracepoint("sched_switch")),
+            ("path_looked_up", Entry("terminate_walk", 1)),
+            ("folder_listed", Entry("iterate_dir", 2)),
+        ],
         Probe::Alarms => &[(ALARM_LISTER, EachTask)],
     }
 }
 
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
-        Probe::ForkGate | Probe::MemoryGate => Some(Probe::Forks),
-        Probe::Aio | Probe::IoUring | Probe::Files => Some(Probe::Io),
+        Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom => Some(Probe::Forks),
+        Probe::Aio | Probe::IoUring | Probe::Files | Probe::Mounts => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
         Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity | Probe::Alarms => None,
     }

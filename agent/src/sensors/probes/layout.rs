@@ -1,9 +1,9 @@
 //! Which kernel fields each probe reads.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use slotguard_common::{
-    ABSENT, AioLayout, AlarmLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, PidsLayout, TaskLayout,
-    UringLayout,
+    ABSENT, AioLayout, AlarmLayout, CallLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, PidsLayout,
+    TaskLayout, UringLayout,
 };
 
 use super::btf::Btf;
@@ -50,7 +50,15 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 area_file: btf.offset("vm_area_struct", "vm_file")?,
             }
         }
-        Probe::ForkGate | Probe::MemoryGate | Probe::Growth | Probe::Numa | Probe::Sockets | Probe::Affinity => {}
+        Probe::MemoryPeak => layout.memory.anonymous_pages = anonymous_pages(btf)?,
+        Probe::Mounts => layout.calls = calls(btf)?,
+        Probe::ForkGate
+        | Probe::MemoryGate
+        | Probe::Oom
+        | Probe::Growth
+        | Probe::Numa
+        | Probe::Sockets
+        | Probe::Affinity => {}
     }
     Ok(())
 }
@@ -94,6 +102,9 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
     Ok(TaskLayout {
         tgid: btf.offset("task_struct", "tgid")?,
         group_leader: btf.offset("task_struct", "group_leader")?,
+        flags: btf.offset("task_struct", "flags")?,
+        parent: btf.offset("task_struct", "real_parent")?,
+        name: btf.offset("task_struct", "comm")?,
         start_time: btf.offset("task_struct", "start_time")?,
         minor_faults: btf.offset("task_struct", "min_flt")?,
         execs: btf.offset("task_struct", "self_exec_id")?,
@@ -142,5 +153,67 @@ fn names(btf: &Btf) -> Result<NameLayout> {
         dentry_hashed: btf.offset("dentry", "d_hash.pprev")?,
         inode_generation: btf.offset("inode", "i_generation")?,
         ..NameLayout::default()
+    })
+}
+
+/// The second of a process's counts of resident pages.
+fn anonymous_pages(btf: &Btf) -> Result<u32> {
+    let counts = btf.offset("mm_struct", "rss_stat")?;
+    // Up to Linux 6.1 they are plain numbers.
+    if btf.size("mm_rss_stat").is_ok() {
+        return Ok(counts + 8);
+    }
+    Ok(counts + btf.size("percpu_counter")? + btf.offset("percpu_counter", "count")?)
+}
+
+fn calls(btf: &Btf) -> Result<CallLayout> {
+    use libc::*;
+    #[cfg(target_arch = "x86_64")]
+    let (number, first_argument, older_calls) = ("orig_ax", "di", [SYS_rename, SYS_renameat, SYS_link, SYS_dup2]);
+    #[cfg(not(target_arch = "x86_64"))]
+    let (number, first_argument, older_calls) =
+        ("syscallno", "orig_x0", [SYS_linkat, SYS_linkat, SYS_linkat, SYS_dup3]);
+    let [rename, renameat, link, dup2] = older_calls;
+    let with_a_descriptor = [
+        SYS_read,
+        SYS_write,
+        SYS_pread64,
+        SYS_pwrite64,
+        SYS_readv,
+        SYS_writev,
+        SYS_preadv,
+        SYS_pwritev,
+        SYS_preadv2,
+        SYS_pwritev2,
+        SYS_copy_file_range,
+        SYS_fsync,
+        SYS_fdatasync,
+        SYS_fstat,
+        SYS_ftruncate,
+        SYS_fallocate,
+        SYS_getdents64,
+        SYS_ioctl,
+        SYS_lseek,
+        SYS_sendfile,
+        SYS_fstatfs,
+        SYS_fchmod,
+        SYS_fchown,
+        SYS_fgetxattr,
+    ];
+    ensure!(has_helpers_of_5_15(btf), "it needs Linux 5.15");
+    Ok(CallLayout {
+        task_id: btf.offset("task_struct", "pid")?,
+        task_state: btf.offset("task_struct", "__state")?,
+        task_job_control: btf.offset("task_struct", "jobctl")?,
+        task_lookup: btf.offset("task_struct", "nameidata")?,
+        lookup_inode: btf.offset("nameidata", "inode")?,
+        lookup_name: btf.offset("nameidata", "name")?,
+        name_text: btf.offset("filename", "name")?,
+        regs_number: btf.offset("pt_regs", number)?,
+        regs_first_argument: btf.offset("pt_regs", first_argument)?,
+        may_allocate: btf.size("bpf_mem_alloc").is_ok().into(),
+        closing_files: [SYS_close, dup2, SYS_exit_group].map(|call| call as u32),
+        with_two_paths: [SYS_renameat2, SYS_linkat, rename, renameat, link].map(|call| call as u32),
+        with_a_descriptor: with_a_descriptor.map(|call| call as u32),
     })
 }

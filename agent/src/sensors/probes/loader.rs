@@ -29,7 +29,10 @@ use crate::{
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
-const MAPS: [&str; 18] = [
+/// Dropping one detaches its program.
+pub type Links = Vec<FdLink>;
+
+const MAPS: [&str; 20] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -47,10 +50,12 @@ const MAPS: [&str; 18] = [
     "LAST_SEEN",
     "FILE_EVENTS",
     "FILLED",
+    "ADDRESS_SPACES",
+    "WATCHED_MOUNTS",
     "AYA_LOGS",
 ];
 
-fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 10]> {
+fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 11]> {
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count the CPUs")?;
     Ok(sizes::of_maps(cpus as u32, config.max_jobs.get(), wanted.contains(&Probe::Growth)))
 }
@@ -60,7 +65,7 @@ pub fn pins(wanted: &[Probe], config: &config::Probes) -> Result<Pins> {
 }
 
 /// An error means that no probe can work here. A probe that `pins` already holds is left attached as it is.
-pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<(Ebpf, Vec<ProbeStatus>)> {
+pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<(Ebpf, Links, Vec<ProbeStatus>)> {
     let data = std::fs::read(KERNEL_BTF)
         .with_context(|| format!("the kernel needs CONFIG_DEBUG_INFO_BTF: cannot read {KERNEL_BTF}"))?;
     let btf = Btf::parse(&data)?;
@@ -79,7 +84,7 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
     let mut ebpf = loader.load(OBJECT).context("the kernel refused the probes' maps")?;
     let attach_points = LazyCell::new(|| aya::Btf::parse(&data, aya::Endianness::default()));
 
-    let mut statuses = Vec::<ProbeStatus>::new();
+    let (mut statuses, mut unpinned) = (Vec::<ProbeStatus>::new(), Vec::new());
     for (probe, resolved) in Probe::VARIANTS.iter().copied().zip(resolved) {
         let is_down =
             |needed: &Probe| statuses.iter().any(|status| status.probe == *needed && status.failure.is_some());
@@ -87,11 +92,15 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
             Err(anyhow!("the config disables it"))
         } else if let Some(needed) = hooks::prerequisite(probe).filter(is_down) {
             Err(anyhow!("it needs the {} probe", needed.name()))
-        } else if pins.is_some_and(|pins| pins.has(probe)) {
+        } else if probe != Probe::Mounts && pins.is_some_and(|pins| pins.has(probe)) {
             Ok(())
         } else {
             let attach_points = attach_points.as_ref().map_err(|error| anyhow!("{error}"))?;
-            resolved.and_then(|()| attach_all(&mut ebpf, probe, &btf, attach_points, pins))
+            resolved.and_then(|()| load_all(&mut ebpf, probe, &btf, attach_points)).and_then(|()| match probe {
+                // It is attached only while some mount is watched.
+                Probe::Mounts => Ok(()),
+                _ => attach_all(&mut ebpf, probe, pins).map(|links| unpinned.extend(links)),
+            })
         };
         if let (Err(_), Some(pins)) = (&outcome, pins) {
             pins.detach(probe);
@@ -100,34 +109,38 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
             statuses.push(ProbeStatus { probe, failure: outcome.err().map(|error| format!("{error:#}")) });
         }
     }
-    Ok((ebpf, statuses))
+    Ok((ebpf, unpinned, statuses))
 }
 
-fn attach_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf, pins: Option<&Pins>) -> Result<()> {
-    // An iterator has no link to pin, and before Linux 5.15 neither has a perf event.
-    let pins = pins.filter(|_| probe != Probe::Alarms && (probe != Probe::Numa || aya::features().bpf_perf_link()));
-    pins.inspect(|pins| pins.detach(probe));
-    let (programs, mut links) = (hooks::programs(probe), pins.map(|_| Vec::new()));
-    let outcome = programs.iter().try_for_each(|&(name, hook)| {
+fn load_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf) -> Result<()> {
+    hooks::programs(probe).iter().try_for_each(|&(name, hook)| {
         let hook = hook.suited_to(btf);
         check_signature(hook, btf)?;
-        let program = ebpf.program_mut(name).with_context(|| format!("the program {name} was not built in"))?;
-        attach(program, hook, attach_points, links.as_mut()).map_err(|error| refusal(hook, error))
-    });
-    if outcome.is_err() {
-        for (name, _) in programs {
-            // Those that never loaded refuse to unload, which is as good.
-            let _ = match ebpf.program_mut(name) {
-                Some(Program::BtfTracePoint(program)) => program.unload(),
-                Some(Program::FEntry(program)) => program.unload(),
-                Some(Program::FExit(program)) => program.unload(),
-                Some(Program::PerfEvent(program)) => program.unload(),
-                _ => Ok(()),
-            };
-        }
+        load_one(built_in(ebpf, name)?, hook, attach_points).map_err(|error| refusal(hook, error))
+    })
+}
+
+/// Its programs must be loaded. Gives the links that were not pinned; on failure, none stays attached.
+pub fn attach_all(ebpf: &mut Ebpf, probe: Probe, pins: Option<&Pins>) -> Result<Links> {
+    let (programs, mut links) = (hooks::programs(probe), Vec::new());
+    pins.inspect(|pins| pins.detach(probe));
+    for &(name, hook) in programs {
+        attach(built_in(ebpf, name)?, hook, &mut links).map_err(|error| refusal(hook, error))?;
     }
-    outcome?;
-    pins.zip(links).map_or(Ok(()), |(pins, links)| pins.keep(probe, links))
+    // An iterator has no link to pin, and before Linux 5.15 neither has a perf event.
+    let has_links = |(_, hook): &(_, Hook)| match hook {
+        Hook::EachTask => false,
+        Hook::CpuClock => aya::features().bpf_perf_link(),
+        _ => true,
+    };
+    match pins.filter(|_| programs.iter().all(has_links)) {
+        Some(pins) => pins.keep(probe, links).map(|()| Vec::new()),
+        None => Ok(links),
+    }
+}
+
+fn built_in<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    ebpf.program_mut(name).with_context(|| format!("the program {name} was not built in"))
 }
 
 /// With another signature, a program would take the wrong argument for the return value.
@@ -139,36 +152,37 @@ fn check_signature(hook: Hook, btf: &Btf) -> Result<()> {
     Ok(())
 }
 
-/// With `links`, the attachments go there. Otherwise they end with the program.
-fn attach(
-    program: &mut Program,
-    hook: Hook,
-    btf: &aya::Btf,
-    mut links: Option<&mut Vec<FdLink>>,
-) -> Result<(), ProgramError> {
-    macro_rules! attach_to {
-        ($kind:ty, $target:expr) => {{
+fn load_one(program: &mut Program, hook: Hook, btf: &aya::Btf) -> Result<(), ProgramError> {
+    match hook {
+        Hook::Tracepoint(name) => <&mut BtfTracePoint>::try_from(program)?.load(name, btf),
+        Hook::Entry(function, _) => <&mut FEntry>::try_from(program)?.load(function, btf),
+        Hook::Exit(function, _) => <&mut FExit>::try_from(program)?.load(function, btf),
+        Hook::EachTask => <&mut Iter>::try_from(program)?.load("task", btf),
+        Hook::CpuClock => <&mut PerfEvent>::try_from(program)?.load(),
+    }
+}
+
+/// An attachment that has no link of its own ends with the program.
+fn attach(program: &mut Program, hook: Hook, links: &mut Links) -> Result<(), ProgramError> {
+    macro_rules! attach_as {
+        ($kind:ty) => {{
             let program: &mut $kind = program.try_into()?;
-            program.load($target, btf)?;
             let link = program.attach()?;
-            if let Some(links) = links {
-                links.push(program.take_link(link)?.into());
-            }
+            links.push(program.take_link(link)?.into());
         }};
     }
     match hook {
-        Hook::Tracepoint(name) => attach_to!(BtfTracePoint, name),
-        Hook::Entry(function, _) => attach_to!(FEntry, function),
-        Hook::Exit(function, _) => attach_to!(FExit, function),
-        Hook::EachTask => <&mut Iter>::try_from(program)?.load("task", btf)?,
+        Hook::Tracepoint(_) => attach_as!(BtfTracePoint),
+        Hook::Entry(..) => attach_as!(FEntry),
+        Hook::Exit(..) => attach_as!(FExit),
+        Hook::EachTask => {}
         Hook::CpuClock => {
             let program: &mut PerfEvent = program.try_into()?;
-            program.load()?;
             for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
                 let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
                 let period = SamplePolicy::Period(1_000_000_000 / SAMPLES_PER_SECOND);
                 let link = program.attach(clock, PerfEventScope::AllProcessesOneCpu { cpu }, period, false)?;
-                if let Some(links) = &mut links {
+                if aya::features().bpf_perf_link() {
                     links.extend(FdLink::try_from(program.take_link(link)?).ok());
                 }
             }

@@ -12,8 +12,8 @@ use aya::{
     maps::{Array, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, RingBuf, lpm_trie::Key},
 };
 use slotguard_common::{
-    Gate, JobCounters, MAX_LEVELS, OTHER_DEVICES, PayloadCounters, Process, Settings, Stripes, VolumeBytes, VolumeKey,
-    WATCH_PREFIX_LEN, WatchKey, job_event, payloads,
+    Gate, JobCounters, MAX_LEVELS, OTHER_DEVICES, PayloadCounters, Process, Settings, Stripes, VolumeBytes,
+    VolumeCalls, VolumeKey, WATCH_PREFIX_LEN, WatchKey, job_event, payloads,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -28,6 +28,24 @@ pub const BPF_NOEXIST: u64 = 1;
 pub enum JobEvent {
     Registered { cgroup: CgroupId, path: String },
     Other { cgroup: CgroupId, event: KernelEvent },
+}
+
+/// One job's totals on one file system.
+pub struct Volume {
+    pub device: u32,
+    pub bytes: VolumeBytes,
+    pub calls: VolumeCalls,
+}
+
+impl Volume {
+    fn of(device: u32, Stripes(stripes): &Stripes) -> Self {
+        let stripes = || stripes.iter();
+        Self {
+            device,
+            bytes: stripes().map(|stripe| &stripe.bytes).sum(),
+            calls: stripes().map(|stripe| &stripe.calls).sum(),
+        }
+    }
 }
 
 pub struct Maps {
@@ -154,18 +172,24 @@ impl Maps {
     }
 
     /// `count` is how many entries the kernel says that the job has.
-    pub fn volumes(&self, job: u64, count: i32) -> Vec<(u32, VolumeBytes)> {
-        let total = |device| Some((device, self.bytes(job, device)?));
-        self.devices_of(job, count).into_iter().filter_map(total).collect()
+    pub fn volumes(&self, job: u64, count: i32) -> Vec<Volume> {
+        self.devices_of(job, count).into_iter().filter_map(|device| self.volume(job, device)).collect()
     }
 
-    fn bytes(&self, cgroup: u64, device: u32) -> Option<VolumeBytes> {
-        let Stripes(stripes) = self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?;
-        Some(stripes.iter().map(|stripe| &stripe.bytes).sum())
+    fn volume(&self, cgroup: u64, device: u32) -> Option<Volume> {
+        Some(Volume::of(device, &self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?))
+    }
+
+    /// Whether some thread sleeps in a call to a mount.
+    pub fn has_waits(&self) -> bool {
+        self.volumes
+            .iter()
+            .flatten()
+            .any(|(key, stripes)| Volume::of(key.device, &stripes).calls.waits.under_way() != 0)
     }
 
     pub fn payload(&self, cgroup: u64) -> Option<(PayloadCounters, VolumeBytes)> {
-        self.payloads.get(&cgroup, 0).ok().zip(self.bytes(cgroup, OTHER_DEVICES))
+        self.payloads.get(&cgroup, 0).ok().zip(self.volume(cgroup, OTHER_DEVICES).map(|volume| volume.bytes))
     }
 
     fn devices_of(&self, job: u64, count: i32) -> Vec<u32> {
@@ -217,6 +241,7 @@ impl Maps {
             }
             job_event::REMOVED => KernelEvent::Removed,
             job_event::EMPTIED => KernelEvent::Emptied,
+            job_event::GREW => KernelEvent::Grew,
             job_event::ENTERED => KernelEvent::Entered { pid: number },
             _ => KernelEvent::GateClosed,
         };

@@ -10,16 +10,25 @@ mod pins;
 mod sizes;
 mod skips;
 mod upgrade;
+mod watched_mounts;
 
-use std::{collections::BTreeMap, fs::File};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+};
 
 use anyhow::Result;
 use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, PayloadCounters, VolumeBytes, lost};
 
-pub use self::{file_maps::Change, hooks::SAMPLES_PER_SECOND, maps::JobEvent, pins::detach_all};
-use self::{file_maps::FileMaps, maps::Maps, pins::Pins, skips::Skips};
+pub use self::{
+    file_maps::Change,
+    hooks::SAMPLES_PER_SECOND,
+    maps::{JobEvent, Volume},
+    pins::detach_all,
+};
+use self::{file_maps::FileMaps, loader::Links, maps::Maps, pins::Pins, skips::Skips, watched_mounts::WatchedMounts};
 use crate::{
     config,
     model::{CgroupId, IdSet, Probe, ProbeStatus, Watch},
@@ -28,6 +37,7 @@ use crate::{
 pub struct Probes {
     loaded: Option<Loaded>,
     pins: Option<Pins>,
+    has_replaced_other_builds: bool,
     pub statuses: Vec<ProbeStatus>,
     pub max_jobs: u32,
     /// One more than the highest node number.
@@ -39,9 +49,10 @@ pub struct Probes {
 struct Loaded {
     maps: Maps,
     files: FileMaps,
+    mounts: WatchedMounts,
     skips: Skips,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
-    /// Dropping this detaches the programs that are not pinned.
+    _unpinned: Links,
     programs: Ebpf,
 }
 
@@ -50,10 +61,11 @@ impl Probes {
     pub fn load(wanted: &[Probe], config: &config::Probes, lasting: bool) -> Self {
         let warn = |error: &anyhow::Error| tracing::warn!("the probes will end with the agent: {error:#}");
         let pins = lasting.then(|| loader::pins(wanted, config).inspect_err(warn).ok()).flatten();
-        let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, statuses)| {
+        let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, _unpinned, statuses)| {
             let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
             let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
-            Ok((Some(Loaded { maps, files, skips, log, programs: ebpf }), statuses))
+            let mounts = WatchedMounts::take(&mut ebpf, pins.as_ref())?;
+            Ok((Some(Loaded { maps, files, mounts, skips, log, _unpinned, programs: ebpf }), statuses))
         });
         let (loaded, statuses) = attempt.unwrap_or_else(|error| {
             (None, wanted.iter().map(|&probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).collect())
@@ -63,6 +75,7 @@ impl Probes {
         Self {
             loaded,
             pins,
+            has_replaced_other_builds: false,
             statuses,
             max_jobs: config.max_jobs.get(),
             numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES),
@@ -89,9 +102,10 @@ impl Probes {
     /// Takes over the jobs of an earlier agent's probes, and detaches those. The watches must be set first.
     /// Only the first call does anything.
     pub fn replace_other_builds(&mut self) {
-        let Some(pins) = self.pins.take() else { return };
+        let is_first = !std::mem::replace(&mut self.has_replaced_other_builds, true);
+        let Some(pins) = self.pins.as_ref().filter(|_| is_first) else { return };
         for old in pins.other_builds() {
-            if let Err(error) = upgrade::carry_over(&old, &pins).and(old.remove()) {
+            if let Err(error) = upgrade::carry_over(&old, pins).and(old.remove()) {
                 tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
             }
         }
@@ -135,7 +149,7 @@ impl Probes {
         self.maps()?.counters(cgroup.0)
     }
 
-    pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<(u32, VolumeBytes)> {
+    pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<Volume> {
         self.maps().map(|maps| maps.volumes(cgroup.0, count)).unwrap_or_default()
     }
 
@@ -186,6 +200,30 @@ impl Probes {
         let shared_devices: Vec<u32> = self.shared_volumes.values().copied().collect();
         let Some(loaded) = &mut self.loaded else { return Ok(()) };
         loaded.maps.start_epoch(loaded.files.follows_any(), &shared_devices)
+    }
+
+    /// If the probe cannot be attached, it is down from then on.
+    pub fn watch_mounts(&mut self, devices: &BTreeSet<u32>) {
+        let is_up = self.is_up(Probe::Mounts);
+        let Some(loaded) = self.loaded.as_mut().filter(|_| is_up) else { return };
+        if let Err(error) = loaded.mounts.set(devices, &mut loaded.programs, self.pins.as_ref()) {
+            tracing::warn!("{}: {error:#}", Probe::Mounts.loss());
+            let statuses = self.statuses.iter_mut().filter(|status| status.probe == Probe::Mounts);
+            statuses.for_each(|status| status.failure = Some(format!("{error:#}")));
+        }
+    }
+
+    /// Once nothing is watched, and no wait is left for it to end.
+    pub fn detach_if_needless(&mut self) {
+        if let Some(loaded) =
+            self.loaded.as_mut().filter(|loaded| loaded.mounts.is_needless() && !loaded.maps.has_waits())
+        {
+            loaded.mounts.detach(self.pins.as_ref());
+        }
+    }
+
+    pub fn watches_mount(&self, device: u32) -> bool {
+        self.is_up(Probe::Mounts) && self.loaded.as_ref().is_some_and(|loaded| loaded.mounts.has(device))
     }
 
     pub fn next_change(&mut self) -> Option<Change> {

@@ -4,7 +4,7 @@
 const LRU_ENTRIES_PER_CPU: u32 = 192;
 
 /// `cpus` are those that the kernel could bring online. A ring buffer's size is in bytes, and a power of two.
-pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str, u32); 10] {
+pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str, u32); 11] {
     let scaled = |each: u32, least: u32| cpus.saturating_mul(each).max(least);
     let lru = scaled(LRU_ENTRIES_PER_CPU, 8192);
     [
@@ -14,6 +14,7 @@ pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str,
         ("SCRATCHES", max_jobs.saturating_mul(2)),
         ("VOLUMES", max_jobs.saturating_mul(4).max(1024)),
         ("PROCESSES", scaled(1024, 65_536)),
+        ("ADDRESS_SPACES", scaled(64, 8192)),
         ("REPORTED", lru),
         ("FILLED", if counts_growth { lru } else { 1 }),
         ("JOB_EVENTS", scaled(1024, 256 << 10).next_power_of_two()),

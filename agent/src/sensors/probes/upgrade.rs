@@ -10,7 +10,8 @@ use slotguard_common::{
     VolumeBytes, VolumeKey, closure_cause,
 };
 
-use super::pins::Pins;
+use super::{maps::plain_data, pins::Pins};
+use crate::sensors::clock;
 
 pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
     let version = old.version();
@@ -19,13 +20,14 @@ pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
     if version < 3 {
         stripe_volumes(old, new)?;
     } else {
-        copy_map::<VolumeKey, Stripes>(old, new, "VOLUMES")?;
+        copy_volumes(old, new)?;
         copy_map::<u64, PayloadCounters>(old, new, "PAYLOADS")?;
     }
     // The new probes count for a job from the moment that it has counters, so those go last.
     match version {
         1 => copy_jobs(old, new, from_version_1),
         2 => copy_jobs(old, new, from_version_2),
+        3 => copy_jobs(old, new, |counters, gate| (extended(counters), gate)),
         _ => copy_jobs(old, new, |counters, gate| (counters, gate)),
     }
 }
@@ -38,6 +40,17 @@ fn open<T: TryFrom<Map, Error = MapError>>(pins: &Pins, name: &str) -> Result<T>
 fn copy_map<K: Pod, V: Pod>(old: &Pins, new: &Pins, name: &str) -> Result<()> {
     let mut map: HashMap<_, K, V> = open(new, name)?;
     Ok(open::<HashMap<_, K, V>>(old, name)?.iter().flatten().try_for_each(|(key, value)| map.insert(key, value, 0))?)
+}
+
+/// The new probes know nothing of the waits that are under way, and would never end them.
+fn copy_volumes(old: &Pins, new: &Pins) -> Result<()> {
+    let mut volumes: HashMap<_, VolumeKey, Stripes> = open(new, "VOLUMES")?;
+    for (key, mut stripes) in open::<HashMap<_, VolumeKey, Stripes>>(old, "VOLUMES")?.iter().flatten() {
+        let now = clock::monotonic_nanoseconds();
+        stripes.0.iter_mut().for_each(|stripe| stripe.calls.waits = stripe.calls.waits.as_if_ended_at(now));
+        volumes.insert(key, stripes, 0)?;
+    }
+    Ok(())
 }
 
 /// Up to version 2, each CPU had totals of its own.
@@ -67,8 +80,18 @@ fn copy_jobs<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G)
     Ok(())
 }
 
-fn from_version_2(counters: JobCounters, [task_limit, swarm_limit, armed, serial]: [i32; 4]) -> (JobCounters, Gate) {
-    (counters, Gate { task_limit, swarm_limit, armed: armed as u32, serial: serial as u32, ..Gate::default() })
+/// Up to version 3, a job's counters ended with its samples by node.
+type ShortCounters = [u8; std::mem::offset_of!(JobCounters, memory)];
+
+fn extended(counters: ShortCounters) -> JobCounters {
+    plain_data(&[&counters[..], &[0; size_of::<JobCounters>()]].concat()).expect("there are enough bytes")
+}
+
+fn from_version_2(counters: ShortCounters, [task_limit, swarm_limit, armed, serial]: [i32; 4]) -> (JobCounters, Gate) {
+    (
+        extended(counters),
+        Gate { task_limit, swarm_limit, armed: armed as u32, serial: serial as u32, ..Gate::default() },
+    )
 }
 
 #[repr(C)]
@@ -132,7 +155,6 @@ fn from_version_1(old: CountersOfVersion1, [swarm_limit, armed]: [i32; 2]) -> (J
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sensors::probes::maps::plain_data;
 
     #[test]
     fn a_layout_changes_only_with_its_version() {
@@ -143,8 +165,8 @@ mod tests {
             size_of::<PayloadCounters>(),
             size_of::<Stripes>(),
         ];
-        assert_eq!((MAPS_VERSION, sizes), (3, [368, 20, 72, 24, 1024]));
-        assert_eq!(size_of::<CountersOfVersion1>(), 352);
+        assert_eq!((MAPS_VERSION, sizes), (4, [496, 20, 72, 24, 1024]));
+        assert_eq!((size_of::<CountersOfVersion1>(), size_of::<ShortCounters>()), (352, 368));
     }
 
     #[test]

@@ -1,0 +1,25 @@
+//! What a job's figures say of its size and its speed, for one job and for many. Pure: no I/O and no clock.
+
+#![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
+
+mod requests;
+mod speed;
+mod suggestion;
+#[cfg(test)]
+mod tests;
+mod time;
+mod usage;
+
+pub use requests::{Sizing, peak_memory, sizing};
+pub use time::time_spent;
+pub use usage::{Tally, wasted_cores};
+
+use crate::model::JobView;
+
+/// Gives the job its advice, the most valuable first.
+pub fn with_advice(job: JobView) -> JobView {
+    let topics = [requests::memory, requests::cpus, requests::disk, requests::gpus, speed::mounts, speed::locality];
+    let mut suggestions: Vec<_> = topics.iter().filter_map(|topic| topic(&job)).collect();
+    suggestions.sort_by(|a, b| b.worth.total_cmp(&a.worth));
+    JobView { advice: suggestions.into_iter().map(|suggestion| suggestion.advice).collect(), ..job }
+}

@@ -1,0 +1,112 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::{GpuUse, Grouping, Request, Topic, VolumeIo};
+
+const MIB: u64 = 1 << 20;
+
+/// An hour of one busy CPU, in a slot that fits.
+fn job() -> JobView {
+    let request = Request {
+        cpus: Some(1),
+        memory_bytes: Some(1000 * MIB),
+        disk_bytes: Some(1000 * MIB),
+        disk_stated: true,
+        tasks: None,
+    };
+    let mut job = JobView { request, run_seconds: Some(3600.0), ..JobView::default() };
+    (job.sample.cpu_seconds, job.sample.pressure.cpu_seconds) = (Some(3590.0), Some(0.0));
+    (job.sample.memory.peak_used_bytes, job.sample.disk.peak_bytes) = (Some(700 * MIB), Some(500 * MIB));
+    job
+}
+
+fn lines(change: impl FnOnce(&mut JobView)) -> Vec<String> {
+    let mut job = job();
+    change(&mut job);
+    with_advice(job).advice.into_iter().map(|advice| advice.submit.unwrap_or(advice.text)).collect()
+}
+
+fn on_a_mount(operations: u64, wait_seconds: f64) -> Option<Vec<VolumeIo>> {
+    let (operations, wait_seconds) = (Some(operations), Some(wait_seconds));
+    Some(vec![VolumeIo { mount: "/home".into(), operations, wait_seconds, ..VolumeIo::default() }])
+}
+
+fn oversize(job: &mut JobView) {
+    (job.request.cpus, job.request.memory_bytes, job.request.disk_bytes) = (Some(4), Some(64 << 30), Some(50 << 30));
+    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.0), busy_seconds: None });
+}
+
+#[test]
+fn the_most_valuable_advice_comes_first_and_a_short_or_fitting_job_gets_none() {
+    let expected = ["request_gpus = 0", "request_memory = 900M", "request_cpus = 1", "request_disk = 700M"];
+    assert_eq!(lines(oversize), expected);
+    assert_eq!(lines(|_| {}), [""; 0]);
+    assert_eq!(lines(|job| (oversize(job), job.run_seconds = Some(5.0)).0), [""; 0]);
+}
+
+#[test]
+fn a_job_that_ran_out_is_told_to_ask_for_more_and_to_shrink_nothing() {
+    assert_eq!(lines(|job| (oversize(job), job.sample.memory.oom_kills = Some(1)).0), ["request_memory = 128G"]);
+    assert_eq!(lines(|job| job.sample.memory.needed_bytes = Some(3000 * MIB)), ["request_memory = 3800M"]);
+    assert_eq!(lines(|job| job.sample.disk.peak_bytes = Some(2000 * MIB)), ["request_disk = 2500M"]);
+    assert_eq!(lines(|job| job.sample.cpu_seconds = Some(3.5 * 3600.0)), ["request_cpus = 4"]);
+}
+
+#[test]
+fn what_only_looks_spare_is_kept() {
+    let mapped_database = |job: &mut JobView| {
+        (job.sample.memory.peak_used_bytes, job.sample.memory.peak_reused_cache_bytes) =
+            (Some(20 * MIB), Some(700 * MIB));
+    };
+    let kept_from_its_cpus =
+        |job: &mut JobView| (job.request.cpus, job.sample.pressure.cpu_seconds) = (Some(2), Some(3000.0));
+    let no_monitor = |job: &mut JobView| job.sample.gpu = Some(GpuUse { count: 1, ..GpuUse::default() });
+    let default_disk = |job: &mut JobView| (job.request.disk_bytes, job.request.disk_stated) = (Some(50 << 30), false);
+    for change in [mapped_database, kept_from_its_cpus, no_monitor, default_disk] {
+        assert_eq!(lines(change), [""; 0]);
+    }
+}
+
+#[test]
+fn a_wait_for_a_mount_is_the_jobs_to_mend_unless_the_mount_was_slow_for_all() {
+    let waits =
+        |job: &mut JobView| (job.sample.cpu_seconds, job.sample.io.volumes) = (Some(1000.0), on_a_mount(9000, 2000.0));
+    assert_eq!(lines(waits), ["should_transfer_files = YES"]);
+    assert!(lines(|job| (waits(job), job.slow_mounts.insert("/home".into())).0)[0].contains("slow for most jobs"));
+    assert_eq!(lines(|job| job.sample.io.volumes = on_a_mount(9000, 6.0)), [""; 0]);
+}
+
+#[test]
+fn keys_past_the_limit_share_a_row_and_no_job_is_lost() {
+    let mut tally = Tally::new(Grouping::Program);
+    (0..20_100).for_each(|number| tally.add(&JobView { program: Some(number.to_string()), ..JobView::default() }));
+    let rows = tally.rows();
+    assert_eq!((rows.len(), rows.iter().map(|row| row.jobs).sum::<u64>()), (20_001, 20_100));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+    #[test]
+    fn an_advised_request_has_headroom_and_is_not_advised_against_in_turn(asked in 1..200_000_u64, peak in 1..200_000_u64) {
+        let advised = |asked| {
+            let mut job = job();
+            (job.request.memory_bytes, job.sample.memory.peak_used_bytes) = (Some(asked), Some(peak * MIB));
+            let advice = with_advice(job).advice.into_iter().find(|advice| advice.topic == Topic::Memory)?;
+            crate::units::parse_size(advice.submit?.strip_prefix("request_memory = ")?).ok()
+        };
+        if let Some(bytes) = advised(asked * MIB) {
+            prop_assert!(bytes >= peak * MIB * 5 / 4 && bytes >= (peak + 64) * MIB);
+            prop_assert_eq!(advised(bytes), None);
+        }
+    }
+
+    #[test]
+    fn the_shares_of_a_jobs_time_add_up_to_one(cpus in 1..64_u32, seconds in prop::array::uniform5(0.0..20_000.0)) {
+        let (mut job, [cpu, for_cpu, for_memory, for_io, for_mount]) = (job(), seconds);
+        (job.request.cpus, job.sample.cpu_seconds, job.sample.io.volumes) = (Some(cpus), Some(cpu), on_a_mount(1, for_mount));
+        let pressure = &mut job.sample.pressure;
+        (pressure.cpu_seconds, pressure.memory_seconds, pressure.io_seconds) = (Some(for_cpu), Some(for_memory), Some(for_io));
+        let shares: Vec<f64> = time_spent(&job).iter().map(|time| time.share).collect();
+        prop_assert!(shares.iter().all(|&share| share >= 0.0) && (shares.iter().sum::<f64>() - 1.0).abs() < 1e-9);
+    }
+}

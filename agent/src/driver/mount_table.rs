@@ -1,0 +1,54 @@
+//! Follows the host's mount table, and tells the probes and the core which mounts are watched.
+
+use std::{collections::BTreeSet, fs::File, sync::Arc};
+
+use anyhow::{Context, Result};
+use tokio::io::{Interest, unix::AsyncFd};
+
+use crate::{
+    config::Config,
+    core::Input,
+    model::WatchedMount,
+    sensors::{Probes, mounts},
+};
+
+pub struct MountTable {
+    pub config: Arc<Config>,
+    /// The kernel signals each change on it, so an automounted folder is counted from its first moments.
+    changes: AsyncFd<File>,
+}
+
+impl MountTable {
+    pub fn open(config: Arc<Config>) -> Result<Self> {
+        let table = File::open("/proc/self/mountinfo").context("cannot open the mount table")?;
+        // SAFETY: a file owns its descriptor, and keeps the same one open until it is dropped.
+        let changes =
+            unsafe { AsyncFd::register_with_interest(table, Interest::PRIORITY) }.map_err(std::io::Error::from)?;
+        Ok(Self { config, changes })
+    }
+
+    /// Safe to cancel.
+    pub async fn changed(&self) {
+        match self.changes.ready(Interest::PRIORITY).await {
+            Ok(mut ready) => ready.clear_ready(),
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    /// It asks no server, so a dead one cannot block it.
+    pub fn read(&self, probes: &mut Probes) -> Input {
+        let table = mounts::of("self");
+        let chosen = table
+            .iter()
+            .filter(|mount| mount.kind != "autofs" && self.config.watches_mount(&mount.point, mount.is_shared()));
+        let mut devices = BTreeSet::new();
+        let watched = chosen.filter(|mount| devices.insert(mount.device)).map(|mount| WatchedMount {
+            mount: mounts::point_of(&table, mount.device).unwrap_or(&mount.point).to_string_lossy().into_owned(),
+            source: mount.source.to_string_lossy().into_owned(),
+            kind: mount.kind.clone(),
+        });
+        let watched = watched.collect();
+        probes.watch_mounts(&devices);
+        Input::Mounts(watched)
+    }
+}

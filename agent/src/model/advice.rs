@@ -1,0 +1,45 @@
+use serde::{Deserialize, Serialize};
+
+/// Something that a job's owner can change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Advice {
+    pub topic: Topic,
+    pub text: String,
+    /// The line for a submit file, where one would help. `text` has it too.
+    pub submit: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Topic {
+    Cpu,
+    Memory,
+    Disk,
+    Io,
+    Gpu,
+    Numa,
+}
+
+/// A part of the time for which a job had its CPUs.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct TimeSpent {
+    #[serde(flatten)]
+    pub on: TimeUse,
+    pub share: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "on", rename_all = "snake_case")]
+pub enum TimeUse {
+    Computing,
+    CpuWait,
+    MemoryWait,
+    DiskWait,
+    MountWait {
+        mount: String,
+    },
+    Idle,
+    /// What is left where the waits are not known.
+    Unknown,
+}

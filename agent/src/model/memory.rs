@@ -1,0 +1,44 @@
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    /// What the kernel cannot simply drop: anonymous, shared and its own.
+    pub used_bytes: Option<u64>,
+    pub cache_bytes: Option<u64>,
+    pub peak_used_bytes: Option<u64>,
+    /// With the cache.
+    pub peak_bytes: Option<u64>,
+    /// The most cache that was mapped, or had been read more than once.
+    pub peak_reused_cache_bytes: Option<u64>,
+    /// The estimate of `thrashing`, if it has ever given its verdict.
+    pub needed_bytes: Option<u64>,
+    pub limit_bytes: Option<u64>,
+    pub oom_kills: Option<u64>,
+    /// The first.
+    pub oom_victim: Option<Victim>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Victim {
+    pub pid: u32,
+    /// The process chooses it.
+    pub name: String,
+}
+
+impl Memory {
+    pub fn keep_peaks(&mut self, earlier: &Self) {
+        self.peak_used_bytes = self.peak_used_bytes.max(earlier.peak_used_bytes);
+        self.peak_reused_cache_bytes = self.peak_reused_cache_bytes.max(earlier.peak_reused_cache_bytes);
+        self.peak_bytes = self.peak_bytes.max(earlier.peak_bytes);
+        self.needed_bytes = self.needed_bytes.max(earlier.needed_bytes);
+        self.oom_victim = earlier.oom_victim.clone().or(self.oom_victim.take());
+    }
+
+    /// With nothing else.
+    pub fn peaks(&self) -> Self {
+        let mut peaks = Self::default();
+        peaks.keep_peaks(self);
+        peaks
+    }
+}

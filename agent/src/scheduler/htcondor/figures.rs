@@ -1,0 +1,162 @@
+//! A job's figures as one attribute of its ad, which ends up in the pool's history. Every later release must read it.
+//!
+//! It is JSON with single quotes, since the relay's ClassAd syntax has no safe escapes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo, printable};
+
+/// The starter copies only attributes that are named after a metric of some cron job.
+pub const ATTRIBUTE: &str = "SlotguardJobUsage";
+const VERSION: u32 = 1;
+const MOST_MOUNTS: usize = 6;
+const LONGEST_TEXT: usize = 400;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Figures {
+    /// A slot's ad can show its last job's figures to the next for a moment.
+    job: Option<String>,
+    seconds: f64,
+    cpu_wait: Option<f64>,
+    memory_wait: Option<f64>,
+    io_wait: Option<f64>,
+    peak: Option<u64>,
+    peak_used: Option<u64>,
+    peak_reused_cache: Option<u64>,
+    needed: Option<u64>,
+    oom_kills: Option<u64>,
+    oom_victim: Option<Victim>,
+    locality: Option<f64>,
+    mounts: Vec<Mount>,
+    verdict: Option<Verdict>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Mount {
+    mount: String,
+    read: u64,
+    written: u64,
+    operations: Option<u64>,
+    wait: Option<f64>,
+    outside: Option<bool>,
+    slow: bool,
+}
+
+fn plain(text: &str) -> String {
+    printable(text).replace(['"', '\''], "`").replace('\\', "/").chars().take(LONGEST_TEXT).collect()
+}
+
+/// Without the quotes around it.
+pub fn encode(job: &JobView) -> Option<String> {
+    let (sample, memory) = (&job.sample, &job.sample.memory);
+    let round = |number: f64| (number * 100.0).round() / 100.0;
+    let tells = |volume: &&VolumeIo| volume.operations.is_some() || volume.outside_scratch == Some(true);
+    let mut volumes: Vec<_> = sample.io.volumes.iter().flatten().filter(tells).collect();
+    volumes.sort_by_key(|volume| std::cmp::Reverse((volume.wait_seconds.unwrap_or(0.0) as u64, volume.write_bytes)));
+    let mount = |volume: &VolumeIo| Mount {
+        mount: plain(&volume.mount),
+        read: volume.read_bytes,
+        written: volume.write_bytes,
+        operations: volume.operations,
+        wait: volume.wait_seconds.map(round),
+        outside: volume.outside_scratch,
+        slow: job.slow_mounts.contains(&volume.mount),
+    };
+    let figures = Figures {
+        job: job.identity.id.as_deref().map(plain),
+        seconds: round(job.run_seconds?),
+        cpu_wait: sample.pressure.cpu_seconds.map(round),
+        memory_wait: sample.pressure.memory_seconds.map(round),
+        io_wait: sample.pressure.io_seconds.map(round),
+        peak: memory.peak_bytes,
+        peak_used: memory.peak_used_bytes,
+        peak_reused_cache: memory.peak_reused_cache_bytes,
+        needed: memory.needed_bytes,
+        oom_kills: memory.oom_kills,
+        oom_victim: memory.oom_victim.as_ref().map(|victim| Victim { name: plain(&victim.name), ..*victim }),
+        locality: sample.numa.locality.map(round),
+        mounts: volumes.into_iter().take(MOST_MOUNTS).map(mount).collect(),
+        verdict: job.verdict.as_ref().map(|verdict| Verdict { reason: plain(&verdict.reason), ..verdict.clone() }),
+    };
+    Some(serde_json::to_string(&Stored { version: VERSION, content: figures }).ok()?.replace('"', "'"))
+}
+
+/// Adds them to `job`, and gives the seconds of its run that they are of. A job can forge or garble its own.
+pub fn decode(text: &str, job: &mut JobView) -> Option<f64> {
+    let Stored::<Figures> { version, content: figures } = serde_json::from_str(&text.replace('\'', "\"")).ok()?;
+    if version > VERSION || figures.job != job.identity.id {
+        return None;
+    }
+    let time = |seconds: Option<f64>| seconds.filter(|&seconds| seconds >= 0.0);
+    job.sample.pressure = Pressure {
+        cpu_seconds: time(figures.cpu_wait),
+        memory_seconds: time(figures.memory_wait),
+        io_seconds: time(figures.io_wait),
+    };
+    job.sample.memory = Memory {
+        peak_bytes: figures.peak,
+        peak_used_bytes: figures.peak_used,
+        peak_reused_cache_bytes: figures.peak_reused_cache,
+        needed_bytes: figures.needed,
+        oom_kills: figures.oom_kills.map(|kills| kills.min(u32::MAX.into())),
+        oom_victim: figures.oom_victim,
+        ..Memory::default()
+    };
+    job.sample.numa.locality = figures.locality;
+    let mounts = &figures.mounts[..figures.mounts.len().min(MOST_MOUNTS)];
+    job.slow_mounts = mounts.iter().filter(|mount| mount.slow).map(|mount| mount.mount.clone()).collect();
+    let volume = |mount: &Mount| VolumeIo {
+        mount: mount.mount.clone(),
+        read_bytes: mount.read,
+        write_bytes: mount.written,
+        // So that no sum of them overflows.
+        operations: mount.operations.map(|operations| operations.min(1 << 36)),
+        wait_seconds: time(mount.wait),
+        outside_scratch: mount.outside,
+        host_device: None,
+    };
+    job.sample.io.volumes = Some(mounts.iter().map(volume).collect());
+    (job.verdicts, job.verdict) = (figures.verdict.iter().cloned().collect(), figures.verdict);
+    time(Some(figures.seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const VERSION_1: &str = "{'version':1,'job':'8.0','seconds':90.5,'cpu_wait':1.5,'memory_wait':0.0,'io_wait':null,\
+        'peak':209719296,'peak_used':209715200,'peak_reused_cache':4096,'needed':null,'oom_kills':1,'oom_victim':{'pid':7,'name':'sim'},\
+        'locality':0.9,'mounts':[{'mount':'/home','read':1,'written':2,'operations':9000,'wait':12.25,'outside':true,\
+        'slow':true}],'verdict':{'rule':'io_storm','action':'report','reason':'why'}}";
+
+    fn job(id: &str) -> JobView {
+        let mut job = JobView::default();
+        job.identity.id = Some(id.into());
+        job
+    }
+
+    #[test]
+    fn version_1_is_read_whole_and_only_for_its_own_job() {
+        let mut own = job("8.0");
+        own.run_seconds = decode(VERSION_1, &mut own);
+        assert_eq!((own.sample.memory.peak_used_bytes, own.sample.operations()), (Some(200 << 20), Some(9000)));
+        assert_eq!(encode(&own).unwrap(), VERSION_1);
+        assert_eq!(decode(VERSION_1, &mut job("8.1")), None);
+        assert_eq!(decode(&VERSION_1.replace("'version':1", "'version':2"), &mut job("8.0")), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn any_name_stays_one_string(name in r#"[a\\"'\n\x00é{},:]*"#) {
+            let mut named = JobView { run_seconds: Some(1.0), ..job("8.0") };
+            named.sample.memory.oom_victim = Some(Victim { pid: 1, name });
+            let text = encode(&named).unwrap();
+            prop_assert!(!text.contains(['"', '\\', '\n', '\0']));
+            prop_assert_eq!(decode(&text, &mut job("8.0")), Some(1.0));
+        }
+    }
+}
