@@ -32,7 +32,10 @@ fn each_byte_counts_once_on_its_own_mount() {
     assert_eq!(run.stdout, "2047 67479\n", "{}", run.stderr);
     let volumes = run.job["io"]["volumes"].as_array().unwrap();
     assert_eq!(volumes.iter().map(|volume| volume["mount"].as_str().unwrap()).collect::<Vec<_>>(), ["/", "/mnt/a b"]);
-    assert_eq!(volumes[1], json!({"mount": "/mnt/a b", "read_bytes": 2047, "write_bytes": 67479}));
+    assert_eq!(
+        volumes[1],
+        json!({"mount": "/mnt/a b", "read_bytes": 2047, "write_bytes": 67479, "operations": null, "wait_seconds": null, "outside_scratch": null})
+    );
     assert_eq!(run.job["io"]["write_bytes"], 67479);
     assert_eq!(run_command("workload every-call /var/tmp").job["io"]["write_bytes"], 67479);
 }

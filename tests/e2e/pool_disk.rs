@@ -4,6 +4,7 @@ use std::process::{Child, Command};
 
 use slotguard_tests::{
     agent::{Agent, CONFIG},
+    mounts::Mount,
     pool::Pool,
     shell::{attempt, sh, wait_until},
 };
@@ -55,15 +56,17 @@ fn the_ads_follow_writes_and_deletes_and_an_unstated_request_is_held_only_when_s
 }
 
 /// An NFS volume of 200 MiB, and `condor limits`.
-struct Site(Child);
+struct Site {
+    limits: Child,
+    _volume: Mount,
+}
 
 impl Site {
     fn start() -> Self {
-        sh("mkdir -p /srv/out /mnt/out; mount -t tmpfs -o size=200M none /srv/out; \
-            printf '[nfsd]\\ngrace-time=10\\nlease-time=10\\n' > /etc/nfs.conf; systemctl start nfs-server; \
-            exportfs -o rw,fsid=7 127.0.0.1:/srv/out; mount -t nfs -o vers=3,nolock 127.0.0.1:/srv/out /mnt/out; \
-            echo 3 > /tmp/seats");
-        Self(Command::new("slotguard").args(["condor", "limits", "--every", "2s", "--config", CONFIG]).spawn().unwrap())
+        let _volume = Mount::nfs("out");
+        sh("echo 3 > /tmp/seats");
+        let limits = Command::new("slotguard").args(["condor", "limits", "--every", "2s", "--config", CONFIG]).spawn();
+        Self { limits: limits.unwrap(), _volume }
     }
 
     fn limit(&self, name: &str) -> Option<f64> {
@@ -71,15 +74,15 @@ impl Site {
     }
 
     fn threads(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap().count()
+        std::fs::read_dir(format!("/proc/{}/task", self.limits.id())).unwrap().count()
     }
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
-        self.0.kill().unwrap();
-        attempt("umount -lf /mnt/out; systemctl stop nfs-server; rm /etc/condor/config.d/98-*");
-        self.0.wait().unwrap();
+        self.limits.kill().unwrap();
+        attempt("rm /etc/condor/config.d/98-*");
+        self.limits.wait().unwrap();
     }
 }
 

@@ -3,13 +3,9 @@
 use serde_json::Value;
 use slotguard_tests::{
     agent::{Agent, run},
-    job::{Job, pattern},
+    job::{Job, config},
     shell::{attempt, sh, wait_for, wait_until},
 };
-
-fn config(keys: &str) -> String {
-    format!("htcondor.enabled = false\n{keys}\n{}", pattern("job", "name = 'slot'\nowner = 'ada'"))
-}
 
 #[test]
 fn only_a_job_whose_tasks_wait_for_each_other_is_evicted_as_hung() {

@@ -13,38 +13,21 @@ use crate::{
 };
 
 /// Up to 24.7 a job starts in the cgroup that it owns, and must leave that for one below.
-const GLIDEIN: &str = r#"own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)
-[[ $own == *.scope ]] || { mkdir $own/daemons; echo $PPID > $own/daemons/cgroup.procs; echo $$ > $own/daemons/cgroup.procs; }
-mkdir log spool execute
-cat > config <<END
-LOCAL_DIR = $PWD
-RELEASE_DIR = /usr
-LIBEXEC = /usr/libexec/condor
-LOCK = $PWD/log
-RUN = $PWD/log
-LOCAL_CONFIG_DIR =
-REQUIRE_LOCAL_CONFIG_FILE = false
-DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD
-CONDOR_HOST = 127.0.0.1
-COLLECTOR_HOST = 127.0.0.1:0
-NETWORK_INTERFACE = 127.0.0.1
-USE_SHARED_PORT = false
-SEC_DEFAULT_AUTHENTICATION_METHODS = FS
-ALLOW_READ = *
-ALLOW_WRITE = *
-ALLOW_DAEMON = *
-ALLOW_NEGOTIATOR = *
-ALLOW_ADMINISTRATOR = *
+fn glidein() -> String {
+    let (set_up, _) = include_str!("../programs/glidein.sh").split_once("END\nexport").unwrap();
+    format!(
+        r#"own=/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)
+[[ $own == *.scope ]] || {{ mkdir $own/daemons; echo $PPID > $own/daemons/cgroup.procs; echo $$ > $own/daemons/cgroup.procs; }}
+{set_up}BASE_CGROUP = htcondor
 CREATE_CGROUP_WITHOUT_ROOT = true
-BENCHMARKS_JOBLIST =
 DOCKER =
 SINGULARITY =
-NUM_CPUS = 3
 MEMORY = 1500
-NEGOTIATOR_INTERVAL = 3
-NEGOTIATOR_CYCLE_DELAY = 1
 END
-condor_master -f &"#;
+condor_master -f &"#
+    )
+}
+
 const CONFIG: &str = "mode = 'enforce'\ntasks = { max = 400, per_extra_cpu = 0 }\nhtcondor.poll_interval = '4s'\n\
     pilots = { owners = ['ada'], bombs_per_hour = 2, evict = true }";
 
@@ -59,7 +42,7 @@ fn submit_payload(pilot: &ShellJob, name: &str, script: &str) {
 fn a_payloads_bomb_costs_only_that_payload_until_it_happens_again() {
     let (agent, pool) = (Agent::start(CONFIG), Pool::start(""));
     let pilot = ShellJob::submit(&pool, "pilot", "request_cpus = 4\nrequest_memory = 2000\nrequest_disk = 500M");
-    write_script("/home/ada/glidein", GLIDEIN);
+    write_script("/home/ada/glidein", &glidein());
     sh("rm -f /home/ada/{ready,may-end,ended}");
     pilot.run("export CONDOR_CONFIG=$PWD/config; /home/ada/glidein");
     // A tree with a bomb's shape, and a loop that would exit at the first fork that fails.

@@ -19,6 +19,11 @@ pub fn pattern(prefix: &str, keys: &str) -> String {
     format!("\n[[patterns]]\npath = 'jobs/{prefix}*'\n{keys}\n")
 }
 
+/// With no HTCondor, for jobs of ada whose ids start with `job`.
+pub fn config(keys: &str) -> String {
+    format!("htcondor.enabled = false\n{keys}\n{}", pattern("job", "name = 'slot'\nowner = 'ada'"))
+}
+
 impl Job {
     pub fn start(id: &str, script: &str) -> Self {
         sh(&format!(
@@ -41,9 +46,18 @@ impl Job {
     /// Sends a line and reads one back.
     #[track_caller]
     pub fn ask(&mut self, line: &str) -> String {
+        self.tell(line);
+        self.answer()
+    }
+
+    pub fn tell(&self, line: &str) {
         writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    #[track_caller]
+    pub fn answer(&mut self) -> String {
         let mut answer = String::new();
-        assert!(self.output.read_line(&mut answer).unwrap() > 0, "job {} ended at `{line}`", self.id);
+        assert!(self.output.read_line(&mut answer).unwrap() > 0, "job {} has ended", self.id);
         answer.trim_end().into()
     }
 

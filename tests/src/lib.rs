@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod job;
 pub mod monitoring;
+pub mod mounts;
 pub mod pool;
 pub mod scenario;
 pub mod shell;

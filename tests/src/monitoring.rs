@@ -53,12 +53,22 @@ impl Monitoring {
         });
     }
 
-    /// Whether each query has a value at some time in the last ten minutes.
-    pub fn have_data(&self, queries: &[String]) -> Vec<bool> {
+    /// Whether each query has a value at some time in the last ten minutes, with `job` chosen in the dashboards.
+    pub fn have_data(&self, queries: &[String], job: &str) -> Vec<bool> {
+        let variables = [
+            ("$node", "127.0.0.1:9765"),
+            ("$owner", ".*"),
+            ("$mount", ".*"),
+            ("$job", job),
+            ("$__rate_interval", "1m"),
+        ];
+        let filled =
+            |query: &String| variables.iter().fold(query.clone(), |query, (name, value)| query.replace(name, value));
         let end = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
         let url = format!("127.0.0.1:9090/api/v1/query_range?start={}&end={end}&step=5", end - 600);
         let arguments = queries
             .iter()
+            .map(filled)
             .flat_map(|query| ["--next", "-sG", &url, "--data-urlencode", &format!("query={query}")].map(String::from));
         let output = Command::new("curl").args(arguments.skip(1)).output().unwrap();
         let answers = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();

@@ -2,6 +2,7 @@
 
 use crate::{
     agent::Agent,
+    mounts::Mount,
     pool::Pool,
     shell::{sh, wait_until},
 };
@@ -25,8 +26,11 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     say("submitting an I/O job, a fork bomb, a disk filler, a merge sort and a compile with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
-    let copy = format!("set -e; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {wait}");
-    let io = pool.submit("io", "request_disk = 1G", &copy);
+    let _shared = Mount::fuse("shared");
+    let small_files = "for n in {1..300}; do : > /mnt/shared/$n; done; echo done > /mnt/shared/result";
+    let busy_wait = wait.replace("sleep", ": > /mnt/shared/1; sleep");
+    let copy = format!("set -e; {small_files}; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {busy_wait}");
+    let io = pool.submit("io", "request_disk = 2G\nrequest_memory = 1G", &copy);
     let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
     let filler = pool.submit("filler", "request_disk = 20M", "while :; do head -c 8M /dev/zero >> log; done");
     // Each of the 256 leaves waits for a line, which comes when the last has started.
@@ -55,8 +59,8 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     assert_eq!((&copied["owner"], &copied["verdict"]), (&"ada".into(), &().into()));
     assert!((WRITTEN_BYTES..WRITTEN_BYTES + 4096).contains(&copied["io"]["write_bytes"].as_u64().unwrap()), "{copied}");
     wait_until("status and /metrics to agree", || {
-        let scraped = agent.metric("job_io_bytes_total", &[&format!("job_id=\"{io}\""), "write"]);
-        scraped == agent.wait_for_job(&io, |_| true)["io"]["write_bytes"].as_f64()
+        let scraped = agent.metric("job_io_bytes_total", &[&format!("job_id=\"{io}\""), "write", "mount=\"/\""]);
+        scraped == agent.wait_for_job(&io, |_| true)["io"]["volumes"][0]["write_bytes"].as_f64()
     });
 
     wait_until("the usage in the collector", || {
@@ -73,6 +77,8 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     wait_until("the last of the bomb", || sh("pgrep -cx 'bomb|condor_exec.exe' -r T || true") == "0");
 
     say("the honest jobs complete");
+    // A very short job gets no advice.
+    agent.wait_for_job(&io, |job| job["run_seconds"].as_f64() > Some(22.0));
     sh(&format!("touch {FINISH}"));
     [&compile, &io, &sort].into_iter().for_each(|id| pool.wait_until_completed(id));
     show("condor_history -limit 3 -af:jh Cmd ExitCode");
@@ -81,5 +87,11 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     assert!(sorted["forks"]["peak"].as_u64() >= Some(511) && sorted["verdict"].is_null(), "{sorted}");
     show(&format!("slotguard explain {bomb}"));
     wait_until("no process of any job to be left", || sh("pgrep -cu ada || true") == "0");
+
+    say("the owner of the I/O job asks the pool's history what it should have requested");
+    wait_until("the history", || !sh(&format!("condor_history {io} -limit 1 -af ProcId")).is_empty());
+    show("condor_history -json | slotguard usage --by program --ads -");
+    let report = show(&format!("condor_history {io} -json | slotguard report {io} --ads -"));
+    assert!(report.contains("on /mnt/shared") && report.contains("request_memory = "), "{report}");
     [io, filler]
 }

@@ -49,3 +49,13 @@ pub fn write_script(path: &str, body: &str) {
     std::fs::write(path, format!("#!/bin/bash\n{body}\n")).unwrap();
     sh(&format!("chmod 755 {path}"));
 }
+
+/// Of those that have been waited for.
+pub fn children_usage() -> libc::rusage {
+    // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
+        usage
+    }
+}

@@ -9,7 +9,7 @@ const SECONDS: u64 = 26;
 /// An ambiguous workload may be honest or not, and its readings cannot tell.
 ///
 /// The file's name, flags for `slotguard run`, and a script.
-const WORKLOADS: [[&str; 3]; 30] = [
+const WORKLOADS: [[&str; 3]; 40] = [
     ["honest/computation", "", "workload spin 20 999"],
     ["honest/long-sleep", "", "sleep 999"],
     ["honest/a-line-now-and-then", "", "while :; do echo step >> log; sleep 7; done"],
@@ -25,6 +25,14 @@ const WORKLOADS: [[&str; 3]; 30] = [
     ["honest/one-burst-at-the-cap", "--tasks 20", "workload refusals 30; sleep 999"],
     ["honest/three-threads", "", "workload threads 3"],
     ["honest/page-cache", "--memory 64M", "while :; do head -c 200M /dev/zero > data; done"],
+    ["honest/polling-with-a-log", "", "until ls done; do date; sleep 0.5; done &> log"],
+    ["honest/expected-failures", "", "for ((n = 0; ; n++)); do sh -c 'kill -SEGV $$' case-$n; done &> log"],
+    ["honest/one-check-of-many-inputs", "", "for ((n = 0; ; n++)); do echo $n > $n; grep -q no < $n; done"],
+    ["honest/a-worker-that-polls", "", "python3 -Suc \"$WAITS_FOR_ITS_WORKER\" > log"],
+    ["honest/a-pool-with-little-work", "", "python3 -Suc \"$FEEDS_ITS_WORKERS\" > log"],
+    ["ambiguous/crash_loop-failures", "", "while :; do ls /absent; done 2> log"],
+    ["ambiguous/crash_loop-wrapped", "", "while :; do timeout 9 sh -c 'ls /absent; exit 1'; done 2> log"],
+    ["ambiguous/stalled-heartbeat", "", "workload deadlock --heartbeat > log; :"],
     ["ambiguous/hung-timeout-on-a-fifo", "", "mkfifo pipe; timeout 600 cat pipe"],
     ["ambiguous/hung-alarm", "", "python3 -Sc 'import _signal; _signal.alarm(600); _signal.pause()'"],
     ["ambiguous/hung-stopped", "", "kill -STOP $$"],
@@ -35,12 +43,29 @@ const WORKLOADS: [[&str; 3]; 30] = [
     ["ambiguous/cpu_overuse-threads", "", "workload threads 32"],
     ["runaway/hung-deadlock", "", "workload deadlock; :"],
     ["runaway/spinning-segfaults", "", "ulimit -c 0; while :; do sh -c 'kill -SEGV $$'; done 2> /dev/null"],
+    ["runaway/crash_loop-segfaults", "", "ulimit -c 0; while :; do sh -c 'kill -SEGV $$'; done 2> log"],
+    [
+        "runaway/thrashing-mapped-file",
+        "--memory 48M",
+        "head -c 96M /dev/zero > data; sync; workload read-mapped data 999999999",
+    ],
     ["runaway/hung-pipe", "", "mkfifo pipe; cat pipe | wc -l"],
     ["runaway/hung-file-lock", "", "flock lock flock lock true"],
     ["runaway/hung-full-pipe", "", "python3 -Sc 'import os; os.write(os.pipe()[1], bytes(1 << 20))'"],
     ["runaway/task_limit-retries", "--tasks 20", "workload greed"],
     ["runaway/memory_limit-thrashing", "--memory 128M", "workload spin 100 999"],
 ];
+
+const WAITS_FOR_ITS_WORKER: &str = "import threading, time
+def poll():
+    while True: print('waiting'); time.sleep(1)
+worker = threading.Thread(target=poll); worker.start(); worker.join()";
+const FEEDS_ITS_WORKERS: &str = "import queue, threading, time
+tasks = queue.Queue()
+def work():
+    while True: print(tasks.get())
+for _ in range(3): threading.Thread(target=work).start()
+while True: tasks.put(1); time.sleep(2)";
 
 fn main() {
     sh(
@@ -69,5 +94,6 @@ fn start([name, flags, script]: &[&str; 3]) -> std::process::Child {
     let run = format!(
         "cd $(mktemp -d); exec slotguard run --config /tmp/rules.toml --trace /tmp/{name} {flags} -- bash -c \"$0\""
     );
-    Command::new("bash").args(["-c", &run, script]).spawn().unwrap()
+    let programs = [("WAITS_FOR_ITS_WORKER", WAITS_FOR_ITS_WORKER), ("FEEDS_ITS_WORKERS", FEEDS_ITS_WORKERS)];
+    Command::new("bash").args(["-c", &run, script]).envs(programs).spawn().unwrap()
 }

@@ -32,7 +32,16 @@ fn seconds_for(agent: &Agent, work: impl FnOnce()) -> f64 {
     (cpu_time(agent.pid()) - before).as_secs_f64()
 }
 
-pub fn with_many_jobs() {
+pub fn with_idle_jobs() {
+    with_many_jobs(&[0, 256, 2560], "");
+}
+
+/// Each has new figures at each reading, as a job that works has.
+pub fn with_active_jobs() {
+    with_many_jobs(&[256], "2");
+}
+
+fn with_many_jobs(counts: &[usize], seconds_between_writes: &str) {
     let keys = "cpus = 1\nscratch = '/var/tmp/scratch/{id}'";
     sh("mkdir -p /var/tmp/scratch/job-{0..2559}");
     let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", keys)));
@@ -41,8 +50,11 @@ pub fn with_many_jobs() {
         "\n{:>6}{:>12}{:>14}{:>10}{:>14}{:>12}{:>9}",
         "jobs", "% of a CPU", "resident MB", "maps MB", "wake-ups/s", "scrape ms", "series"
     );
-    for (running, jobs) in [(0, 0), (0, 256), (256, 2560)] {
-        sh(&format!("workload idle-jobs /sys/fs/cgroup/jobs {running} {} > /dev/null 2>&1", jobs - running));
+    for (running, &jobs) in [0].iter().chain(counts).zip(counts) {
+        sh(&format!(
+            "workload idle-jobs /sys/fs/cgroup/jobs {running} {} {seconds_between_writes} > /dev/null 2>&1",
+            jobs - running
+        ));
         sleep(Duration::from_secs(if jobs == 0 { 10 } else { 40 }));
         let mut wake_ups = 0.0;
         let count_sleeps = format!(

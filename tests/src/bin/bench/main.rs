@@ -1,8 +1,10 @@
 //! `make bench`. On the guest's instruction clock, a nanosecond is one instruction.
 
+mod ads;
 mod agent;
 mod bomb;
 mod lending;
+mod mounts;
 mod overhead;
 mod pool;
 
@@ -27,11 +29,15 @@ enum Case {
     Jobs,
     Tree,
     Agent,
+    Active,
     Disk,
     Wrapper,
     Lending,
     Pool,
     Bomb,
+    Mounts,
+    Storm,
+    Ads,
 }
 
 fn main() {
@@ -42,10 +48,14 @@ fn main() {
             Case::Calls => overhead::calls(&peers),
             Case::Jobs => overhead::jobs(&peers),
             Case::Tree => overhead::tree(),
-            Case::Agent => agent::with_many_jobs(),
+            Case::Agent => agent::with_idle_jobs(),
+            Case::Active => agent::with_active_jobs(),
             Case::Disk => agent::with_many_files(),
             Case::Wrapper => agent::wrapper(),
             Case::Bomb => bomb::harm_to_a_neighbour(),
+            Case::Mounts => mounts::calls(),
+            Case::Storm => mounts::storm(),
+            Case::Ads => ads::a_million(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }

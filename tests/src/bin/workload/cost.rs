@@ -1,8 +1,10 @@
 //! Workloads that measure their own CPU time.
 
 use std::{
+    fs::File,
     io::{Read, Write},
     os::unix::fs::FileExt,
+    path::Path,
     process::Command,
     time::Duration,
 };
@@ -21,16 +23,18 @@ pub enum Call {
     Pipe,
     /// With the child's exit.
     Fork,
+    /// Of a file in the current directory, by its name alone and by its whole path.
+    Stat,
+    LongStat,
+    /// With its close.
+    Open,
+    /// A byte to another thread and back: two sleeps and two wake-ups.
+    Switch,
 }
 
 /// Of this process and the children that it has waited for.
 fn cpu_time() -> Duration {
-    // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
-    let children = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_CHILDREN, &raw mut usage);
-        usage
-    };
+    let children = slotguard_tests::shell::children_usage();
     let own = clock_gettime(ClockId::ProcessCPUTime);
     let parts = [children.ru_utime, children.ru_stime]
         .map(|time| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000));
@@ -42,6 +46,14 @@ pub fn of_call(call: Call) -> Result<()> {
     let (file, (mut reader, mut writer), mut block) =
         (tempfile::NamedTempFile::new_in(".")?, std::io::pipe()?, [7; 4096]);
     file.as_file().write_all_at(&block, 0)?;
+    let name = Path::new(file.path().file_name().unwrap_or_default());
+    let (mut echo_reader, mut echo_writer) = std::io::pipe()?;
+    if let Call::Switch = call {
+        let mut reader = reader.try_clone()?;
+        std::thread::spawn(
+            move || while reader.read_exact(&mut [0]).and_then(|()| echo_writer.write_all(&[0])).is_ok() {},
+        );
+    }
     let calls = if matches!(call, Call::Fork) { 40 } else { 4000 };
     let mut round = || -> Result<u128> {
         let start = cpu_time();
@@ -50,6 +62,10 @@ pub fn of_call(call: Call) -> Result<()> {
                 Call::Write => file.as_file().write_all_at(&block, 0)?,
                 Call::Read => file.as_file().read_exact_at(&mut block, 0)?,
                 Call::Pipe => writer.write_all(&block).and_then(|()| reader.read_exact(&mut block))?,
+                Call::Stat => _ = rustix::fs::stat(name)?,
+                Call::LongStat => _ = rustix::fs::stat(file.path())?,
+                Call::Open => drop(File::open(name)?),
+                Call::Switch => writer.write_all(&[0]).and_then(|()| echo_reader.read_exact(&mut [0]))?,
                 Call::Fork if super::tasks::fork()? => std::process::exit(0),
                 Call::Fork => drop(wait(WaitOptions::empty())?),
             }

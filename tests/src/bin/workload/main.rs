@@ -4,10 +4,12 @@ mod cost;
 mod files;
 mod io;
 mod jobs;
+mod memory;
+mod metadata;
 mod runaways;
 mod tasks;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
 
@@ -43,11 +45,38 @@ enum Workload {
     /// Runs jobs one after another, each in a cgroup of its own, and each writing one byte. Starts only in the guest.
     ShortJobs { parent: PathBuf, first: u32, count: u32 },
     /// Leaves idle jobs behind, each in a cgroup of its own. Starts only in the guest.
-    IdleJobs { parent: PathBuf, first: u32, count: u32 },
+    IdleJobs {
+        parent: PathBuf,
+        first: u32,
+        count: u32,
+        /// Each writes a byte this often.
+        seconds: Option<u64>,
+    },
     /// Computes in this many threads, without end.
     Threads { count: usize },
+    /// Holds memory for a moment.
+    Peak { mebibytes: usize, milliseconds: u64 },
+    /// Reads pages of a mapped file at random.
+    ReadMapped { file: PathBuf, pages: u64 },
+    /// Creates, stats, renames, removes and lists in an empty folder.
+    Rounds { directory: PathBuf, count: u32 },
+    /// Creates and removes files without end.
+    Storm {
+        directory: PathBuf,
+        threads: u32,
+        #[arg(default_value = "0")]
+        pause_milliseconds: u64,
+    },
+    /// Does that for a time in one thread, and prints its operations in a second.
+    Rate { directory: PathBuf, seconds: u64 },
+    /// Starts itself again and waits, until it is refused.
+    Chain,
     /// Two threads that each wait for the other's lock.
-    Deadlock,
+    Deadlock {
+        /// A third prints a line each second.
+        #[arg(long)]
+        heartbeat: bool,
+    },
     /// Waits for a datagram that nobody sends.
     Listen,
     /// Retries a failing system call without a pause.
@@ -75,10 +104,20 @@ fn main() -> anyhow::Result<()> {
         Workload::Dig { depth, bytes } => files::dig(depth, bytes),
         Workload::Headless { mebibytes } => files::headless(mebibytes),
         Workload::Spin { mebibytes, seconds } => tasks::spin(mebibytes, seconds),
-        Workload::ShortJobs { parent, first, count } => jobs::start(&parent, first..first + count, false),
-        Workload::IdleJobs { parent, first, count } => jobs::start(&parent, first..first + count, true),
+        Workload::ShortJobs { parent, first, count } => jobs::start(&parent, first..first + count, None),
+        Workload::IdleJobs { parent, first, count, seconds } => {
+            jobs::start(&parent, first..first + count, Some(seconds.map_or(Duration::MAX, Duration::from_secs)))
+        }
         Workload::Threads { count } => runaways::threads(count),
-        Workload::Deadlock => runaways::deadlock(),
+        Workload::Peak { mebibytes, milliseconds } => memory::peak(mebibytes, Duration::from_millis(milliseconds)),
+        Workload::ReadMapped { file, pages } => memory::read_mapped(&file, pages),
+        Workload::Rounds { directory, count } => metadata::rounds(&directory, count),
+        Workload::Storm { directory, threads, pause_milliseconds } => {
+            metadata::storm(&directory, threads, Duration::from_millis(pause_milliseconds))
+        }
+        Workload::Rate { directory, seconds } => metadata::rate(&directory, Duration::from_secs(seconds)),
+        Workload::Chain => runaways::chain(),
+        Workload::Deadlock { heartbeat } => runaways::deadlock(heartbeat),
         Workload::Listen => runaways::listen(),
         Workload::Retry => runaways::retry(),
         Workload::Greed => runaways::greed(),

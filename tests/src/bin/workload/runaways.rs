@@ -21,7 +21,21 @@ pub fn threads(count: usize) -> ! {
     compute()
 }
 
-pub fn deadlock() -> Result<()> {
+pub fn chain() -> Result<()> {
+    slotguard_tests::require_guest();
+    std::process::Command::new(std::env::current_exe()?).arg("chain").status()?;
+    Ok(())
+}
+
+pub fn deadlock(has_a_heartbeat: bool) -> Result<()> {
+    if has_a_heartbeat {
+        thread::spawn(|| {
+            loop {
+                println!("alive");
+                thread::sleep(Duration::from_secs(1));
+            }
+        });
+    }
     let (locks, both_hold_one) = ([Mutex::new(()), Mutex::new(())], Barrier::new(2));
     let take = |first: usize| {
         let _held = locks[first].lock();

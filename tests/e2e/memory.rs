@@ -1,0 +1,63 @@
+//! Memory apart from cache, its peak, OOM kills and `thrashing`.
+
+use serde_json::Value;
+use slotguard_tests::{
+    agent::{Agent, run},
+    job::{Job, config},
+    shell::{attempt, sh, wait_until},
+};
+
+fn mebibytes(job: &Value, field: &str) -> u64 {
+    job["memory"][field].as_u64().unwrap_or_else(|| panic!("no {field} in {job}")) >> 20
+}
+
+#[test]
+fn the_last_report_has_the_peak_without_the_cache_and_the_oom_killers_victim() {
+    let job = run("--memory 400M", "head -c 150M /dev/zero > cached; workload peak 200 0").job;
+    assert!((195..215).contains(&mebibytes(&job, "peak_used_bytes")), "{job}");
+    assert_eq!((mebibytes(&job, "limit_bytes"), &job["memory"]["oom_kills"]), (400, &0.into()));
+
+    let job = run("--memory 64M", "cp /usr/bin/workload glutton; ./glutton peak 200 0; sleep 1").job;
+    assert_eq!((&job["memory"]["oom_kills"], &job["memory"]["oom_victim"]["name"]), (&1.into(), &"glutton".into()));
+    assert_eq!(job["advice"][0]["submit"], "request_memory = 200M");
+}
+
+/// The cache has been larger, so the cgroup's own watermark tells nothing, and no one process has half of the peak.
+#[test]
+fn a_peak_of_a_second_is_seen_on_a_node_whose_jobs_take_turns_to_be_read() {
+    let agent = Agent::start(&config(""));
+    let mut job = Job::shell("job-peaks");
+    sh("workload idle-jobs /sys/fs/cgroup/jobs 0 120 > /dev/null 2>&1");
+    wait_until("a full node", || agent.jobs().len() == 121);
+    job.ask("head -c 200M /dev/zero > /tmp/cached");
+    let cached = agent.wait_for_job(&job.id, |job| job["memory"]["cache_bytes"].as_u64() >= Some(200 << 20));
+    assert!(mebibytes(&cached, "peak_used_bytes") < 20, "{cached}");
+    job.ask("rm /tmp/cached; for n in 1 2 3; do workload peak 40 2000 > /dev/null & done; wait");
+    drop(job);
+    let job = agent.wait_for_end("job-peaks");
+    attempt("echo 1 > /sys/fs/cgroup/jobs/cgroup.kill; until rmdir /sys/fs/cgroup/jobs/job-*; do sleep 1; done");
+    assert!((112..140).contains(&mebibytes(&job, "peak_used_bytes")), "{job}");
+}
+
+#[test]
+fn a_mapped_file_that_does_not_fit_is_thrashing_and_fits_in_what_is_advised() {
+    sh("printf '[rules]\\nthrashing.after = \"6s\"\\nspinning.after = \"6s\"' > /tmp/thrashing.toml; \
+        head -c 96M /dev/zero > /var/tmp/table; sync");
+    let with = |memory: &str, script: &str| {
+        sh("dd if=/var/tmp/table iflag=nocache count=0 status=none");
+        run(&format!("--config /tmp/thrashing.toml --memory {memory}"), script)
+    };
+    let thrashed = with("32M", "timeout 25 workload read-mapped /var/tmp/table 999999999").job;
+    let verdicts = sh(&format!("slotguard history {} | grep -w verdict", thrashed["id"]));
+    assert!(
+        verdicts.contains("thrashing: ") && verdicts.contains("it needs about") && !verdicts.contains("spinning"),
+        "{verdicts}"
+    );
+    assert!((48..=120).contains(&mebibytes(&thrashed, "needed_bytes")), "{thrashed}");
+
+    let advised = thrashed["advice"][0]["submit"].as_str().unwrap().strip_prefix("request_memory = ").unwrap();
+    let again = with(advised, "cat /var/tmp/table > /dev/null; workload read-mapped /var/tmp/table 5000000");
+    assert!(again.code == 0 && again.job["memory"]["needed_bytes"].is_null(), "{}", again.job);
+    assert!(again.job["block"]["read_bytes"].as_u64() < Some(110 << 20), "{}", again.job);
+    sh("rm /var/tmp/table");
+}
