@@ -72,7 +72,7 @@ fn the_exercise_proves_a_node_and_names_the_step_that_fails() {
     wait_until("its job to go", || agent.jobs().is_empty() && sh("condor_q -allusers -af JobStatus").is_empty());
 
     drop(pool);
-    let _pool = Pool::around_drop_in(ACCESS_POINT, "STARTD_CRON_SLOTGUARD_ARGS = --version");
+    let _pool = Pool::around_drop_in(ACCESS_POINT, "STARTD_CRON_SLOTGUARDRELAY_ARGS = --version");
     sh("pkill -u condor -f ads-per-minut[e]");
     let steps = "ok job, ok found, ok counted, ok placed, NO advertised, ok removed";
     assert_eq!(exercise("--user ada --schedd ap@localhost"), (1, steps.into()));

@@ -38,7 +38,11 @@ impl Pool {
     }
 
     pub fn without_slotguard() -> Self {
-        Self::configured("", String::new())
+        Self::without_slotguard_on("")
+    }
+
+    pub fn without_slotguard_on(extra_config: &str) -> Self {
+        Self::configured(extra_config, String::new())
     }
 
     /// HTCondor reads `last_config` after the drop-in.

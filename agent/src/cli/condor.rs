@@ -7,7 +7,7 @@ use crate::{
     config::{Config, DEFAULT_ADS_PER_MINUTE},
     enforce::environment,
     model::Mode,
-    scheduler::htcondor::{Audience, drop_in, limits::Updater, relay, wrapper},
+    scheduler::htcondor::{drop_in, limits::Updater, relay, wrapper},
 };
 
 #[derive(clap::Subcommand)]
@@ -34,10 +34,13 @@ pub enum Command {
         command: Vec<OsString>,
     },
     /// Copy readings and verdicts into slot ads; the startd runs this as a cron job
-    #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay")]
+    #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay --table")]
     Relay {
-        /// Print the metrics for job ads instead
+        /// Print all slots' attributes in a few records, for a drop-in that defines them
         #[arg(long)]
+        table: bool,
+        /// Print the metrics for job ads instead, for a drop-in that does not
+        #[arg(long, conflicts_with = "table")]
         job_ads: bool,
         /// The most slot ads to have sent to the collector
         #[arg(long, value_name = "N", default_value_t = DEFAULT_ADS_PER_MINUTE)]
@@ -82,9 +85,13 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             config.mode = mode.unwrap_or(config.mode);
             print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
         }
-        Command::Relay { job_ads, ads_per_minute, prompt_startd } => {
-            let audience = if job_ads { Audience::JobAd } else { Audience::Slot };
-            relay::run(relay::Options { audience, ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
+        Command::Relay { table, job_ads, ads_per_minute, prompt_startd } => {
+            let form = match (table, job_ads) {
+                (true, _) => relay::Form::Table,
+                (_, true) => relay::Form::JobAdRecords,
+                _ => relay::Form::SlotRecords,
+            };
+            relay::run(relay::Options { form, ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
         }
         Command::Limits(arguments) => keep_limits(arguments).await,
     }

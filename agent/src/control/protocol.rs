@@ -13,6 +13,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(15);
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     Jobs,
+    /// Of the jobs that have a slot. It costs far less than all of each.
+    Disks,
     Node,
     History {
         job: Option<String>,

@@ -21,7 +21,7 @@ use super::{
 use crate::{
     config::{CONTROL_SOCKET, STATE_DIR},
     export::journal,
-    model::{Identity, Order, Permit, PermitState},
+    model::{DiskUsage, Identity, Order, Permit, PermitState},
     sensors::{CgroupTree, census},
 };
 
@@ -123,6 +123,11 @@ impl Server {
                 }
                 let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));
                 return reply(visible.map(Arc::as_ref).collect::<Vec<_>>());
+            }
+            Request::Disks => {
+                let visibility = self.visibility(caller).await?;
+                let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));
+                return reply(visible.filter_map(|job| DiskUsage::of(job)).collect::<Vec<_>>());
             }
             Request::History { job, limit } => {
                 let read = move |visibility: Visibility| {

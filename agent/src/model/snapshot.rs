@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Action, Advice, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus, Request, Rule, Sample,
-    Verdict,
+    Source, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -85,6 +85,34 @@ pub struct JobView {
     pub advice: Vec<Advice>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub from_ad: Option<Box<AdFacts>>,
+}
+
+/// The part of a running HTCondor job's view that its slot must hear of soonest.
+#[derive(Serialize, Deserialize)]
+pub struct DiskUsage {
+    pub slot: String,
+    pub bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+}
+
+impl DiskUsage {
+    pub fn of(job: &JobView) -> Option<Self> {
+        Some(Self {
+            slot: job.busy_slot()?.into(),
+            bytes: job.sample.disk.bytes,
+            peak_bytes: job.sample.disk.peak_bytes,
+        })
+    }
+}
+
+impl JobView {
+    /// Its HTCondor slot, until it has ended.
+    pub fn busy_slot(&self) -> Option<&str> {
+        self.identity
+            .slot
+            .as_deref()
+            .filter(|_| self.identity.source == Source::Htcondor && self.state != JobState::Ended)
+    }
 }
 
 /// What only a job's ad tells.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use super::{ad::Ad, cgroups, classad::GROWTH_PREFIX, pool_limits::Holding};
+use super::{ad::Ad, attributes::GROWTH_PREFIX, cgroups, pool_limits::Holding};
 use crate::model::{
     Activity, Finished, GpuUse, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source,
 };

@@ -1,5 +1,6 @@
 //! The HTCondor configuration that `condor config` prints.
 
+use super::table;
 use crate::{
     config::{Class, Config},
     model::Mode,
@@ -47,14 +48,26 @@ pub fn text(config: &Config, executable: &str) -> String {
     let mut text = format!(
         "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last:\n\
          # save it as /etc/condor/config.d/99-slotguard.conf and run condor_reconfig.\n\n\
-         SLOTGUARD = {executable}\nSLOTGUARD_MODE = {0}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\n{RELAY}\n{POLICY}",
+         SLOTGUARD = {executable}\nSLOTGUARD_MODE = {0}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\n{RELAY}\n{}\n{POLICY}",
         config.mode.name(),
         config.htcondor.ads_per_minute,
+        definitions(config),
     );
     if config.mode == Mode::Enforce {
         text += &when_enforcing(config);
     }
     text + &extended_knobs()
+}
+
+fn definitions(config: &Config) -> String {
+    let definitions = table::definitions(config.volumes.iter().map(|volume| &*volume.name.0));
+    let lines: String = definitions.iter().map(|(name, value)| format!("{name} = {value}\n")).collect();
+    let names: Vec<_> = definitions.into_iter().map(|(name, _)| name).collect();
+    format!(
+        "# Each slot finds its own in the relay's table, and the startd publishes the plain values.\n\
+         {lines}STARTD_ATTRS = $(STARTD_ATTRS) {}\n",
+        names.join(" ")
+    )
 }
 
 fn when_enforcing(config: &Config) -> String {

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::{task::JoinHandle, time::Instant};
 use tracing::{info, warn};
 
-use super::{ads, classad::GROWTH_PREFIX, pool_limits, tools};
+use super::{ads, attributes::GROWTH_PREFIX, pool_limits, tools};
 use crate::{
     config::{CommandLine, Config, Licence, Volume},
     paths::Output,

@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -28,6 +28,12 @@ const ALL_ANSWER_WITHIN: Duration = Duration::from_secs(60);
 /// Between two looks at the daemons, their settings and their policy, while nothing changes.
 const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
+/// To answer, the startd builds every slot's ad, so a node with more jobs than this is asked less often.
+const JOBS_FOR_EACH_INTERVAL: usize = 8;
+/// Well within the time for which the core believes an answer.
+const LONGEST_STRETCH: Duration = Duration::from_secs(100);
+const POLLS_AFTER_AN_EVICTION: u32 = 8;
+
 /// What the rest of the scheduler needs at once.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -47,12 +53,21 @@ pub struct Settings {
 pub struct Requests {
     refresh: Notify,
     with_history: AtomicBool,
+    /// To be made at the plain interval, however many jobs run.
+    prompt_polls: AtomicU32,
 }
 
 impl Requests {
     pub fn ask(&self, with_history: bool) {
         self.with_history.fetch_or(with_history, Ordering::Relaxed);
         self.refresh.notify_one();
+    }
+
+    /// A job that retires must be seen to, before it is taken for overdue.
+    pub fn follow_eviction(&self) {
+        if self.prompt_polls.swap(POLLS_AFTER_AN_EVICTION, Ordering::Relaxed) == 0 {
+            self.ask(false);
+        }
     }
 }
 
@@ -111,8 +126,18 @@ impl Poller {
                     }
                 }
             }
-            let _ = tokio::time::timeout(self.interval, self.requests.refresh.notified()).await;
+            let prompt_polls = &self.requests.prompt_polls;
+            let is_prompt = prompt_polls.load(Ordering::Relaxed) > 0;
+            let pause = if is_prompt || last_failure.is_some() { self.interval } else { self.stretched_interval() };
+            if tokio::time::timeout(pause, self.requests.refresh.notified()).await.is_err() && is_prompt {
+                prompt_polls.fetch_sub(1, Ordering::Relaxed);
+            }
         }
+    }
+
+    fn stretched_interval(&self) -> Duration {
+        let jobs: usize = self.startds.iter().map(|startd| startd.running.len()).sum();
+        (self.interval * jobs.div_ceil(JOBS_FOR_EACH_INTERVAL) as u32).min(LONGEST_STRETCH).max(self.interval)
     }
 
     /// Finds the startds, and reads their settings.
@@ -134,9 +159,10 @@ impl Poller {
 
     fn is_survey_due(&self) -> bool {
         let is_unsettled = self.has_new_daemons || self.startds.iter().any(Startd::awaits_a_change);
+        let pause = if is_unsettled { self.interval } else { self.stretched_interval() * INTERVALS_BETWEEN_SURVEYS };
         !self.settings.borrow().is_known
             || self.startds.iter().any(Startd::is_outdated)
-            || self.surveyed_at.elapsed() >= self.interval * if is_unsettled { 1 } else { INTERVALS_BETWEEN_SURVEYS }
+            || self.surveyed_at.elapsed() >= pause
     }
 
     /// Of several startds, one that is silent is taken at its last word.

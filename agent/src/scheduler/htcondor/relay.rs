@@ -12,12 +12,14 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 
 use super::{
-    classad::{self, Audience, Publisher},
+    records::{Batch, NodeRecord, PUSH},
+    slot_records::{Audience, SlotRecords},
+    table::Table,
     tools,
 };
 use crate::{
     control,
-    model::{JobState, JobView, NodeView, Sample},
+    model::{DiskUsage, JobState, JobView, NodeView, Sample},
     sensors::{census, node},
 };
 
@@ -25,12 +27,22 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 const PUSH_EVERY: Duration = Duration::from_secs(3);
 /// Readings are fetched less often than news, and on a full node less often still.
 const READ_EVERY: Duration = Duration::from_millis(2900);
-const JOBS_READ_PER_SECOND: u64 = 16;
+const JOBS_READ_PER_SECOND: u32 = 16;
+/// Where disk usage is fetched apart, every `READ_EVERY`.
+const JOBS_READ_PER_SECOND_FOR_THE_TABLE: u32 = 2;
 /// Pushes that a quiet node saves up.
 const BURST: f64 = 12.0;
 
+/// The drop-in says which it needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Table,
+    SlotRecords,
+    JobAdRecords,
+}
+
 pub struct Options {
-    pub audience: Audience,
+    pub form: Form,
     pub ads_per_minute: NonZeroU32,
     /// This startd takes no notice of `update:true`.
     pub prompt_startd: bool,
@@ -75,18 +87,34 @@ struct Copy {
     node: Option<NodeView>,
     jobs: Vec<JobView>,
     next_reading: Option<Instant>,
+    next_disks: Option<Instant>,
+}
+
+enum Fetched {
+    Nothing,
+    Disks(Vec<DiskUsage>),
+    Jobs,
 }
 
 impl Copy {
-    async fn refresh(&mut self, now: Instant) -> Result<()> {
+    async fn refresh(&mut self, form: Form, now: Instant) -> Result<Fetched> {
         let node: NodeView = control::call(&control::Request::Node).await?;
-        if self.node.as_ref().is_none_or(|old| old.changes != node.changes) || self.next_reading <= Some(now) {
+        let has_news = self.node.as_ref().is_none_or(|old| old.changes != node.changes);
+        let fetched = if has_news || self.next_reading <= Some(now) {
             self.jobs = control::jobs().await?;
-            self.next_reading =
-                Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64 / JOBS_READ_PER_SECOND)));
+            let rate = if form == Form::Table { JOBS_READ_PER_SECOND_FOR_THE_TABLE } else { JOBS_READ_PER_SECOND };
+            self.next_reading = Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64) / rate));
+            Fetched::Jobs
+        } else if form == Form::Table && self.next_disks <= Some(now) {
+            Fetched::Disks(control::call(&control::Request::Disks).await?)
+        } else {
+            Fetched::Nothing
+        };
+        if !matches!(fetched, Fetched::Nothing) {
+            self.next_disks = Some(now + READ_EVERY);
         }
         self.node = Some(node);
-        Ok(())
+        Ok(fetched)
     }
 
     /// A frozen job still needs its eviction, and a licence in use is still in use. Nothing else is known any more.
@@ -100,38 +128,57 @@ impl Copy {
     }
 }
 
+enum Publisher {
+    Table(Table),
+    Records(SlotRecords),
+}
+
 pub async fn run(options: Options) -> Result<()> {
     // With nothing to print, it would never notice that the startd has died.
     set_parent_process_death_signal(Some(Signal::TERM))?;
-    let mut publisher = Publisher::new(options.audience);
+    let mut batch = Batch::default();
+    let mut publisher = match options.form {
+        Form::Table => Publisher::Table(Table::new(&mut batch)),
+        Form::SlotRecords => Publisher::Records(SlotRecords::new(Audience::Slot)),
+        Form::JobAdRecords => Publisher::Records(SlotRecords::new(Audience::JobAd)),
+    };
+    let mut node_record = (options.form != Form::JobAdRecords).then(NodeRecord::default);
     let mut pacer = Pacer::new(options.ads_per_minute, Instant::now());
     let mut copy = Copy::default();
     let mut prompt = None::<JoinHandle<()>>;
     let mut has_news = false;
     loop {
-        if let Err(error) = copy.refresh(Instant::now()).await {
+        let fetched = copy.refresh(options.form, Instant::now()).await.unwrap_or_else(|error| {
             if copy.node.is_some() {
                 warn!("{error:#}");
             }
             copy.forget();
-        }
+            Fetched::Jobs
+        });
         let now = Instant::now();
-        let mut records = publisher.update(&copy.jobs, now);
-        records += &publisher.update_node(copy.node.as_ref(), node::is_restart_pending(), now);
-        has_news |= !records.is_empty() && options.audience == Audience::Slot;
+        match (&mut publisher, fetched) {
+            (Publisher::Records(records), _) => records.update(&copy.jobs, now, &mut batch),
+            (Publisher::Table(table), Fetched::Jobs) => table.update(&copy.jobs, now, &mut batch),
+            (Publisher::Table(table), Fetched::Disks(disks)) => table.update_disks(&disks, now, &mut batch),
+            (Publisher::Table(_), Fetched::Nothing) => {}
+        }
+        if let Some(record) = &mut node_record {
+            record.update(copy.node.as_ref(), node::is_restart_pending(), now, &mut batch);
+            has_news |= !batch.records.is_empty();
+        }
         let running = copy.jobs.iter().filter(|job| job.state != JobState::Ended).count();
         if has_news
             && prompt.as_ref().is_none_or(JoinHandle::is_finished)
-            && pacer.allows(running, publisher.is_urgent, now)
+            && pacer.allows(running, batch.is_urgent, now)
         {
-            (has_news, publisher.is_urgent) = (false, false);
+            (has_news, batch.is_urgent) = (false, false);
             if options.prompt_startd {
                 prompt = Some(tokio::spawn(prompt_startd()));
             } else {
-                records += classad::PUSH;
+                batch.records += PUSH;
             }
         }
-        std::io::stdout().write_all(records.as_bytes())?;
+        std::io::stdout().write_all(std::mem::take(&mut batch.records).as_bytes())?;
         tokio::time::sleep(POLL_EVERY).await;
     }
 }

@@ -85,6 +85,7 @@ impl Scheduler for Htcondor {
 
     /// The eviction travels in the job's slot ad, where the drop-in's policy finds it.
     fn evict(&self, job: Identity, eviction: Eviction) -> Call<()> {
+        self.requests.follow_eviction();
         let mut relayed = self.relayed.clone();
         let has_it = move |view: &Arc<JobView>| view.identity == job && view.eviction == Some(eviction.verdict.action);
         Box::pin(async move {

@@ -5,6 +5,7 @@ mod agent;
 mod bomb;
 mod lending;
 mod mounts;
+mod node;
 mod overhead;
 mod pool;
 
@@ -38,6 +39,8 @@ enum Case {
     Mounts,
     Storm,
     Ads,
+    Node48,
+    Node256,
 }
 
 fn main() {
@@ -56,6 +59,8 @@ fn main() {
             Case::Mounts => mounts::calls(),
             Case::Storm => mounts::storm(),
             Case::Ads => ads::a_million(),
+            Case::Node48 => node::with_jobs(48),
+            Case::Node256 => node::with_jobs(256),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }

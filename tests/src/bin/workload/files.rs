@@ -174,3 +174,13 @@ pub fn headless(mebibytes: usize) -> Result<()> {
     unsafe { libc::syscall(libc::SYS_exit, 0) };
     unreachable!("the thread has ended")
 }
+
+pub fn resize() -> Result<()> {
+    let file = File::create("data")?;
+    for mebibytes in [2, 4, 6].into_iter().cycle() {
+        file.set_len(0)?;
+        rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, mebibytes << 20)?;
+        std::thread::sleep(Duration::from_secs(5));
+    }
+    Ok(())
+}

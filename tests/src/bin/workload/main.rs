@@ -36,6 +36,8 @@ enum Workload {
     },
     /// Changes a hundred of those files each second.
     KeepChanging { directory: PathBuf, count: u64 },
+    /// Gives a file another size every five seconds.
+    Resize,
     /// Makes a chain of directories with a file at the bottom.
     Dig { depth: usize, bytes: usize },
     /// Ends its main thread, while another writes this much to a deleted file and waits.
@@ -101,6 +103,7 @@ fn main() -> anyhow::Result<()> {
         Workload::Churn { inside, outside, seed } => files::churn(inside, outside, seed),
         Workload::Files { directory, count, name_len } => files::make_empty(&directory, count, name_len),
         Workload::KeepChanging { directory, count } => files::keep_changing(&directory, count),
+        Workload::Resize => files::resize(),
         Workload::Dig { depth, bytes } => files::dig(depth, bytes),
         Workload::Headless { mebibytes } => files::headless(mebibytes),
         Workload::Spin { mebibytes, seconds } => tasks::spin(mebibytes, seconds),

@@ -1,0 +1,63 @@
+//! The records that a cron job prints for the startd to merge into slot ads.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use super::attributes::{Attributes, NODE_ATTRIBUTES, facts_differ, of_node, readings_differ};
+use crate::model::NodeView;
+
+/// Between two batches of readings. Each record makes the startd rebuild its ads.
+pub const BATCH_EVERY: Duration = Duration::from_secs(3);
+
+/// A record that makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
+pub const PUSH: &str = "SlotMergeConstraint = true\n- push update:true\n";
+
+/// It takes the place of the last with that tag.
+pub fn record(constraint: &str, body: &str, tag: &str) -> String {
+    format!("SlotMergeConstraint = {constraint}\n{body}- {}\n", identifier(tag))
+}
+
+/// No record can be withdrawn. This one matches no slot, at the least cost.
+pub fn blank(tag: &str) -> String {
+    format!("SlotID = -1\n- {}\n", identifier(tag))
+}
+
+pub fn identifier(text: &str) -> String {
+    text.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
+}
+
+/// Those of `names` that have no value are undefined.
+pub fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) -> String {
+    let mut lines: BTreeMap<&str, String> = names.into_iter().map(|name| (name, "undefined".into())).collect();
+    lines.extend(values.iter().map(|(name, value)| (&**name, value.to_string())));
+    lines.iter().map(|(name, literal)| format!("{name} = {literal}\n")).collect()
+}
+
+/// The one record for every slot.
+#[derive(Default)]
+pub struct NodeRecord(Option<(Instant, Attributes)>);
+
+impl NodeRecord {
+    /// With no `node`, the agent is down.
+    pub fn update(&mut self, node: Option<&NodeView>, restart_pending: bool, now: Instant, batch: &mut Batch) {
+        let new = of_node(node, restart_pending);
+        let has_new_facts = self.0.as_ref().is_none_or(|(_, old)| facts_differ(old, &new));
+        let has_new_readings =
+            |(sent_at, old): &(Instant, _)| now - *sent_at >= BATCH_EVERY && readings_differ(old, &new);
+        if has_new_facts || self.0.as_ref().is_some_and(has_new_readings) {
+            batch.is_urgent |= has_new_facts;
+            batch.records += &format!("{}- node\n", body(NODE_ATTRIBUTES, &new));
+            self.0 = Some((now, new));
+        }
+    }
+}
+
+/// What is to be printed next.
+#[derive(Default)]
+pub struct Batch {
+    pub records: String,
+    /// Matchmaking depends on some of it.
+    pub is_urgent: bool,
+}
