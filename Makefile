@@ -70,7 +70,8 @@ simulate:
 guest: build
 	@scripts/setup guest
 
-POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_lives:: pool_monitoring:: pool_placement:: pool_policy:: pool_reports::
+POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_lives:: pool_monitoring:: pool_placement:: pool_policy:: \
+	pool_relay:: pool_reports::
 # These take long, and each varies what a quicker test shows. They are left to test-all.
 SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs honest::deep_recursion honest::thousands_of_short \
 	honest::wide_xargs package:: pool::requeue_sends pool::a_job_is_unguarded pool_disk::a_shared_volume
@@ -110,7 +111,7 @@ machine-test: guest
 # From a release with each earlier format of the records and the maps.
 upgrade-test: guest
 	$(call say,upgrading from an earlier release in the guest)
-	for release in 3af705a 2660f34 b655558; do \
+	for release in 3af705a 2660f34 b655558 bfcd747; do \
 		GUEST_INPUT=$$(tests/guest/build-release $$release) $(IN_POOL_GUEST) upgrade:: || exit; \
 	done
 
@@ -139,8 +140,10 @@ demo: guest
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
-CASES := $(if $(HERE),calls jobs,placement ads calls jobs tree mounts agent active disk wrapper lending storm pool bomb)
-COUNTED := $(filter calls jobs tree mounts agent active disk wrapper,$(CASES))
+CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk wrapper node48 node256 \
+	lending storm pool bomb)
+COUNTED := $(filter calls fallbacks jobs tree mounts agent active disk wrapper,$(CASES))
+NODES := $(filter node48 node256,$(CASES))
 TIMED := $(filter lending storm pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
 	GUEST_TIMEOUT=7200 tests/guest/run
@@ -151,6 +154,7 @@ else
 	$(if $(filter placement,$(CASES)),cargo bench --locked --workspace --bench placement)
 	$(if $(filter ads,$(CASES)),PATH=$(abspath $(TARGET))/release:$$PATH bench ads)
 	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
+	$(foreach node,$(NODES),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
 	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
 	$(if $(filter bomb,$(CASES)),GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
 endif

@@ -1,7 +1,5 @@
 //! Keys, values and events of the maps that describe jobs. A job is named by its cgroup's id.
 
-use crate::{VolumeCalls, WaitSum};
-
 pub const MAX_JOBS: u32 = 8192;
 /// Different depths in the cgroup tree at which jobs can sit at once.
 pub const MAX_LEVELS: usize = 8;
@@ -11,8 +9,8 @@ pub const MAX_VOLUMES_PER_JOB: i32 = 64;
 pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
-/// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and [`Stripes`], which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 4;
+/// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and the volumes' totals, which an upgrade carries over.
+pub const MAPS_VERSION: u32 = 5;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -24,10 +22,13 @@ pub struct Settings {
     pub levels: [u8; MAX_LEVELS],
     /// A changed file is reported once in each epoch. 0 while no file is followed.
     pub epoch: u32,
-    /// Changes whenever a cgroup may have become a job. The probes add 1, and the agent more with each write.
+    /// Changes whenever what a CPU remembers of cgroups and files may be out of date. The probes add 1, and the agent
+    /// more with each write, which is at least once in each epoch.
     pub generation: u32,
     /// 1 once some job has served a file system of its own.
     pub has_fuse_servers: u32,
+    /// 1 while a call can pass both a file system's own hook and the general one.
+    pub has_both_io_hooks: u32,
     /// The file systems on which jobs' growth is counted, ended by 0.
     pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
 }
@@ -106,7 +107,7 @@ pub struct JobCounters {
     pub failed_exits: u64,
     /// Those of them that a fault or an abort ended.
     pub crashes: u64,
-    /// A coarse time of the job's last call on a socket.
+    /// The generation of the settings at its last call on a socket, of those that were seen.
     pub socket_mark: u32,
     pub has_set_affinity: u32,
     pub live: i32,
@@ -274,6 +275,8 @@ pub mod job_event {
     pub const ENTERED: u32 = 5;
     /// Its processes have more memory than at any time in the last minute.
     pub const GREW: u32 = 6;
+    /// Of no job: a kind of file system for which no hook is known to be attached is being loaded or mounted.
+    pub const NEW_KIND: u32 = 7;
 }
 
 #[repr(C)]
@@ -285,60 +288,6 @@ pub struct JobEvent {
     /// With `REGISTERED`, how many components of `path` name the job's cgroup. With `ENTERED`, the process.
     pub number: u32,
     pub path: [u8; CGROUP_PATH_LEN],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct VolumeKey {
-    /// The low half of its id, which no two living cgroups share. A short key is much quicker to look up.
-    pub job: u32,
-    /// The kernel's own device number: major << 20 | minor.
-    pub device: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct VolumeBytes {
-    pub read: u64,
-    pub written: u64,
-    /// Counted on shared volumes only.
-    pub grown: i64,
-}
-
-pub const STRIPES: usize = 16;
-
-/// One total, spread so that neighbouring CPUs add on different cache lines. A copy for every CPU would make the memory
-/// of a full node grow with the square of its CPUs.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Stripes(pub [Stripe; STRIPES]);
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Stripe {
-    pub bytes: VolumeBytes,
-    pub calls: VolumeCalls,
-    rest_of_the_line: [u64; 2],
-}
-
-impl Stripes {
-    pub const ZERO: Self = Self(
-        [Stripe {
-            bytes: VolumeBytes { read: 0, written: 0, grown: 0 },
-            calls: VolumeCalls { half_operations: 0, waits: WaitSum(0), outside_scratch: 0 },
-            rest_of_the_line: [0; 2],
-        }; STRIPES],
-    );
-}
-
-impl<'a> core::iter::Sum<&'a VolumeBytes> for VolumeBytes {
-    fn sum<I: Iterator<Item = &'a Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            read: sum.read + part.read,
-            written: sum.written + part.written,
-            grown: sum.grown.wrapping_add(part.grown),
-        })
-    }
 }
 
 /// Indexes into the per-CPU counts of what the probes had to drop.

@@ -2,6 +2,9 @@
 
 /// The offset of a field that this kernel lacks.
 pub const ABSENT: u32 = u32::MAX;
+/// A load at this offset plus a field's position in [`Layout`] gets the offset in that field, where the agent links a
+/// program itself.
+pub const PLACEHOLDERS: usize = 0x7000;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,6 +16,8 @@ pub struct Layout {
     pub file: FileLayout,
     pub names: NameLayout,
     pub fault: FaultLayout,
+    pub request: RequestLayout,
+    pub kind: KindLayout,
     pub aio: AioLayout,
     pub uring: UringLayout,
     pub calls: CallLayout,
@@ -121,6 +126,26 @@ pub struct NameLayout {
 pub struct FaultLayout {
     pub area: u32,
     pub area_file: u32,
+}
+
+/// The arguments of a file system's own read or write function.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RequestLayout {
+    pub file: u32,
+    pub completion: u32,
+    pub buffer_type: u32,
+    /// No offset: a bit for each type of buffer that is in user memory.
+    pub user_buffers: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KindLayout {
+    pub name: u32,
+    pub context_kind: u32,
+    pub context_root: u32,
+    pub dentry_super: u32,
 }
 
 #[repr(C)]

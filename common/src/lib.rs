@@ -3,13 +3,17 @@
 
 mod files;
 mod jobs;
+mod kinds;
 mod layout;
 mod mounts;
+mod volumes;
 
 pub use files::*;
 pub use jobs::*;
+pub use kinds::*;
 pub use layout::*;
 pub use mounts::*;
+pub use volumes::*;
 
 #[cfg(feature = "agent")]
 mod pod {
@@ -22,5 +26,5 @@ mod pod {
         )*};
     }
     plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
-    plain_data!(PayloadCounters, Stripes, FileKey, FileEvent);
+    plain_data!(PayloadCounters, Stripes, CpuTotals, FileKey, FileEvent);
 }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::Config,
     control,
-    model::{Failure, Finding, Gap, GapKind, JobView, NodeView, in_brief, printable},
+    model::{Failure, Finding, Gap, GapKind, JobView, NodeView, Probe, in_brief, printable},
     scheduler::htcondor::{checkup, exercise::Exercise},
     sensors::{CgroupTree, Probes, topology},
 };
@@ -96,7 +96,8 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let tree = CgroupTree::find();
     let mut succeeds = tree.is_ok();
     let mut findings = of_cgroups(tree);
-    findings.extend(of_probes(&config));
+    let node = control::call::<NodeView>(&control::Request::Node).await;
+    findings.extend(of_probes(&config, node.as_ref().ok()));
     findings.push(Finding {
         name: "topology".into(),
         outcome: topology::of_this_machine()
@@ -113,7 +114,6 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         fix: "boot with psi=1",
     });
 
-    let node = control::call::<NodeView>(&control::Request::Node).await;
     let config = Config { mode: node.as_ref().map_or(config.mode, |node| node.mode), ..config };
     let jobs = control::running_jobs().await.ok();
     if let Ok(node) = &node {
@@ -163,8 +163,20 @@ fn of_cgroups(tree: Result<CgroupTree>) -> Vec<Finding> {
     findings
 }
 
-fn of_probes(config: &Config) -> impl Iterator<Item = Finding> {
-    Probes::load(&config.wanted_probes(true), &config.probes, false).statuses.into_iter().map(|status| Finding {
+fn of_probes(config: &Config, agent: Option<&NodeView>) -> Vec<Finding> {
+    let probes = Probes::load(&config.wanted_probes(true), &config.probes, false);
+    // The agent's stay for a mount that has gone.
+    let cause = probes.cause_of_general_io_hooks().or_else(|| agent?.readings.general_io_hooks.clone());
+    let cost = probes.is_up(Probe::Io).then(|| Finding {
+        name: "io hooks".into(),
+        outcome: cause.map_or(Ok("the file systems' own, so pipes and sockets pay nothing".into()), |cause| {
+            Err(anyhow!("the general ones: {cause}"))
+        }),
+        effect: "counts stay exact, but every read and write on the node costs 250 to 500 instructions more, on pipes \
+            and sockets too",
+        fix: "none is needed; if the cause can go, remove it and run `slotguard release` between two runs of the agent",
+    });
+    let of_each = probes.statuses.into_iter().map(|status| Finding {
         name: format!("probe {}", status.probe.name()),
         outcome: status.failure.map_or(Ok("attaches".into()), |cause| Err(anyhow!(cause))),
         effect: status.probe.loss(),
@@ -172,7 +184,8 @@ fn of_probes(config: &Config) -> impl Iterator<Item = Finding> {
             true => "remove it from probes.disable",
             false => "use a kernel with BTF that lets root attach tracing programs; SLOTGUARD_LOG=debug shows the verifier's log",
         },
-    })
+    });
+    of_each.chain(cost).collect()
 }
 
 fn name_of(job: &JobView) -> &str {

@@ -126,11 +126,13 @@ impl Default for Config {
 pub struct Probes {
     pub disable: Vec<Probe>,
     pub max_jobs: NonZeroU32,
+    /// A module cannot be unloaded while its own functions are hooked.
+    pub general_io_hooks: bool,
 }
 
 impl Default for Probes {
     fn default() -> Self {
-        Self { disable: Vec::new(), max_jobs: const { NonZeroU32::new(MAX_JOBS).unwrap() } }
+        Self { disable: Vec::new(), max_jobs: const { NonZeroU32::new(MAX_JOBS).unwrap() }, general_io_hooks: false }
     }
 }
 

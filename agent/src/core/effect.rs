@@ -64,6 +64,8 @@ pub enum Effect {
         job: JobKey,
         cgroups: Vec<CgroupId>,
     },
+    /// Whether the probes are to see calls on sockets from now on.
+    WatchSockets(bool),
     /// `Inspected`.
     Inspect {
         job: JobKey,

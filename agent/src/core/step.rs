@@ -6,7 +6,7 @@ use super::{
     cpus, discovery,
     effect::Effect,
     input::{Input, Now},
-    job::Phase,
+    job::{Job, Phase},
     lifecycle, orders,
     outbox::{Alarm, Need},
     record::{NodeRecord, Record, RecordName},
@@ -169,6 +169,8 @@ fn tick(state: &mut State) {
         make_room(state);
     }
     cpus::read_loads(state);
+    let needs_sockets = |job: &Job| job.phase == Phase::Running && state.verdicts.of(job.key).needs_sockets;
+    state.out.push(Effect::WatchSockets(state.jobs.iter().any(needs_sockets)));
     state.out.push(Effect::MeasureScratch(state.config.clone()));
     state.out.is_tick = true;
 }

@@ -37,6 +37,7 @@ pub struct Assessment {
     history: History,
     census: Option<Waits>,
     census_asked_at: Option<Duration>,
+    pub needs_sockets: bool,
     /// So that a verdict that comes and goes is journalled and counted once.
     announced: BTreeSet<(Rule, Action)>,
 }
@@ -154,7 +155,9 @@ impl Verdicts {
 
     /// Adds the census to what was seen, and gives that back.
     pub fn observe(&mut self, job: &Job, mut seen: Observation, config: &Config, out: &mut Outbox) -> Arc<Observation> {
-        let Assessment { limits: Some(limits), history, census, census_asked_at, .. } = self.of_mut(job.key) else {
+        let Assessment { limits: Some(limits), history, census, census_asked_at, needs_sockets, .. } =
+            self.of_mut(job.key)
+        else {
             return seen.into();
         };
         let (rules, now) = (config.for_job(&job.spec.identity).rules, out.now.uptime);
@@ -169,6 +172,7 @@ impl Verdicts {
         seen.waits = *census;
         let seen = Arc::new(seen);
         history.observe(&seen, rules, limits);
+        *needs_sockets = history.needs_sockets(rules, &Case::of(&job.sample, limits));
         seen
     }
 

@@ -98,6 +98,7 @@ impl Outside {
         }
         std::mem::take(&mut self.queue.node).then(|| {
             self.probes.detach_if_needless();
+            self.probes.review_io_hooks();
             let watches = self.schedulers.watches();
             if watches != self.watches {
                 self.queue.push(Input::Watches(watches));
@@ -123,6 +124,7 @@ impl Outside {
             match event {
                 JobEvent::Registered { cgroup, path } => self.describe(cgroup, path),
                 JobEvent::Other { cgroup, event } => self.queue.push(Input::Kernel { cgroup, event }),
+                JobEvent::NewKind => self.probes.review_io_hooks(),
             }
         }
     }
@@ -181,6 +183,7 @@ impl Outside {
                     Some(Input::Census { job, waits: census::take(&cgroups, alarms) })
                 });
             }
+            Effect::WatchSockets(is_wanted) => self.probes.watch_sockets(is_wanted),
             Effect::Inspect { job, cgroups } => {
                 let has_called = cgroups
                     .iter()

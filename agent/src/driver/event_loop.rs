@@ -137,6 +137,7 @@ impl Driver {
         self.settle().await;
         self.outside.journal.flushed().await;
         if self.outside.cgroups.any_is_registered() {
+            self.outside.probes.attach_general_io_hooks();
             info!("the running jobs keep their limits and probes; `slotguard release` lifts them");
         } else if let Err(error) = sensors::detach_probes() {
             warn!("{error:#}");

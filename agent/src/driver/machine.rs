@@ -7,7 +7,7 @@ use tracing::warn;
 use super::{cgroups::Cgroups, schedulers::Schedulers};
 use crate::{
     core::Input,
-    model::{IdSet, Losses, Machine, Topology, Watch},
+    model::{IdSet, Losses, Machine, NodeReadings, Topology, Watch},
     scheduler::RUN_PARENT,
     sensors::{
         Probes,
@@ -55,11 +55,11 @@ impl MachineMeter {
         if now >= self.next_skips {
             (self.skipped_calls, self.next_skips) = (probes.skipped(), now + SKIPS_EVERY);
         }
+        let readings =
+            self.node.read(|| schedulers.0.iter().flat_map(|scheduler| scheduler.scratch_roots()).collect(), now);
         Input::Node {
             at: now,
-            readings: self
-                .node
-                .read(|| schedulers.0.iter().flat_map(|scheduler| scheduler.scratch_roots()).collect(), now),
+            readings: NodeReadings { general_io_hooks: probes.cause_of_general_io_hooks(), ..readings },
             losses: Losses { journal_entries, events: probes.lost(), skipped_calls: self.skipped_calls.clone() },
         }
     }

@@ -56,6 +56,8 @@ pub struct NodeReadings {
     pub restart_pending: bool,
     pub agent_cpu_seconds: Option<f64>,
     pub agent_memory_bytes: Option<u64>,
+    /// Why every read and write on the node passes a hook, if it does.
+    pub general_io_hooks: Option<String>,
 }
 
 /// What placement needs to know afresh.

@@ -79,6 +79,7 @@ impl Sample {
         let (details, others) = (&mut self.details, &other.details);
         Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
         Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);
+        Sign::Plus.merge(&mut details.unwatched_runs, others.unwatched_runs);
         Sign::Plus.merge_each(&mut details.anonymous_by_node, &others.anonymous_by_node);
         details.memory_max = details.memory_max.zip(others.memory_max).map(|(own, other)| own.saturating_add(other));
         details.file_bytes = details.file_bytes.max(others.file_bytes);
@@ -151,8 +152,10 @@ pub struct Details {
     pub cgroup_oom_kills: Option<u64>,
     /// Forks that a `pids.max` refused. A `ulimit` refuses others.
     pub refused_at_a_cap: Option<u64>,
-    /// Changes whenever the job has used a socket.
+    /// Changes whenever the job is seen to use a socket.
     pub socket_mark: Option<u64>,
+    /// Grows whenever it has run while sockets were not watched.
+    pub unwatched_runs: Option<u64>,
     pub has_set_affinity: bool,
     /// By anyone.
     pub is_frozen: bool,

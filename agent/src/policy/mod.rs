@@ -10,6 +10,7 @@ pub mod permits;
 #[cfg(test)]
 mod replay;
 mod rules;
+mod silence;
 mod streak;
 
 pub use detector::{Case, Throttle};

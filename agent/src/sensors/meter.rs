@@ -22,6 +22,7 @@ use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Io, Occupancy, Probe
 pub struct Meter {
     /// Totals keep their last value once the cgroup is gone.
     reading: Box<Reading>,
+    cpu_read_at: Duration,
     stacks: Stacks,
     recent_cpu: RecentCpu,
     memory: MemoryMeter,
@@ -50,7 +51,10 @@ impl Meter {
             let depth = if may_be_capped { depth.max(Depth::Everything) } else { depth };
             let cpu_before = self.reading.sample.cpu_seconds;
             self.read_totals(cgroup, depth >= Depth::Everything, probes);
-            memory_files = self.read_levels(cgroup, depth, self.reading.sample.cpu_seconds != cpu_before);
+            let has_run = self.reading.sample.cpu_seconds != cpu_before;
+            let was_watched = probes.has_watched_sockets_since(std::mem::replace(&mut self.cpu_read_at, now));
+            *self.reading.sample.details.unwatched_runs.get_or_insert(0) += u64::from(has_run && !was_watched);
+            memory_files = self.read_levels(cgroup, depth, has_run);
             self.memory.follow_files(cgroup, &mut self.reading.sample, now);
         }
         let counters = probes.counters(id);

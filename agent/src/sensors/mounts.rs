@@ -66,9 +66,14 @@ const LOCAL_KINDS: [&str; 33] = [
 const SHARED_ON_A_DEVICE: [&str; 4] = ["fuseblk", "gfs2", "gpfs", "ocfs2"];
 
 impl Mount {
+    /// `fuse` for `fuse.sshfs`.
+    pub fn main_kind(&self) -> &str {
+        self.kind.split('.').next().unwrap_or_default()
+    }
+
     /// A network or FUSE file system. It goes by what is local, so that one which nobody has thought of counts too.
     pub fn is_shared(&self) -> bool {
-        let kind = self.kind.split('.').next().unwrap_or_default();
+        let kind = self.main_kind();
         // Lustre makes up a device number from its server's name.
         let has_a_disk = self.device >> 20 != 0 && self.source.starts_with("/");
         SHARED_ON_A_DEVICE.contains(&kind) || !(has_a_disk || LOCAL_KINDS.contains(&kind))

@@ -42,7 +42,7 @@ impl NodeMeter {
             scratch_size_bytes,
             scratch_free_bytes,
             restart_pending: is_restart_pending(),
-            ..self.readings
+            ..self.readings.clone()
         };
         self.readings.clone()
     }

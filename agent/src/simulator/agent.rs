@@ -345,6 +345,7 @@ impl Agent {
                 self.scratches.extend(of_a_unit.map(|run| (job, run)));
             }
             Effect::ForgetScratch(job) => _ = self.scratches.remove(&job),
+            Effect::WatchSockets(_) => {}
             Effect::MeasureScratch(_) => {
                 let disk = |bytes| Disk {
                     bytes,

@@ -19,7 +19,7 @@ use slotguard_common::{
 use crate::{
     bursts::{self, Burst},
     growth,
-    jobs::{SETTINGS, likely_job},
+    jobs::{SETTINGS, likely_job_id},
     kernel::{DIRECTORY, REGULAR_FILE, Struct, Typed, count_lost, entry, epoch_hash, file_key, file_type, offset},
     volumes,
 };
@@ -106,7 +106,7 @@ fn report_write<S: Struct>(dentry: S, inode: S, epoch: u32) {
 
 #[inline(never)]
 fn note_write_outside(device: u32) {
-    let job = SETTINGS.get(0).map_or(0, |settings| likely_job(settings).job());
+    let job = likely_job_id();
     if job != 0
         && SCRATCHES.get_ptr(FileKey::of_job(job)).is_some()
         && let Some(stripe) = volumes::known_stripe(job, device)

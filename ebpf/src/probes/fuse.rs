@@ -1,11 +1,12 @@
 //! Knows the processes that serve a FUSE file system inside a job, such as squashfuse under Apptainer.
 //!
-//! The bytes that they move were counted when the job asked for them. `io` reports who reads a request.
+//! The bytes that they move were counted when the job asked for them. `io` and `own_io` report who reads a
+//! request.
 
 use aya_ebpf::{helpers::generated::bpf_get_current_pid_tgid, macros::map, maps::Array};
 use slotguard_common::Settings;
 
-use crate::jobs::{SETTINGS, likely_job};
+use crate::jobs::{SETTINGS, likely_job, start_generation};
 
 /// `/dev/fuse`.
 pub const DEVICE: u32 = 10 << 20 | 229;
@@ -31,11 +32,11 @@ pub fn note_request() {
         let job = likely_job(&*settings).job();
         if job != 0
             && let Some((slot, mark)) = slot(job)
+            && (slot.read_volatile() != mark || (*settings).has_fuse_servers == 0)
         {
             slot.write_volatile(mark);
-            if (*settings).has_fuse_servers == 0 {
-                (*settings).has_fuse_servers = 1;
-            }
+            (*settings).has_fuse_servers = 1;
+            start_generation();
         }
     }
 }

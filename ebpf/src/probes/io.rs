@@ -1,42 +1,50 @@
 //! Adds up the bytes that each job moves to and from regular files, by file system.
 //!
-//! Hooks: the exits of `vfs_read`, `vfs_write`, `vfs_readv`, `vfs_writev`, `do_splice`, `do_sendfile`,
-//! `vfs_copy_file_range`, `aio_read` and `aio_write`, and the tracepoint `io_uring_complete`. None of them calls
-//! another, but for a copy on overlayfs.
+//! Hooks: the exits of `do_splice`, `do_sendfile`, `vfs_copy_file_range`, `aio_read` and `aio_write`, and the tracepoint
+//! `io_uring_complete`. Plain reads and writes come from `own_io`, or else from the general hooks: the exits of
+//! `vfs_read`, `vfs_write`, `vfs_readv` and `vfs_writev`. None of these calls another, but for a copy on overlayfs.
 
 use aya_ebpf::{
     helpers::bpf_probe_read_user,
     macros::{btf_tracepoint, fexit},
     programs::{BtfTracePointContext, FExitContext},
 };
-use slotguard_common::{FileKey, VolumeBytes};
+use slotguard_common::{FileKey, VolumeKey};
 
 use crate::{
-    files, fuse,
+    files, fuse, growth, handover,
     jobs::{SETTINGS, likely_job},
-    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, atomic_add, file_type, offset, open_file},
-    volumes,
+    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, file_type, offset, open_file},
+    volumes::{
+        self,
+        Total::{self, Read, Written},
+    },
 };
 
-#[derive(Clone, Copy)]
-enum Direction {
-    Read,
-    Write,
-}
-use Direction::{Read, Write};
-
-#[inline(always)]
-fn add(totals: &mut VolumeBytes, direction: Direction, bytes: i64) {
-    match direction {
-        Read => atomic_add(&mut totals.read, bytes as u64),
-        Write => atomic_add(&mut totals.written, bytes as u64),
-    }
+/// What to do with the same thread's next such call on the same file, in this generation of the settings.
+pub mod route {
+    /// Add its bytes in the slot with that number, and nothing else. Nobody reads slot 0.
+    pub const SLOT: u32 = slotguard_common::TOTAL_SLOTS - 1;
+    pub const ALSO_A_PAYLOAD: u32 = SLOT + 1;
+    pub const NO_JOB: u32 = ALSO_A_PAYLOAD << 1;
+    pub const BITS: u32 = NO_JOB.ilog2() + 1;
+    /// Count it in full again.
+    pub const UNKNOWN: u32 = u32::MAX;
 }
 
+/// A file that overlayfs or FUSE has opened for itself. The call that it passes on counts where it was made.
 #[inline(always)]
-fn count(file: impl Struct, direction: Direction, bytes: i64) {
+pub fn is_the_kernels(file: impl Struct) -> bool {
+    const NO_ACCOUNT: u32 = 1 << 29;
+
+    file.get::<u32>(offset!(file.mode)) & NO_ACCOUNT != 0
+}
+
+/// Gives a [`route`].
+#[inline(always)]
+pub fn count(file: impl Struct, direction: Total, bytes: i64) -> u32 {
     if bytes <= 0 {
-        return;
+        return route::UNKNOWN;
     }
     let inode = file.follow(offset!(file.inode));
     let kind = file_type(inode);
@@ -46,57 +54,71 @@ fn count(file: impl Struct, direction: Direction, bytes: i64) {
         {
             fuse::note_request();
         }
-        return;
+        return route::UNKNOWN;
     }
-    let Some(settings) = SETTINGS.get(0) else { return };
+    let Some(settings) = SETTINGS.get(0) else { return route::UNKNOWN };
     let file_system = inode.follow(offset!(file.inode_super));
     let device = file_system.get(offset!(file.super_device));
     let owner = likely_job(settings);
+    let mut next = if owner.job() == 0 { route::NO_JOB } else { 0 };
     if owner.job() != 0
         && !fuse::is_a_server(settings, owner.job())
-        && let Some(totals) = volumes::totals(owner.job(), file_system, device)
+        && let Some(stripe) = volumes::stripe(owner.job(), file_system, device)
     {
-        add(totals, direction, bytes);
-        if owner.is_in_a_payload()
-            && let Some(totals) = volumes::totals_of_current_payload()
-        {
-            add(totals, direction, bytes);
+        next = match volumes::add(stripe, VolumeKey { job: owner.job(), device }, direction, bytes as u64) {
+            0 => route::UNKNOWN,
+            slot => slot,
+        };
+        if owner.is_in_a_payload() {
+            volumes::add_for_current_payload(direction, bytes as u64);
+            next |= route::ALSO_A_PAYLOAD;
         }
     }
-    if let Write = direction {
+    if direction == Written {
+        if next != route::NO_JOB && growth::is_followed(settings, device) {
+            next = route::UNKNOWN;
+        }
         let key = FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 };
         files::written(settings, file.follow(offset!(file.dentry)), inode, key, bytes as u64);
+    }
+    next
+}
+
+#[inline(always)]
+fn count_plain(file: Typed, direction: Total, bytes: i64) {
+    if bytes > 0 && !handover::was_counted(file) {
+        count(file, direction, bytes);
     }
 }
 
 #[fexit]
 fn file_read(ctx: FExitContext) -> i32 {
-    count(Typed(ctx.arg(0)), Read, ctx.arg(4));
+    count_plain(Typed(ctx.arg(0)), Read, ctx.arg(4));
     0
 }
 
 #[fexit]
 fn file_written(ctx: FExitContext) -> i32 {
-    count(Typed(ctx.arg(0)), Write, ctx.arg(4));
+    count_plain(Typed(ctx.arg(0)), Written, ctx.arg(4));
     0
 }
 
 #[fexit]
 fn vector_read(ctx: FExitContext) -> i32 {
-    count(Typed(ctx.arg(0)), Read, ctx.arg(5));
+    count_plain(Typed(ctx.arg(0)), Read, ctx.arg(5));
     0
 }
 
 #[fexit]
 fn vector_written(ctx: FExitContext) -> i32 {
-    count(Typed(ctx.arg(0)), Write, ctx.arg(5));
+    count_plain(Typed(ctx.arg(0)), Written, ctx.arg(5));
     0
 }
 
 #[inline(always)]
 fn count_transfer<File: Struct>(from: File, to: File, bytes: i64) {
     count(from, Read, bytes);
-    count(to, Write, bytes);
+    count(to, Written, bytes);
 }
 
 #[fexit]
@@ -108,10 +130,8 @@ fn file_spliced(ctx: FExitContext) -> i32 {
 /// Overlayfs passes a copy on to the same function, with files that it has opened for itself.
 #[fexit]
 fn range_copied(ctx: FExitContext) -> i32 {
-    const OPENED_BY_THE_KERNEL: u32 = 1 << 29;
-
     let to = Typed(ctx.arg(2));
-    if to.get::<u32>(offset!(file.mode)) & OPENED_BY_THE_KERNEL == 0 {
+    if !is_the_kernels(to) {
         count_transfer(Typed(ctx.arg(0)), to, ctx.arg(6));
     }
     0
@@ -132,13 +152,13 @@ fn aio_read_submitted(ctx: FExitContext) -> i32 {
 
 #[fexit]
 fn aio_write_submitted(ctx: FExitContext) -> i32 {
-    count_aio(&ctx, Write);
+    count_aio(&ctx, Written);
     0
 }
 
 /// A transfer still under way ends in an interrupt, outside the job, so it counts as the bytes requested.
 #[inline(always)]
-fn count_aio(ctx: &FExitContext, direction: Direction) {
+fn count_aio(ctx: &FExitContext, direction: Total) {
     // From the user-space ABI of `struct iocb`.
     const BUFFER: u32 = 24;
     const LENGTH: u32 = 32;
@@ -179,7 +199,7 @@ fn uring_completed(ctx: BtfTracePointContext) -> i32 {
     let request = Address(aya_ebpf::EbpfContext::as_ptr(&ctx) as u64).follow(8);
     let direction = match request.get(offset!(uring.opcode)) {
         READV | READ_FIXED | READ | READV_FIXED => Read,
-        WRITEV | WRITE_FIXED | WRITE | WRITEV_FIXED => Write,
+        WRITEV | WRITE_FIXED | WRITE | WRITEV_FIXED => Written,
         _ => return 0,
     };
     count(request.follow(offset!(uring.file)), direction, request.get::<i32>(offset!(uring.result)).into());

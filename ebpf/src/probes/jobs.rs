@@ -111,9 +111,15 @@ pub fn likely_job(settings: &Settings) -> Owner {
     }
 }
 
-/// Makes each CPU look its cgroup's [`Owner`] up again.
+/// The low half of its id, or 0.
 #[inline(always)]
-pub fn note_new_cgroup() {
+pub fn likely_job_id() -> u32 {
+    SETTINGS.get(0).map_or(0, |settings| likely_job(settings).job())
+}
+
+/// Makes each CPU forget what it knows of cgroups and files.
+#[inline(always)]
+pub fn start_generation() {
     if let Some(settings) = SETTINGS.get_ptr_mut(0) {
         // SAFETY: the pointer is an element of a live map.
         atomic_add(unsafe { &mut (*settings).generation }, 1);
@@ -215,7 +221,7 @@ fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: 
             warn!(ctx, "no room to register cgroup {}", id);
             count_lost(lost::JOBS);
         }
-        note_new_cgroup();
+        start_generation();
         tell_agent(job_event::REGISTERED, id, level.into(), path);
         break;
     }

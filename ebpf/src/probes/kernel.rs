@@ -7,7 +7,8 @@ use core::{
 
 use aya_ebpf::{
     helpers::generated::{
-        bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_task_pt_regs,
+        bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_current_task_btf, bpf_ktime_get_ns,
+        bpf_probe_read_kernel, bpf_task_pt_regs,
     },
     macros::map,
     maps::{HashMap, PerCpuArray},
@@ -99,6 +100,14 @@ impl Struct for Typed {
     }
 }
 
+impl Typed {
+    /// A plain number. The verifier allows no other arithmetic on an address.
+    #[inline(always)]
+    pub fn distance_from(self, other: Self) -> u64 {
+        self.0.wrapping_sub(other.0)
+    }
+}
+
 pub const REGULAR_FILE: u16 = 0o100_000;
 pub const DIRECTORY: u16 = 0o040_000;
 pub const CHARACTER_DEVICE: u16 = 0o020_000;
@@ -125,6 +134,12 @@ pub fn epoch_hash(key: FileKey, epoch: u32) -> u64 {
 pub fn current_task() -> Address {
     // SAFETY: the helper takes no arguments and works in every context.
     Address(unsafe { bpf_get_current_task() })
+}
+
+#[inline(always)]
+pub fn current_thread() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { bpf_get_current_pid_tgid() as u32 }
 }
 
 /// As the current task entered the kernel with them. Needs Linux 5.15.

@@ -13,12 +13,15 @@ mod fuse;
 mod gate;
 mod growth;
 mod habits;
+mod handover;
 mod io;
 mod jobs;
 mod kernel;
+mod kinds;
 mod memory;
 mod mounts;
 mod numa;
+mod own_io;
 mod payloads;
 mod volumes;
 

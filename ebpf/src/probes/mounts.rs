@@ -5,20 +5,19 @@
 //! file system. Here only a thread that goes to sleep is asked what it waits for.
 
 use aya_ebpf::{
-    helpers::generated::bpf_get_current_pid_tgid,
     macros::{btf_tracepoint, fentry, map},
     maps::Array,
     programs::{BtfTracePointContext, FEntryContext},
 };
-use slotguard_common::{MOUNT_SLOTS, VolumeCalls, WaitSum, mount_slot};
+use slotguard_common::{MOUNT_SLOTS, Stripe, VolumeKey, WaitSum, mount_slot};
 
 use crate::{
-    jobs::{SETTINGS, likely_job},
+    jobs::likely_job_id,
     kernel::{
-        Address, DIRECTORY, REGULAR_FILE, Struct, Typed, atomic_add, current_task, file_type, lists, now, offset,
-        open_file, registers,
+        Address, DIRECTORY, REGULAR_FILE, Struct, Typed, atomic_add, current_task, current_thread, file_type, lists,
+        now, offset, open_file, registers,
     },
-    volumes,
+    volumes::{self, Total},
 };
 
 const THREAD_SLOTS: u32 = 8192;
@@ -33,7 +32,8 @@ const FREEZING: u64 = 1 << 23;
 static WATCHED_MOUNTS: Array<u32> = Array::with_max_entries(MOUNT_SLOTS, 0);
 
 /// A thread that has used a watched mount. Another with the same slot takes it over, unless this one is asleep.
-#[repr(C)]
+/// It fills a cache line, since a job's threads have neighbouring ids.
+#[repr(C, align(64))]
 struct Thread {
     id: u32,
     /// The watched mount that it used last.
@@ -55,17 +55,6 @@ fn slot_of(thread: u32) -> &'static mut Thread {
 }
 
 #[inline(always)]
-fn current_thread() -> u32 {
-    // SAFETY: the helper takes no arguments.
-    unsafe { bpf_get_current_pid_tgid() as u32 }
-}
-
-#[inline(always)]
-fn current_job() -> u32 {
-    SETTINGS.get(0).map_or(0, |settings| likely_job(settings).job())
-}
-
-#[inline(always)]
 fn is_watched(device: u32) -> bool {
     WATCHED_MOUNTS.get(mount_slot(device)) == Some(&device)
 }
@@ -76,13 +65,13 @@ fn device_of(inode: impl Struct) -> u32 {
 }
 
 #[inline(always)]
-fn calls_to(inode: Address, device: u32, job: u32) -> Option<&'static mut VolumeCalls> {
-    volumes::stripe(job, inode.follow(offset!(file.inode_super)), device).map(|stripe| &mut stripe.calls)
+fn stripe_of(inode: Address, device: u32, job: u32) -> Option<&'static mut Stripe> {
+    volumes::stripe(job, inode.follow(offset!(file.inode_super)), device)
 }
 
 #[inline(never)]
-fn note_call(inode: Address, is_an_operation: bool) {
-    let (job, device) = (current_job(), device_of(inode));
+fn note_call(job: u32, inode: Address, is_an_operation: bool) {
+    let device = device_of(inode);
     if job == 0 || device == 0 {
         return;
     }
@@ -91,21 +80,23 @@ fn note_call(inode: Address, is_an_operation: bool) {
     if thread.waiting_job == 0 {
         (thread.id, thread.device, thread.call) = (id, device, call);
     }
-    if is_an_operation && let Some(calls) = calls_to(inode, device, job) {
-        atomic_add(&mut calls.half_operations, if lists!(calls.with_two_paths, call) { 1 } else { 2 });
+    if is_an_operation && let Some(stripe) = stripe_of(inode, device, job) {
+        let halves = if lists!(calls.with_two_paths, call) { 1 } else { 2 };
+        volumes::add(stripe, VolumeKey { job, device }, Total::HalfOperations, halves);
     }
 }
 
 /// Apart, so that a look-up elsewhere saves and restores fewer registers.
 #[inline(never)]
 fn note_lookup() {
-    if current_job() == 0 {
+    let job = likely_job_id();
+    if job == 0 {
         return;
     }
     let lookup = current_task().follow(offset!(calls.task_lookup));
     // Some kernels pass `fstat` through here, with an empty path, and others do not.
     let path = lookup.follow(offset!(calls.lookup_name)).follow(offset!(calls.name_text));
-    note_call(lookup.follow(offset!(calls.lookup_inode)), path.get::<u8>(0) != 0);
+    note_call(job, lookup.follow(offset!(calls.lookup_inode)), path.get::<u8>(0) != 0);
 }
 
 #[fentry]
@@ -126,7 +117,7 @@ fn path_looked_up(ctx: FEntryContext) -> i32 {
 fn folder_listed(ctx: FEntryContext) -> i32 {
     let inode = Typed(ctx.arg(0)).follow(offset!(file.inode));
     if is_watched(device_of(inode)) {
-        note_call(inode.address(), true);
+        note_call(likely_job_id(), inode.address(), true);
     }
     0
 }
@@ -134,7 +125,7 @@ fn folder_listed(ctx: FEntryContext) -> i32 {
 /// For the current thread, whose slot is free.
 #[inline(never)]
 fn begin_wait(thread: &mut Thread) {
-    let (job, id, task) = (current_job(), current_thread(), current_task());
+    let (job, id, task) = (likely_job_id(), current_thread(), current_task());
     if job == 0 || task.get::<u64>(offset!(calls.task_job_control)) & FREEZING != 0 {
         return;
     }
@@ -163,7 +154,7 @@ fn begin_wait(thread: &mut Thread) {
         return;
     }
     if inode.0 != 0 && offset!(calls.may_allocate) != 0 {
-        calls_to(inode, device, job);
+        stripe_of(inode, device, job);
     }
     if let Some(stripe) = volumes::known_stripe(job, device) {
         atomic_add(&mut stripe.calls.waits.0, WaitSum::end_at(now()).wrapping_neg());

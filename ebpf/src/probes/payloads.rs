@@ -12,7 +12,7 @@ use aya_ebpf::{
 use slotguard_common::{MAX_JOBS, MAX_PAYLOADS_PER_JOB, PayloadCounters, lost, payloads};
 
 use crate::{
-    jobs::{GATES, JOBS, cgroup_id, is_unified, note_new_cgroup},
+    jobs::{GATES, JOBS, cgroup_id, is_unified, start_generation},
     kernel::{Address, atomic_add, count_lost, entry},
     volumes,
 };
@@ -48,7 +48,7 @@ pub fn note_process(job: u64, cgroup: u64, forks: u64) {
     }
     atomic_add(&mut pilot.payloads, 1);
     volumes::add_payload(cgroup);
-    note_new_cgroup();
+    start_generation();
 }
 
 #[btf_tracepoint]

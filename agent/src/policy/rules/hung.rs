@@ -8,6 +8,7 @@ use crate::{
     model::{Action, Check, Kind, Limits, Observation, Rule, Verdict, Waits},
     policy::{
         detector::{Case, Detector, Throttle},
+        silence::SilentStreak,
         streak::{Span, Streak, in_words, step},
     },
     units,
@@ -43,7 +44,7 @@ impl Default for Settings {
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
-    idle: Streak,
+    idle: SilentStreak,
     /// Idle, and no task even woke.
     still: Streak,
     /// It then gets no verdict, but its time counts towards closing the node.
@@ -69,12 +70,16 @@ impl Detector for State {
         self.on_slow_mount = seen.on_slow_mount;
         let seen =
             &if seen.on_slow_mount { Arc::new(Observation { on_slow_mount: false, ..**seen }) } else { seen.clone() };
-        self.idle.observe(seen, step(settings.after, 4), |span| is_idle(span, settings));
+        self.idle.observe(seen, settings.after, step(settings.after, 4), |span| is_idle(span, settings));
         self.still.observe(seen, step(settings.after, 10), is_still);
     }
 
     fn census_interval(&self, settings: &Settings, _: &Case) -> Option<f64> {
-        self.idle.lasting(settings.after / 4).map(|_| step(settings.after, 10))
+        self.idle.seeming.lasting(settings.after / 4).map(|_| step(settings.after, 10))
+    }
+
+    fn needs_sockets(&self, settings: &Settings, case: &Case) -> bool {
+        self.idle.needs_sockets && settings.action != Action::Off && !case.limits.may_look_hung
     }
 
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
@@ -94,7 +99,7 @@ impl Detector for State {
         };
         let reason = format!(
             "hung: no file write, socket traffic or work for {}; the limit is {}. {finding}.",
-            in_words(idle.seconds()),
+            in_words(self.idle.seconds()),
             in_words(settings.after.as_secs_f64())
         );
         Some(Verdict { rule: RULE, action: action.min(settings.action), reason })
@@ -102,7 +107,7 @@ impl Detector for State {
 
     fn check(&self, settings: &Settings, case: &Case) -> Check {
         let action = if case.limits.may_look_hung { Action::Off } else { settings.action };
-        self.idle.check(RULE, action, "no progress", settings.after)
+        self.idle.seeming.check(RULE, action, "no progress", settings.after)
     }
 }
 

@@ -9,7 +9,8 @@ use crate::{
     model::{Action, Check, Limits, Observation, Rule, Verdict},
     policy::{
         detector::{Case, Detector, Throttle},
-        streak::{Span, Streak, in_words, step},
+        silence::SilentStreak,
+        streak::{Span, in_words, step},
     },
     units,
 };
@@ -36,7 +37,7 @@ impl Default for Settings {
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
-    spinning: Streak,
+    spinning: SilentStreak,
 }
 
 impl Detector for State {
@@ -46,7 +47,11 @@ impl Detector for State {
     const THROTTLE: Throttle = Throttle::HalfACpu;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, limits: &Limits) {
-        self.spinning.observe(seen, step(settings.after, 10), |span| holds(span, settings, limits));
+        self.spinning.observe(seen, settings.after, step(settings.after, 10), |span| holds(span, settings, limits));
+    }
+
+    fn needs_sockets(&self, settings: &Settings, _: &Case) -> bool {
+        self.spinning.needs_sockets && settings.action != Action::Off
     }
 
     /// Only crashes evict. A search with `grep -q` exits with 1 time after time, and `find` lives in system calls.
@@ -75,7 +80,7 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, _: &Case) -> Check {
-        self.spinning.check(RULE, settings.action, "futile work", settings.after)
+        self.spinning.seeming.check(RULE, settings.action, "futile work", settings.after)
     }
 }
 

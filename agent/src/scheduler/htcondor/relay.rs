@@ -106,7 +106,8 @@ impl Copy {
             self.next_reading = Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64) / rate));
             Fetched::Jobs
         } else if form == Form::Table && self.next_disks <= Some(now) {
-            Fetched::Disks(control::call(&control::Request::Disks).await?)
+            // The agent of an earlier release refuses it.
+            control::call(&control::Request::Disks).await.map_or(Fetched::Nothing, Fetched::Disks)
         } else {
             Fetched::Nothing
         };

@@ -25,7 +25,8 @@ const SHORT_NAME: &str = "splitSlotName(Name)[0]";
 pub fn definitions<'a>(volumes: impl Iterator<Item = &'a str>) -> Vec<(String, String)> {
     let plain = SLOT_ATTRIBUTES.into_iter().filter(|name| *name != DISK_USAGE && !run_records::holds(name));
     let of_job = plain.map(String::from).chain(volumes.map(|volume| format!("{GROWTH_PREFIX}{volume}")));
-    let look_up = |part: &str, name: &str| format!("eval({part}).{}", field(name));
+    // With a dot in place of the brackets, a field of what `eval` gives is undefined.
+    let look_up = |part: &str, name: &str| format!("eval({part})[{}]", quoted(&field(name)));
     let of_disk = [
         (DISK_USAGE, look_up(DISKS, DISK_USAGE)),
         (RECENT_SCRATCH, look_up(DISKS, DISK_USAGE)),

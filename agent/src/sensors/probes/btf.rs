@@ -2,9 +2,8 @@
 //!
 //! aya keeps its own parse private. This one indexes the bytes in place and copies nothing.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::HashMap;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -17,6 +16,8 @@ const TYPE_TAG: u32 = 18;
 const MAX_DEPTH: usize = 16;
 
 pub struct Btf<'a> {
+    /// For a module's, the kernel's own, whose types and strings come first.
+    base: Option<&'a Btf<'a>>,
     strings: &'a [u8],
     /// Indexed by type id, less one.
     types: Vec<Type<'a>>,
@@ -39,6 +40,15 @@ fn word(bytes: &[u8], index: usize) -> Option<u32> {
 
 impl<'a> Btf<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self> {
+        Self::parse_on(None, data)
+    }
+
+    /// Only what the module adds can be found by name.
+    pub fn of_module(&'a self, data: &'a [u8]) -> Result<Self> {
+        Self::parse_on(Some(self), data)
+    }
+
+    fn parse_on(base: Option<&'a Self>, data: &'a [u8]) -> Result<Self> {
         ensure!(data.starts_with(&0xeb9f_u16.to_ne_bytes()), "not BTF");
         let section = |index| {
             data.get(word(data, 1)? as usize..)?
@@ -46,7 +56,8 @@ impl<'a> Btf<'a> {
                 .get(..word(data, index + 1)? as usize)
         };
         let (mut rest, strings) = section(2).zip(section(4)).context("truncated BTF")?;
-        let mut btf = Self { strings, types: Vec::new(), named: HashMap::new() };
+        let mut btf = Self { base, strings, types: Vec::new(), named: HashMap::default() };
+        let earlier_types = base.map_or(0, |base| base.types.len());
         while let (Some(name), Some(info), Some(refers_to)) = (word(rest, 0), word(rest, 1), word(rest, 2)) {
             let (kind, count) = (info >> 24 & 0x1f, (info & 0xffff) as usize);
             let len = match kind {
@@ -61,7 +72,7 @@ impl<'a> Btf<'a> {
             (body, rest) = rest[12..].split_at_checked(len).context("truncated BTF")?;
             btf.types.push(Type { kind, count, has_bitfields: info >> 31 == 1, refers_to, body });
             if matches!(kind, STRUCT | ENUM | FUNC) && name != 0 {
-                btf.named.entry((kind, btf.string(name))).or_insert(btf.types.len() as u32);
+                btf.named.entry((kind, btf.string(name))).or_insert((earlier_types + btf.types.len()) as u32);
             }
         }
         Ok(btf)
@@ -91,9 +102,12 @@ impl<'a> Btf<'a> {
         value.with_context(|| format!("this kernel has no {name}"))
     }
 
+    pub fn function_id(&self, function: &str) -> Option<u32> {
+        self.named.get(&(FUNC, function.as_bytes())).copied()
+    }
+
     pub fn arity(&self, function: &str) -> Option<usize> {
-        let function = self.get(*self.named.get(&(FUNC, function.as_bytes()))?)?;
-        Some(self.get(function.refers_to)?.count)
+        Some(self.get(self.get(self.function_id(function)?)?.refers_to)?.count)
     }
 
     fn member(&self, id: u32, name: &[u8], depth: usize) -> Option<(u32, u32)> {
@@ -113,11 +127,14 @@ impl<'a> Btf<'a> {
     }
 
     fn get(&self, id: u32) -> Option<&Type<'a>> {
-        self.types.get((id as usize).checked_sub(1)?)
+        let (index, earlier) = ((id as usize).checked_sub(1)?, self.base.map_or(&[][..], |base| &base.types));
+        earlier.get(index).or_else(|| self.types.get(index - earlier.len()))
     }
 
     fn string(&self, offset: u32) -> &'a [u8] {
-        let tail = self.strings.get(offset as usize..).unwrap_or_default();
+        let (offset, earlier) = (offset as usize, self.base.map_or(&[][..], |base| base.strings));
+        let tail = offset.checked_sub(earlier.len()).map_or(earlier.get(offset..), |own| self.strings.get(own..));
+        let tail = tail.unwrap_or_default();
         tail.split(|&byte| byte == 0).next().unwrap_or_default()
     }
 }
@@ -142,10 +159,14 @@ mod tests {
             &[f, FUNC << 24, 5],
             &[f, ENUM << 24 | 2, 4, a, 3, b, 4],
         ];
+        encoded(types, strings)
+    }
+
+    fn encoded(types: &[&[u32]], strings: &[u8]) -> Vec<u8> {
         let len = 4 * types.concat().len() as u32;
         let words = [&[24, 0, len, len, strings.len() as u32], &types.concat()[..]].concat();
         let body = words.into_iter().flat_map(u32::to_ne_bytes);
-        0xeb9f_u16.to_ne_bytes().into_iter().chain([1, 0]).chain(body).chain(*strings).collect()
+        0xeb9f_u16.to_ne_bytes().into_iter().chain([1, 0]).chain(body).chain(strings.iter().copied()).collect()
     }
 
     #[test]
@@ -156,6 +177,14 @@ mod tests {
         assert_eq!(btf.offset("outer", "b").unwrap_err().to_string(), "this kernel has no field outer.b");
         assert_eq!((btf.arity("f"), btf.arity("outer")), (Some(2), None));
         assert_eq!(["b", "inner"].map(|name| btf.enumerator("f", name).ok()), [Some(4), None]);
+    }
+
+    #[test]
+    fn a_modules_function_can_have_the_kernels_signature() {
+        let (kernel, module) = (sample(), encoded(&[&[19, FUNC << 24, 5]], b"read\0"));
+        let kernel = Btf::parse(&kernel).unwrap();
+        let module = kernel.of_module(&module).unwrap();
+        assert_eq!((module.function_id("read"), module.arity("read"), module.arity("f")), (Some(8), Some(2), None));
     }
 
     proptest! {

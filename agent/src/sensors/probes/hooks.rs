@@ -46,8 +46,23 @@ impl fmt::Display for Hook {
     }
 }
 
+pub type Programs = &'static [(&'static str, Hook)];
+
+/// The part of the `io` probe that every read and write on the node passes, whatever its file.
+pub const GENERAL_IO: Programs = &[
+    ("file_read", Exit("vfs_read", 4)),
+    ("file_written", Exit("vfs_write", 4)),
+    ("vector_read", Exit("vfs_readv", 5)),
+    ("vector_written", Exit("vfs_writev", 5)),
+];
+
+/// Every process on the node pays for these, so they are attached only while they are needed.
+pub fn is_on_demand(probe: Probe) -> bool {
+    matches!(probe, Probe::Mounts | Probe::Sockets)
+}
+
 /// A probe with only some of its programs would count wrongly, so it has all or none.
-pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
+pub fn programs(probe: Probe) -> Programs {
     match probe {
         Probe::Jobs => &[
             ("job_removed", Tracepoint("cgroup_rmdir")),
@@ -66,10 +81,9 @@ pub fn programs(probe: Probe) -> &'static [(&'static str, Hook)] {
         Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
         Probe::MemoryGate => &[("memory_exhausted", Entry("mem_cgroup_out_of_memory", 3))],
         Probe::Io => &[
-            ("file_read", Exit("vfs_read", 4)),
-            ("file_written", Exit("vfs_write", 4)),
-            ("vector_read", Exit("vfs_readv", 5)),
-            ("vector_written", Exit("vfs_writev", 5)),
+            ("kind_sought", Entry("get_fs_type", 1)),
+            ("kind_registered", Entry("register_filesystem", 1)),
+            ("kind_mounted", Exit("vfs_get_tree", 1)),
             ("file_spliced", Exit("do_splice", 6)),
             ("file_sent", Exit("do_sendfile", 5)),
             ("range_copied", Exit("vfs_copy_file_range", 6)),

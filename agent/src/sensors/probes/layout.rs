@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use slotguard_common::{
-    ABSENT, AioLayout, AlarmLayout, CallLayout, CgroupLayout, FaultLayout, FileLayout, Layout, NameLayout, PidsLayout,
-    TaskLayout, UringLayout,
+    ABSENT, AioLayout, AlarmLayout, CallLayout, CgroupLayout, FaultLayout, FileLayout, KindLayout, Layout, NameLayout,
+    PidsLayout, RequestLayout, TaskLayout, UringLayout,
 };
 
 use super::btf::Btf;
@@ -25,7 +25,16 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 signal_is_set: timer("is_queued").or_else(|_| timer("state"))?,
             }
         }
-        Probe::Io => (layout.file, layout.names) = (file(btf)?, names(btf)?),
+        Probe::Io => {
+            (layout.file, layout.names) = (file(btf)?, names(btf)?);
+            layout.kind = KindLayout {
+                name: btf.offset("file_system_type", "name")?,
+                context_kind: btf.offset("fs_context", "fs_type")?,
+                context_root: btf.offset("fs_context", "root")?,
+                dentry_super: btf.offset("dentry", "d_sb")?,
+            };
+            layout.request = request(btf).unwrap_or_default();
+        }
         Probe::Aio => {
             layout.aio = AioLayout {
                 file: btf.offset("aio_kiocb", "ki_filp")?,
@@ -140,6 +149,17 @@ fn file(btf: &Btf) -> Result<FileLayout> {
         files_table: btf.offset("files_struct", "fdt")?,
         table_len: btf.offset("fdtable", "max_fds")?,
         table_files: btf.offset("fdtable", "fd")?,
+    })
+}
+
+/// Without it, which is before Linux 5.14, only the general hooks can count reads and writes.
+fn request(btf: &Btf) -> Result<RequestLayout> {
+    let bit = |name| btf.enumerator("iter_type", name).map(|number| 1 << number);
+    Ok(RequestLayout {
+        file: btf.offset("kiocb", "ki_filp")?,
+        completion: btf.offset("kiocb", "ki_complete")?,
+        buffer_type: btf.offset("iov_iter", "iter_type")?,
+        user_buffers: bit("ITER_IOVEC")? | bit("ITER_UBUF").unwrap_or(0),
     })
 }
 

@@ -16,7 +16,7 @@ use strum::VariantArray;
 
 use super::{
     btf::Btf,
-    hooks::{self, Hook, SAMPLES_PER_SECOND},
+    hooks::{self, GENERAL_IO, Hook, Programs, SAMPLES_PER_SECOND},
     layout,
     pins::Pins,
     sizes,
@@ -26,13 +26,13 @@ use crate::{
     model::{Probe, ProbeStatus},
 };
 
-const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
+pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"));
 
 /// Dropping one detaches its program.
 pub type Links = Vec<FdLink>;
 
-const MAPS: [&str; 20] = [
+const MAPS: [&str; 24] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -40,6 +40,10 @@ const MAPS: [&str; 20] = [
     "JOB_EVENTS",
     "PROCESSES",
     "VOLUMES",
+    "CPU_TOTALS",
+    "SLOT_OWNERS",
+    "KINDS",
+    "COUNTED_CALLS",
     "PAYLOADS",
     "FUSE_SERVERS",
     "LOST",
@@ -64,8 +68,15 @@ pub fn pins(wanted: &[Probe], config: &config::Probes) -> Result<Pins> {
     Pins::open((OBJECT, map_sizes(wanted, config)?))
 }
 
+pub struct Outcome {
+    pub ebpf: Ebpf,
+    pub layout: Layout,
+    pub unpinned: Links,
+    pub statuses: Vec<ProbeStatus>,
+}
+
 /// An error means that no probe can work here. A probe that `pins` already holds is left attached as it is.
-pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<(Ebpf, Links, Vec<ProbeStatus>)> {
+pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<Outcome> {
     let data = std::fs::read(KERNEL_BTF)
         .with_context(|| format!("the kernel needs CONFIG_DEBUG_INFO_BTF: cannot read {KERNEL_BTF}"))?;
     let btf = Btf::parse(&data)?;
@@ -92,38 +103,39 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
             Err(anyhow!("the config disables it"))
         } else if let Some(needed) = hooks::prerequisite(probe).filter(is_down) {
             Err(anyhow!("it needs the {} probe", needed.name()))
-        } else if probe != Probe::Mounts && pins.is_some_and(|pins| pins.has(probe)) {
-            Ok(())
         } else {
-            let attach_points = attach_points.as_ref().map_err(|error| anyhow!("{error}"))?;
-            resolved.and_then(|()| load_all(&mut ebpf, probe, &btf, attach_points)).and_then(|()| match probe {
-                // It is attached only while some mount is watched.
-                Probe::Mounts => Ok(()),
-                _ => attach_all(&mut ebpf, probe, pins).map(|links| unpinned.extend(links)),
-            })
+            let is_on_demand = hooks::is_on_demand(probe);
+            let is_attached = !is_on_demand && pins.is_some_and(|pins| pins.has(probe.name()));
+            let own = if is_attached { &[] } else { hooks::programs(probe) };
+            let mut programs = own.iter().chain(if probe == Probe::Io { GENERAL_IO } else { &[] });
+            resolved
+                .and_then(|()| {
+                    programs.try_for_each(|&(name, hook)| {
+                        let (hook, points) =
+                            (hook.suited_to(&btf), attach_points.as_ref().map_err(|error| anyhow!("{error}"))?);
+                        check_signature(hook, &btf)?;
+                        load_one(built_in(&mut ebpf, name)?, hook, points).map_err(|error| refusal(hook, error))
+                    })
+                })
+                .and_then(|()| match is_on_demand || is_attached {
+                    true => Ok(()),
+                    false => attach_all(&mut ebpf, probe.name(), own, pins).map(|links| unpinned.extend(links)),
+                })
         };
         if let (Err(_), Some(pins)) = (&outcome, pins) {
-            pins.detach(probe);
+            pins.detach(probe.name());
         }
         if wanted.contains(&probe) {
             statuses.push(ProbeStatus { probe, failure: outcome.err().map(|error| format!("{error:#}")) });
         }
     }
-    Ok((ebpf, unpinned, statuses))
+    Ok(Outcome { ebpf, layout, unpinned, statuses })
 }
 
-fn load_all(ebpf: &mut Ebpf, probe: Probe, btf: &Btf, attach_points: &aya::Btf) -> Result<()> {
-    hooks::programs(probe).iter().try_for_each(|&(name, hook)| {
-        let hook = hook.suited_to(btf);
-        check_signature(hook, btf)?;
-        load_one(built_in(ebpf, name)?, hook, attach_points).map_err(|error| refusal(hook, error))
-    })
-}
-
-/// Its programs must be loaded. Gives the links that were not pinned; on failure, none stays attached.
-pub fn attach_all(ebpf: &mut Ebpf, probe: Probe, pins: Option<&Pins>) -> Result<Links> {
-    let (programs, mut links) = (hooks::programs(probe), Vec::new());
-    pins.inspect(|pins| pins.detach(probe));
+/// The programs must be loaded. Gives the links that were not pinned; on failure, none stays attached.
+pub fn attach_all(ebpf: &mut Ebpf, group: &str, programs: Programs, pins: Option<&Pins>) -> Result<Links> {
+    let mut links = Vec::new();
+    pins.inspect(|pins| pins.detach(group));
     for &(name, hook) in programs {
         attach(built_in(ebpf, name)?, hook, &mut links).map_err(|error| refusal(hook, error))?;
     }
@@ -134,7 +146,7 @@ pub fn attach_all(ebpf: &mut Ebpf, probe: Probe, pins: Option<&Pins>) -> Result<
         _ => true,
     };
     match pins.filter(|_| programs.iter().all(has_links)) {
-        Some(pins) => pins.keep(probe, links).map(|()| Vec::new()),
+        Some(pins) => pins.keep(group, links).map(|()| Vec::new()),
         None => Ok(links),
     }
 }
@@ -144,7 +156,7 @@ fn built_in<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 }
 
 /// With another signature, a program would take the wrong argument for the return value.
-fn check_signature(hook: Hook, btf: &Btf) -> Result<()> {
+pub fn check_signature(hook: Hook, btf: &Btf) -> Result<()> {
     if let Hook::Entry(function, expected) | Hook::Exit(function, expected) = hook {
         let Some(found) = btf.arity(function) else { bail!("this kernel has no function {function}") };
         ensure!(found == expected, "{function} takes {found} arguments in this kernel, not {expected}");
@@ -191,21 +203,21 @@ fn attach(program: &mut Program, hook: Hook, links: &mut Links) -> Result<(), Pr
     Ok(())
 }
 
-/// The verifier's log runs to thousands of lines, and ends with its reason.
 fn refusal(hook: Hook, error: ProgramError) -> anyhow::Error {
     let cause = match error {
-        ProgramError::LoadError { io_error, verifier_log } => {
-            let log = verifier_log.to_string();
-            tracing::debug!("verifier log for {hook}:\n{log}");
-            let is_summary = |line: &str| {
-                ["processed ", "verification time", "stack depth"].iter().any(|start| line.starts_with(start))
-            };
-            match log.lines().rfind(|line| !line.is_empty() && !is_summary(line)) {
-                Some(reason) => anyhow!("{io_error}: {reason}"),
-                None => io_error.into(),
-            }
-        }
+        ProgramError::LoadError { io_error, verifier_log } => verifier_error(hook, io_error, &verifier_log.to_string()),
         other => other.into(),
     };
     cause.context(format!("the kernel refused {hook}"))
+}
+
+/// The log runs to thousands of lines, and ends with its reason.
+pub fn verifier_error(hook: Hook, error: std::io::Error, log: &str) -> anyhow::Error {
+    tracing::debug!("verifier log for {hook}:\n{log}");
+    let is_summary =
+        |line: &str| ["processed ", "verification time", "stack depth"].iter().any(|start| line.starts_with(start));
+    match log.lines().rfind(|line| !line.is_empty() && !is_summary(line)) {
+        Some(reason) => anyhow!("{error}: {reason}"),
+        None => error.into(),
+    }
 }

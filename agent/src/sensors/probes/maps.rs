@@ -17,6 +17,7 @@ use slotguard_common::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
+use super::cpu_totals::Slots;
 use crate::{
     model::{CgroupId, KernelEvent, Watch},
     sensors::clock,
@@ -26,8 +27,16 @@ pub const BPF_NOEXIST: u64 = 1;
 
 #[derive(Debug, PartialEq)]
 pub enum JobEvent {
-    Registered { cgroup: CgroupId, path: String },
-    Other { cgroup: CgroupId, event: KernelEvent },
+    Registered {
+        cgroup: CgroupId,
+        path: String,
+    },
+    Other {
+        cgroup: CgroupId,
+        event: KernelEvent,
+    },
+    /// Of file system.
+    NewKind,
 }
 
 /// One job's totals on one file system.
@@ -57,6 +66,7 @@ pub struct Maps {
     processes: HashMap<MapData, u64, Process>,
     payloads: HashMap<MapData, u64, PayloadCounters>,
     volumes: HashMap<MapData, VolumeKey, Stripes>,
+    slots: Slots,
     lost: PerCpuArray<MapData, u64>,
     pub events: AsyncFd<RingBuf<MapData>>,
     /// The keys of `volumes` by job, listed again only when a job has more than are known.
@@ -84,6 +94,7 @@ impl Maps {
             processes: take(ebpf, "PROCESSES")?,
             payloads: take(ebpf, "PAYLOADS")?,
             volumes: take(ebpf, "VOLUMES")?,
+            slots: Slots { totals: take(ebpf, "CPU_TOTALS")?, owners: take(ebpf, "SLOT_OWNERS")? },
             lost: take(ebpf, "LOST")?,
             events: awaitable(take(ebpf, "JOB_EVENTS")?)?,
             devices: RefCell::default(),
@@ -120,6 +131,10 @@ impl Maps {
         self.change_settings(|settings| (settings.epoch, settings.shared_devices) = (epoch, devices))
     }
 
+    pub fn set_both_io_hooks(&mut self, has_both: bool) -> Result<()> {
+        self.change_settings(|settings| settings.has_both_io_hooks = has_both.into())
+    }
+
     fn change_settings(&mut self, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let mut settings = self.settings.get(&0, 0)?;
         change(&mut settings);
@@ -134,12 +149,12 @@ impl Maps {
         match self.jobs.insert(job, counters, BPF_NOEXIST) {
             Err(error) if self.counters(job).is_none() => Err(error.into()),
             Err(_) => Ok(()),
-            Ok(()) => self.note_new_jobs(),
+            Ok(()) => self.start_generation(),
         }
     }
 
-    /// The probes remember which cgroups are no jobs, until the settings change.
-    pub fn note_new_jobs(&mut self) -> Result<()> {
+    /// The probes remember whose each cgroup is, until the settings change.
+    pub fn start_generation(&mut self) -> Result<()> {
         self.change_settings(|_| {})
     }
 
@@ -177,7 +192,8 @@ impl Maps {
     }
 
     fn volume(&self, cgroup: u64, device: u32) -> Option<Volume> {
-        Some(Volume::of(device, &self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?))
+        let stripes = self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?;
+        Some(Volume::of(device, &self.slots.gathered(stripes).ok()?))
     }
 
     /// Whether some thread sleeps in a call to a mount.
@@ -207,8 +223,13 @@ impl Maps {
         let _ = self.gates.remove(&job);
         let (counters, had_stopped) = (self.counters(job).unwrap_or(JobCounters::ZERO), self.has_stopped(job, &gate));
         let _ = self.jobs.remove(&job);
+        let _ = self.start_generation();
         for device in self.devices_of(job, counters.volumes) {
-            let _ = self.volumes.remove(&VolumeKey { job: job as u32, device });
+            let key = VolumeKey { job: job as u32, device };
+            let stripes = self.volumes.get(&key, 0).unwrap_or(Stripes::ZERO);
+            let _ = self.volumes.remove(&key);
+            // One that stays taken only leaves fewer for the next jobs.
+            let _ = self.slots.free(&stripes);
         }
         self.devices.get_mut().remove(&(job as u32));
         // Only processes that left the job alive still have entries.
@@ -239,6 +260,7 @@ impl Maps {
                 let components: Vec<&str> = path.split('/').take(number as usize + 1).collect();
                 return Some(JobEvent::Registered { cgroup: CgroupId(job), path: components.join("/") });
             }
+            job_event::NEW_KIND => return Some(JobEvent::NewKind),
             job_event::REMOVED => KernelEvent::Removed,
             job_event::EMPTIED => KernelEvent::Emptied,
             job_event::GREW => KernelEvent::Grew,

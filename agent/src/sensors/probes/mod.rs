@@ -1,9 +1,14 @@
 //! The probes, as the rest of the agent sees them. Where the kernel refuses them, every reading is unknown.
 
 mod btf;
+mod cpu_totals;
 mod file_maps;
 mod hooks;
+mod io_functions;
+mod io_hooks;
+mod kinds;
 mod layout;
+mod linker;
 mod loader;
 mod maps;
 mod pins;
@@ -15,6 +20,7 @@ mod watched_mounts;
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -28,10 +34,19 @@ pub use self::{
     maps::{JobEvent, Volume},
     pins::detach_all,
 };
-use self::{file_maps::FileMaps, loader::Links, maps::Maps, pins::Pins, skips::Skips, watched_mounts::WatchedMounts};
+use self::{
+    file_maps::FileMaps,
+    io_hooks::{IoHooks, Kernel},
+    loader::{Links, Outcome},
+    maps::Maps,
+    pins::Pins,
+    skips::Skips,
+    watched_mounts::WatchedMounts,
+};
 use crate::{
     config,
     model::{CgroupId, IdSet, Probe, ProbeStatus, Watch},
+    sensors::clock,
 };
 
 pub struct Probes {
@@ -50,10 +65,44 @@ struct Loaded {
     maps: Maps,
     files: FileMaps,
     mounts: WatchedMounts,
+    /// `None` while the `io` probe is down.
+    io: Option<IoHooks>,
+    /// Since when that probe has been attached.
+    sockets: Option<(Duration, Links)>,
     skips: Skips,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     _unpinned: Links,
     programs: Ebpf,
+}
+
+impl Loaded {
+    fn start(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> Result<(Self, Vec<ProbeStatus>)> {
+        let Outcome { mut ebpf, layout, unpinned, mut statuses } = loader::load(wanted, config, pins)?;
+        let linked = io_hooks::link(&ebpf, &layout, config);
+        let (mut maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
+        let io = is_up(&statuses, Probe::Io)
+            .then(|| IoHooks::start(linked, &mut Kernel { ebpf: &mut ebpf, maps: &mut maps, pins }));
+        let io = io.and_then(|io| io.inspect_err(|error| note_failure(&mut statuses, Probe::Io, error)).ok());
+        pins.filter(|_| io.is_none()).map(io_hooks::unpin);
+        let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
+        let mounts = WatchedMounts::take(&mut ebpf, pins)?;
+        Ok((Self { maps, files, mounts, io, sockets: None, skips, log, _unpinned: unpinned, programs: ebpf }, statuses))
+    }
+}
+
+fn is_up(statuses: &[ProbeStatus], probe: Probe) -> bool {
+    statuses.iter().any(|status| status.probe == probe && status.failure.is_none())
+}
+
+/// It is down from then on, with those that need it.
+fn note_failure(statuses: &mut [ProbeStatus], probe: Probe, error: &anyhow::Error) {
+    tracing::warn!("{}: {error:#}", probe.loss());
+    let needs_it =
+        |own| std::iter::successors(Some(own), |&own| hooks::prerequisite(own)).any(|needed| needed == probe);
+    statuses
+        .iter_mut()
+        .filter(|status| needs_it(status.probe))
+        .for_each(|status| status.failure = Some(format!("{error:#}")));
 }
 
 impl Probes {
@@ -61,12 +110,7 @@ impl Probes {
     pub fn load(wanted: &[Probe], config: &config::Probes, lasting: bool) -> Self {
         let warn = |error: &anyhow::Error| tracing::warn!("the probes will end with the agent: {error:#}");
         let pins = lasting.then(|| loader::pins(wanted, config).inspect_err(warn).ok()).flatten();
-        let attempt = loader::load(wanted, config, pins.as_ref()).and_then(|(mut ebpf, _unpinned, statuses)| {
-            let (maps, log) = (Maps::take(&mut ebpf)?, EbpfLogger::init(&mut ebpf)?);
-            let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
-            let mounts = WatchedMounts::take(&mut ebpf, pins.as_ref())?;
-            Ok((Some(Loaded { maps, files, mounts, skips, log, _unpinned, programs: ebpf }), statuses))
-        });
+        let attempt = Loaded::start(wanted, config, pins.as_ref()).map(|(loaded, statuses)| (Some(loaded), statuses));
         let (loaded, statuses) = attempt.unwrap_or_else(|error| {
             (None, wanted.iter().map(|&probe| ProbeStatus { probe, failure: Some(format!("{error:#}")) }).collect())
         });
@@ -84,7 +128,7 @@ impl Probes {
     }
 
     pub fn is_up(&self, probe: Probe) -> bool {
-        self.statuses.iter().any(|status| status.probe == probe && status.failure.is_none())
+        is_up(&self.statuses, probe)
     }
 
     fn maps(&self) -> Option<&Maps> {
@@ -109,7 +153,7 @@ impl Probes {
                 tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
             }
         }
-        let _ = self.change(Maps::note_new_jobs);
+        let _ = self.change(Maps::start_generation);
     }
 
     pub fn register(&mut self, cgroup: CgroupId, from_birth: bool) -> Result<()> {
@@ -207,10 +251,54 @@ impl Probes {
         let is_up = self.is_up(Probe::Mounts);
         let Some(loaded) = self.loaded.as_mut().filter(|_| is_up) else { return };
         if let Err(error) = loaded.mounts.set(devices, &mut loaded.programs, self.pins.as_ref()) {
-            tracing::warn!("{}: {error:#}", Probe::Mounts.loss());
-            let statuses = self.statuses.iter_mut().filter(|status| status.probe == Probe::Mounts);
-            statuses.for_each(|status| status.failure = Some(format!("{error:#}")));
+            note_failure(&mut self.statuses, Probe::Mounts, &error);
         }
+    }
+
+    pub fn watch_sockets(&mut self, is_wanted: bool) {
+        let is_up = self.is_up(Probe::Sockets);
+        let Some(loaded) = self.loaded.as_mut().filter(|loaded| is_up && loaded.sockets.is_some() != is_wanted) else {
+            return;
+        };
+        let attach =
+            || loader::attach_all(&mut loaded.programs, Probe::Sockets.name(), hooks::programs(Probe::Sockets), None);
+        match is_wanted.then(attach).transpose() {
+            Ok(links) => loaded.sockets = links.map(|links| (clock::uptime(), links)),
+            Err(error) => note_failure(&mut self.statuses, Probe::Sockets, &error),
+        }
+    }
+
+    /// Whether every call on a socket has been seen from then until now.
+    pub fn has_watched_sockets_since(&self, then: Duration) -> bool {
+        self.loaded.as_ref().and_then(|loaded| loaded.sockets.as_ref()).is_some_and(|(since, _)| *since <= then)
+    }
+
+    fn change_io_hooks(&mut self, change: impl FnOnce(&mut IoHooks, &mut Kernel) -> Result<()>) {
+        let Some(Loaded { io: Some(io), programs, maps, skips, .. }) = &mut self.loaded else { return };
+        let attached = io.attached();
+        if let Err(error) = change(io, &mut Kernel { ebpf: programs, maps, pins: self.pins.as_ref() }) {
+            tracing::warn!("reads and writes on a new kind of file system may go uncounted: {error:#}");
+        }
+        if io.attached() > attached
+            && let Ok(ids) = maps.common_ids()
+        {
+            *skips = Skips::of_programs_using(&ids);
+        }
+    }
+
+    /// When the probes tell of a new kind of file system, and once a second.
+    pub fn review_io_hooks(&mut self) {
+        self.change_io_hooks(IoHooks::review);
+    }
+
+    /// For the time without an agent, in which nobody would hook a new kind of file system.
+    pub fn attach_general_io_hooks(&mut self) {
+        self.change_io_hooks(IoHooks::overlap);
+    }
+
+    /// Why pipes and sockets pay for the counting of file I/O, if they do.
+    pub fn cause_of_general_io_hooks(&self) -> Option<String> {
+        self.loaded.as_ref()?.io.as_ref()?.cause_of_general()
     }
 
     /// Once nothing is watched, and no wait is left for it to end.

@@ -3,6 +3,7 @@
 //! Each build of the probes has a directory of its own, whose name starts with the version of its maps' layout.
 
 use std::{
+    collections::BTreeSet,
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
@@ -12,10 +13,18 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::links::FdLink;
 use slotguard_common::MAPS_VERSION;
 
-use crate::model::Probe;
-
 const ROOT: &str = "/sys/fs/bpf/slotguard";
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+pub trait Pin {
+    fn pin_at(self, path: &Path) -> Result<()>;
+}
+
+impl Pin for FdLink {
+    fn pin_at(self, path: &Path) -> Result<()> {
+        Ok(self.pin(path).map(drop)?)
+    }
+}
 
 pub struct Pins(PathBuf);
 
@@ -34,28 +43,41 @@ impl Pins {
         self.0.join(name)
     }
 
-    fn links(&self, probe: Probe, suffix: &str) -> PathBuf {
-        self.0.join(format!("probe-{}{suffix}", probe.name()))
+    /// A group is a probe, or a part of one that is attached on its own.
+    fn links(&self, group: &str, suffix: &str) -> PathBuf {
+        self.0.join(format!("probe-{group}{suffix}"))
     }
 
-    pub fn has(&self, probe: Probe) -> bool {
-        self.links(probe, "").exists()
+    pub fn has(&self, group: &str) -> bool {
+        self.links(group, "").exists()
+    }
+
+    pub fn groups(&self) -> BTreeSet<String> {
+        let names = fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        names
+            .filter(|name| !name.ends_with("-partial"))
+            .filter_map(|name| Some(name.strip_prefix("probe-")?.into()))
+            .collect()
     }
 
     /// All or none, even if the agent is killed in between.
-    pub fn keep(&self, probe: Probe, links: Vec<FdLink>) -> Result<()> {
-        let partial = self.links(probe, "-partial");
+    pub fn keep(&self, group: &str, links: Vec<impl Pin>) -> Result<()> {
+        let partial = self.links(group, "-partial");
         fs::create_dir(&partial)?;
         for (index, link) in links.into_iter().enumerate() {
-            link.pin(partial.join(index.to_string()))?;
+            link.pin_at(&partial.join(index.to_string()))?;
         }
-        Ok(fs::rename(partial, self.links(probe, ""))?)
+        Ok(fs::rename(partial, self.links(group, ""))?)
     }
 
-    pub fn detach(&self, probe: Probe) {
+    pub fn detach(&self, group: &str) {
         for suffix in ["", "-partial"] {
             // It may never have been attached.
-            let _ = fs::remove_dir_all(self.links(probe, suffix));
+            let _ = fs::remove_dir_all(self.links(group, suffix));
         }
     }
 

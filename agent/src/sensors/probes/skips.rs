@@ -25,7 +25,9 @@ impl Skips {
         let ours = loaded_programs().flatten().filter_map(|program| {
             program.map_ids().ok()??.iter().find(|map| maps.contains(map))?;
             let is_it = |&(name, _): &(&str, _)| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
-            let probe = Probe::VARIANTS.iter().copied().find(|&probe| hooks::programs(probe).iter().any(is_it))?;
+            let probe = Probe::VARIANTS.iter().copied().find(|&probe| hooks::programs(probe).iter().any(is_it));
+            // Only that one has programs which come and go.
+            let probe = probe.unwrap_or(Probe::Io);
             Some((probe, program.fd().ok()?))
         });
         Self(ours.collect())

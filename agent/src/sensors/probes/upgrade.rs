@@ -10,7 +10,7 @@ use slotguard_common::{
     VolumeBytes, VolumeKey, closure_cause,
 };
 
-use super::{maps::plain_data, pins::Pins};
+use super::{cpu_totals::Slots, maps::plain_data, pins::Pins};
 use crate::sensors::clock;
 
 pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
@@ -45,7 +45,11 @@ fn copy_map<K: Pod, V: Pod>(old: &Pins, new: &Pins, name: &str) -> Result<()> {
 /// The new probes know nothing of the waits that are under way, and would never end them.
 fn copy_volumes(old: &Pins, new: &Pins) -> Result<()> {
     let mut volumes: HashMap<_, VolumeKey, Stripes> = open(new, "VOLUMES")?;
-    for (key, mut stripes) in open::<HashMap<_, VolumeKey, Stripes>>(old, "VOLUMES")?.iter().flatten() {
+    let slots =
+        || Ok::<_, anyhow::Error>(Slots { totals: open(old, "CPU_TOTALS")?, owners: open(old, "SLOT_OWNERS")? });
+    let slots = (old.version() >= 5).then(slots).transpose()?;
+    for (key, stripes) in open::<HashMap<_, VolumeKey, Stripes>>(old, "VOLUMES")?.iter().flatten() {
+        let mut stripes = slots.as_ref().map_or(Ok(stripes), |slots| slots.gathered(stripes))?;
         let now = clock::monotonic_nanoseconds();
         stripes.0.iter_mut().for_each(|stripe| stripe.calls.waits = stripe.calls.waits.as_if_ended_at(now));
         volumes.insert(key, stripes, 0)?;
@@ -164,8 +168,9 @@ mod tests {
             size_of::<Process>(),
             size_of::<PayloadCounters>(),
             size_of::<Stripes>(),
+            size_of::<slotguard_common::CpuTotals>(),
         ];
-        assert_eq!((MAPS_VERSION, sizes), (4, [496, 20, 72, 24, 1024]));
+        assert_eq!((MAPS_VERSION, sizes), (5, [496, 20, 72, 24, 1024, 24]));
         assert_eq!((size_of::<CountersOfVersion1>(), size_of::<ShortCounters>()), (352, 368));
     }
 

@@ -10,6 +10,7 @@ use aya::{
 use slotguard_common::{MOUNT_SLOTS, mount_slot};
 
 use super::{
+    hooks,
     loader::{self, Links},
     maps::take,
     pins::Pins,
@@ -26,7 +27,7 @@ pub struct WatchedMounts {
 impl WatchedMounts {
     pub fn take(ebpf: &mut Ebpf, pins: Option<&Pins>) -> Result<Self> {
         let map: Array<_, u32> = take(ebpf, "WATCHED_MOUNTS")?;
-        let links = pins.is_some_and(|pins| pins.has(Probe::Mounts)).then(Vec::new);
+        let links = pins.is_some_and(|pins| pins.has(Probe::Mounts.name())).then(Vec::new);
         // An earlier agent's go on counting until this one has read the mount table.
         let slots = (0..MOUNT_SLOTS).filter(|_| pins.is_some());
         let by_slot = slots.filter_map(|slot| Some((slot, map.get(&slot, 0).ok().filter(|&device| device != 0)?)));
@@ -44,7 +45,7 @@ impl WatchedMounts {
         }
         self.by_slot = wanted;
         if self.links.is_none() && !devices.is_empty() {
-            self.links = Some(loader::attach_all(ebpf, Probe::Mounts, pins)?);
+            self.links = Some(loader::attach_all(ebpf, Probe::Mounts.name(), hooks::programs(Probe::Mounts), pins)?);
         }
         Ok(())
     }
@@ -55,6 +56,6 @@ impl WatchedMounts {
 
     pub fn detach(&mut self, pins: Option<&Pins>) {
         self.links = None;
-        pins.inspect(|pins| pins.detach(Probe::Mounts));
+        pins.inspect(|pins| pins.detach(Probe::Mounts.name()));
     }
 }

@@ -3,6 +3,7 @@
 mod ads;
 mod agent;
 mod bomb;
+mod fallbacks;
 mod lending;
 mod mounts;
 mod node;
@@ -27,6 +28,7 @@ struct Arguments {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Case {
     Calls,
+    Fallbacks,
     Jobs,
     Tree,
     Agent,
@@ -49,6 +51,7 @@ fn main() {
     for case in arguments.cases {
         match case {
             Case::Calls => overhead::calls(&peers),
+            Case::Fallbacks => fallbacks::calls(),
             Case::Jobs => overhead::jobs(&peers),
             Case::Tree => overhead::tree(),
             Case::Agent => agent::with_idle_jobs(),

@@ -16,6 +16,29 @@ const EVALUATE: &str = r#"echo up; while read -r line; do eval "$line"; done"#;
 const SOURCE: &str =
     "for n in $(seq 300); do echo \"int f$n(int x) { int s = 0; while (x--) s += x * $n % 7; return s; }\"; done > a.c";
 
+/// It declares what it needs of Open MPI, whose headers the guest lacks.
+const PING_PONG: &str = "extern char ompi_mpi_comm_world[], ompi_mpi_char[];
+int MPI_Init(), MPI_Comm_rank(), MPI_Send(), MPI_Recv(), MPI_Finalize();
+int main(void) {
+    int rank; char byte = 0;
+    MPI_Init(0L, 0L); MPI_Comm_rank(ompi_mpi_comm_world, &rank);
+    for (int turn = 0; turn < 100000; turn++)
+        if (turn % 2 == rank) MPI_Send(&byte, 1, ompi_mpi_char, 1 - rank, 0, ompi_mpi_comm_world);
+        else MPI_Recv(&byte, 1, ompi_mpi_char, 1 - rank, 0, ompi_mpi_comm_world, 0L);
+    return MPI_Finalize();
+}";
+/// Each makes and removes a journal, and writes it in small pieces.
+const TRANSACTIONS: &str = "import sqlite3
+db = sqlite3.connect('db')
+db.execute('create table t (k primary key, v)')
+for k in range(20000):
+    db.execute('insert into t values (?, ?)', (k * 7919 % 20011, 'x' * 100))
+    if k % 20 == 0: db.commit()
+";
+const IMPORTS: &str = "import argparse, asyncio, csv, dataclasses, decimal, email.parser, http.client, json, logging
+import multiprocessing, pathlib, random, sqlite3, subprocess, tarfile, typing, unittest, xml.etree.ElementTree, zipfile
+";
+
 /// A tracer's name, and the command that runs it.
 type Peer<'a> = (&'static str, Vec<&'a str>);
 
@@ -89,28 +112,42 @@ fn under_each<T>(peers: &[Peer], set_up: &str, measure: impl Fn(&mut Talker, Opt
     ([bare, inside, outside], under_peers.collect())
 }
 
+/// Each with its bytes.
+const CALLS: [&str; 9] =
+    ["write 1", "read 1", "write 4096", "read 4096", "pipe 1", "pipe 4096", "socket 1", "switch", "fork"];
+
 pub fn calls(peers: &[Peer]) {
-    let calls = ["write", "read", "pipe", "fork"];
     let ([bare, inside, outside], under_peers) = under_each(peers, "sync; sleep 40", |shell, _| {
-        calls.map(|call| shell.number(&format!("setarch -R workload cost {call}")))
+        CALLS.map(|call| shell.number(&format!("setarch -R workload cost {call}")))
     });
-    println!("\n{:8}{:>10}{:>12}{:>14}{}", "call", "bare", "in a job", "outside one", headings(peers));
-    for (index, call) in calls.iter().enumerate() {
-        let added = |costs: &[f64; 4]| costs[index] - bare[index];
+    println!("\n{:12}{:>10}{:>12}{:>14}{}", "call", "bare", "in a job", "outside one", headings(peers));
+    for (index, call) in CALLS.iter().enumerate() {
+        let added = |costs: &[f64; CALLS.len()]| costs[index] - bare[index];
         let peers: String = under_peers.iter().map(|costs| format!("{:+12}", added(costs))).collect();
-        println!("{call:8}{:10}{:+12}{:+14}{peers}", bare[index], added(&inside), added(&outside));
+        println!("{call:12}{:10}{:+12}{:+14}{peers}", bare[index], added(&inside), added(&outside));
     }
 }
 
 pub fn jobs(peers: &[Peer]) {
     let jobs = [
         ("compile", "gcc -O2 -c a.c"),
+        ("pipeline", "seq 300000 | rev | grep 7 | sort | cut -c1-4 | uniq -c | awk \"{ s += \\$1 }\""),
+        (
+            "mpi",
+            "mpirun --allow-run-as-root --oversubscribe --mca btl tcp,self --mca btl_tcp_if_include lo -n 2 ./ping-pong",
+        ),
+        ("sqlite", "python3 transactions.py; rm db"),
+        ("python", "for n in 1 2 3; do python3 imports.py; done"),
+        ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
         ("unpack", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done"),
         ("churn", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
-        ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
-        ("compute", "awk \"BEGIN { for (i = 0; i < 1e7; i++) s += i * i }\""),
     ];
-    let set_up = format!("{SOURCE}; tar czf tree.tgz -C /usr include; head -c 128M /dev/zero > data; sync");
+    let files = [("ping-pong.c", PING_PONG), ("transactions.py", TRANSACTIONS), ("imports.py", IMPORTS)];
+    let files = files.map(|(name, text)| format!("printf '%b' {text:?} > {name}")).join("; ");
+    let set_up = format!(
+        "{SOURCE}; {files}; gcc -o ping-pong ping-pong.c -l:libmpi.so.40; tar czf tree.tgz -C /usr include; \
+         head -c 128M /dev/zero > data; sync"
+    );
     let ([bare, inside, _], under_peers) = under_each(peers, &set_up, |shell, watcher| {
         let watching = || time_of(watcher);
         jobs.map(|(_, script)| {
@@ -126,7 +163,7 @@ pub fn jobs(peers: &[Peer]) {
     for (index, (job, _)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
-        let added = |costs: &[[f64; 2]; 5]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
+        let added = |costs: &[[f64; 2]; 8]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
         let peers: String = under_peers.iter().map(|costs| format!("{:+11.2}%", added(costs))).collect();
         println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{peers}", bare / 1e6, added(&inside));
     }

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{Read, Write},
-    os::unix::fs::FileExt,
+    os::unix::{fs::FileExt, net::UnixStream},
     path::Path,
     process::Command,
     time::Duration,
@@ -21,6 +21,8 @@ pub enum Call {
     Read,
     /// A write and the read that drains it.
     Pipe,
+    /// The same on a pair of Unix sockets.
+    Socket,
     /// With the child's exit.
     Fork,
     /// Of a file in the current directory, by its name alone and by its whole path.
@@ -42,9 +44,12 @@ fn cpu_time() -> Duration {
 }
 
 /// The median of several rounds, in the current directory.
-pub fn of_call(call: Call) -> Result<()> {
+pub fn of_call(call: Call, bytes: usize) -> Result<()> {
     let (file, (mut reader, mut writer), mut block) =
-        (tempfile::NamedTempFile::new_in(".")?, std::io::pipe()?, [7; 4096]);
+        (tempfile::NamedTempFile::new_in(".")?, std::io::pipe()?, vec![7; bytes]);
+    // As files, so that the calls are `read` and `write`.
+    let (near, far) = UnixStream::pair()?;
+    let [mut near, mut far] = [near, far].map(|socket| File::from(std::os::fd::OwnedFd::from(socket)));
     file.as_file().write_all_at(&block, 0)?;
     let name = Path::new(file.path().file_name().unwrap_or_default());
     let (mut echo_reader, mut echo_writer) = std::io::pipe()?;
@@ -62,6 +67,7 @@ pub fn of_call(call: Call) -> Result<()> {
                 Call::Write => file.as_file().write_all_at(&block, 0)?,
                 Call::Read => file.as_file().read_exact_at(&mut block, 0)?,
                 Call::Pipe => writer.write_all(&block).and_then(|()| reader.read_exact(&mut block))?,
+                Call::Socket => near.write_all(&block).and_then(|()| far.read_exact(&mut block))?,
                 Call::Stat => _ = rustix::fs::stat(name)?,
                 Call::LongStat => _ = rustix::fs::stat(file.path())?,
                 Call::Open => drop(File::open(name)?),

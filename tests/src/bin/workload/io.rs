@@ -8,6 +8,8 @@ use std::{
         unix::{fs::FileExt, net::UnixStream},
     },
     path::Path,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -66,6 +68,32 @@ pub fn every_call(directory: &Path) -> Result<()> {
     std::fs::read("/sys/kernel/notes")?;
 
     println!("{read} {written}");
+    Ok(())
+}
+
+pub fn small_calls(directory: &Path) -> Result<()> {
+    let (file, has_ended) = (tempfile::tempfile_in(directory)?, AtomicBool::new(false));
+    let work = || -> Result<u64> {
+        let mut times = 0;
+        // Enough for the probes to take their quickest way.
+        while times < 500 || !has_ended.load(Ordering::Relaxed) {
+            file.write_all_at(b"x", 0)?;
+            file.read_exact_at(&mut [0], 0)?;
+            times += 1;
+            if times % 50 == 0 {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        }
+        Ok(times)
+    };
+    let times = std::thread::scope(|scope| {
+        let threads = [(); 3].map(|()| scope.spawn(work));
+        let input = std::io::stdin().read_line(&mut String::new());
+        has_ended.store(true, Ordering::Relaxed);
+        input?;
+        threads.into_iter().map(|thread| thread.join().expect("it does not panic")).sum::<Result<u64>>()
+    });
+    println!("{}", times?);
     Ok(())
 }
 

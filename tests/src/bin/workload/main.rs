@@ -25,6 +25,8 @@ enum Workload {
     Refusals { count: usize },
     /// Moves bytes through every call that can, and prints how many it read and wrote.
     EveryCall { directory: PathBuf },
+    /// Writes and reads a byte at a time in three threads until it gets a line, and prints how many times in all.
+    SmallCalls { directory: PathBuf },
     /// Changes files at random, in scratch and beside it, as many times as each line of input says.
     Churn { inside: PathBuf, outside: PathBuf, seed: u64 },
     /// Makes empty files, a thousand to a directory.
@@ -88,7 +90,11 @@ enum Workload {
     /// Locks its memory, then waits.
     Pin,
     /// Prints the CPU nanoseconds that one such call takes.
-    Cost { call: cost::Call },
+    Cost {
+        call: cost::Call,
+        #[arg(default_value = "1")]
+        bytes: usize,
+    },
     /// Runs a shell script, and prints the CPU nanoseconds that it took.
     Timed { script: String },
 }
@@ -100,6 +106,7 @@ fn main() -> anyhow::Result<()> {
         Workload::Tree { widths } => tasks::tree(&widths),
         Workload::Refusals { count } => tasks::refusals(count),
         Workload::EveryCall { directory } => io::every_call(&directory),
+        Workload::SmallCalls { directory } => io::small_calls(&directory),
         Workload::Churn { inside, outside, seed } => files::churn(inside, outside, seed),
         Workload::Files { directory, count, name_len } => files::make_empty(&directory, count, name_len),
         Workload::KeepChanging { directory, count } => files::keep_changing(&directory, count),
@@ -125,7 +132,7 @@ fn main() -> anyhow::Result<()> {
         Workload::Retry => runaways::retry(),
         Workload::Greed => runaways::greed(),
         Workload::Pin => runaways::pin(),
-        Workload::Cost { call } => cost::of_call(call),
+        Workload::Cost { call, bytes } => cost::of_call(call, bytes),
         Workload::Timed { script } => cost::of_script(&script),
     }
 }

@@ -1,0 +1,74 @@
+//! Which kinds of file system the kernel has, and which are mounted. The probes report those that are mounted later.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    ffi::CStr,
+    fs,
+    os::unix::fs::MetadataExt,
+};
+
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+};
+use slotguard_common::{KindName, kind_state};
+
+use super::{io_functions::is_simple, maps::take};
+use crate::sensors::mounts::{self, Mount};
+
+pub struct Kinds {
+    map: HashMap<MapData, KindName, u32>,
+    /// At any time since the agent started. A file can stay open after its mount has gone.
+    pub mounted: BTreeSet<String>,
+}
+
+impl Kinds {
+    /// The probes must be attached.
+    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self { map: take(ebpf, "KINDS")?, mounted: mounted_anywhere() })
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.map.get(&KindName::default(), 0).is_ok()
+    }
+
+    /// Lets the probes report again.
+    pub fn take_news(&mut self) {
+        let _ = self.map.remove(&KindName::default());
+    }
+
+    pub fn refresh(&mut self) {
+        let reported = self.map.iter().flatten().filter(|(_, state)| *state == kind_state::MOUNTED);
+        let name = |(name, _): (KindName, _)| Some(CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_owned());
+        self.mounted.extend(reported.filter_map(name));
+    }
+
+    pub fn note_provided_for(&mut self, kind: &str) {
+        let name: KindName = std::array::from_fn(|index| kind.as_bytes().get(index).copied().unwrap_or(0));
+        // Without it, the probes only report the kind once more.
+        let _ = self.map.insert(name, kind_state::PROVIDED_FOR, 0);
+    }
+}
+
+pub fn registered() -> BTreeSet<String> {
+    let list = fs::read_to_string("/proc/filesystems").unwrap_or_default();
+    list.lines().filter_map(|line| line.split('\t').nth(1)).map(String::from).collect()
+}
+
+fn mounted_anywhere() -> BTreeSet<String> {
+    // Nearly every node has such a mount: the EFI partition, or systemd's credentials.
+    let is_roots_alone = |mount: &Mount| {
+        is_simple(&mount.kind) && fs::metadata(&mount.point).is_ok_and(|top| top.uid() == 0 && top.mode() & 0o077 == 0)
+    };
+    let own = mounts::of("self");
+    let closed: HashSet<u32> = own.iter().filter(|mount| is_roots_alone(mount)).map(|mount| mount.device).collect();
+    let mut namespaces = HashSet::new();
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten().map(|process| process.pid);
+    let one_in_each =
+        processes.filter(|pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|id| namespaces.insert(id)));
+    let open = one_in_each.flat_map(mounts::of).filter(|mount| !closed.contains(&mount.device));
+    // The kernel's own threads see the initial file system, which matters only on a node that has no other.
+    let is_diskless = own.iter().any(|mount| mount.kind == "rootfs");
+    open.filter(|mount| mount.kind != "rootfs" || is_diskless).map(|mount| mount.main_kind().into()).collect()
+}

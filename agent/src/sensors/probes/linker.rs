@@ -1,0 +1,161 @@
+//! Links and attaches the programs of `own_io`. aya cannot attach to a module's function, nor one program to several.
+
+use std::{
+    collections::HashMap,
+    ffi::{CStr, CString},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, maps::Map};
+use aya_obj::{
+    Object,
+    generated::{bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_type},
+};
+use slotguard_common::{Layout, PLACEHOLDERS};
+
+use super::{
+    hooks::Hook,
+    io_functions::PROGRAMS,
+    loader::{OBJECT, verifier_error},
+    pins::Pin,
+};
+
+const LICENSE: &CStr = c"Dual MIT/GPL";
+const LOG_BYTES: usize = 1 << 20;
+/// In an opcode: a load from memory, of any size.
+const LOAD: (u8, u8) = (0xe7, 0x61);
+
+/// They hold the descriptors of `ebpf`'s maps, which must stay open.
+pub struct Linked(HashMap<&'static str, Vec<bpf_insn>>);
+
+/// Dropping it detaches its program.
+pub struct Link(OwnedFd);
+
+/// A function in the kernel, or in that module.
+pub struct Target<'a> {
+    pub hook: Hook,
+    pub module: Option<&'a str>,
+    pub id: u32,
+}
+
+impl Linked {
+    /// Before any map is taken from `ebpf`.
+    pub fn to(ebpf: &Ebpf, layout: &Layout) -> Result<Self> {
+        let mut object = Object::parse(OBJECT)?;
+        let (maps, sections) = (std::mem::take(&mut object.maps), object.functions.keys().map(|key| key.0).collect());
+        let descriptor = |name: &str| match ebpf.map(if name == ".data.settings" { "SETTINGS" } else { name }) {
+            Some(
+                Map::Array(map) | Map::PerCpuArray(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::RingBuf(map),
+            ) => map.fd().as_fd().as_raw_fd(),
+            // These programs use no other type.
+            _ => -1,
+        };
+        object.programs.retain(|name, _| PROGRAMS.contains(&&**name));
+        object.relocate_maps(maps.iter().map(|(name, map)| (&**name, descriptor(name), map)), &sections)?;
+        object.relocate_calls(&sections)?;
+        let link = |name: &'static str| {
+            let function = object.programs.get(name).and_then(|program| object.functions.get(&program.function_key()));
+            let mut code =
+                function.with_context(|| format!("the program {name} was not built in"))?.instructions.clone();
+            code.iter_mut().try_for_each(|instruction| fill_in_offset(instruction, layout))?;
+            Ok((name, code))
+        };
+        PROGRAMS.into_iter().map(link).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn attach(&self, program: &str, target: &Target) -> Result<Link> {
+        let module = target.module.map(btf_of_module).transpose()?;
+        let load = |log: &mut [u8]| {
+            call_for_descriptor(bpf_cmd::BPF_PROG_LOAD, |attributes| {
+                // SAFETY: every member of the union is plain integers.
+                let (load, code) = (unsafe { &mut attributes.__bindgen_anon_3 }, &self.0[program]);
+                load.prog_type = bpf_prog_type::BPF_PROG_TYPE_TRACING as u32;
+                load.expected_attach_type = bpf_attach_type::BPF_TRACE_FEXIT as u32;
+                (load.insns, load.insn_cnt, load.license) =
+                    (code.as_ptr() as u64, code.len() as u32, LICENSE.as_ptr() as u64);
+                load.prog_name.iter_mut().zip(program.bytes()).for_each(|(to, byte)| *to = byte as _);
+                load.attach_btf_id = target.id;
+                load.__bindgen_anon_1.attach_btf_obj_fd = module.as_ref().map_or(0, |module| module.as_raw_fd() as u32);
+                if !log.is_empty() {
+                    (load.log_level, load.log_buf, load.log_size) = (1, log.as_mut_ptr() as u64, log.len() as u32);
+                }
+            })
+        };
+        let loaded = load(&mut []).map_err(|error| {
+            let mut log = vec![0; LOG_BYTES];
+            drop(load(&mut log));
+            verifier_error(target.hook, error, &CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy())
+        })?;
+        let link = call_for_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attributes| {
+            attributes.raw_tracepoint.prog_fd = loaded.as_raw_fd() as u32;
+        });
+        Ok(Link(link?))
+    }
+}
+
+impl Pin for Link {
+    fn pin_at(self, path: &Path) -> Result<()> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        call(bpf_cmd::BPF_OBJ_PIN, |attributes| {
+            attributes.__bindgen_anon_4.pathname = path.as_ptr() as u64;
+            attributes.__bindgen_anon_4.bpf_fd = self.0.as_raw_fd() as u32;
+        })?;
+        Ok(())
+    }
+}
+
+fn fill_in_offset(instruction: &mut bpf_insn, layout: &Layout) -> Result<()> {
+    // SAFETY: `Layout` is `repr(C)` over `u32`s alone.
+    let fields: [u32; size_of::<Layout>() / 4] = unsafe { std::mem::transmute(*layout) };
+    let position = usize::try_from(instruction.off).ok().and_then(|offset| offset.checked_sub(PLACEHOLDERS));
+    if let Some(&offset) = position.filter(|_| instruction.code & LOAD.0 == LOAD.1).and_then(|at| fields.get(at / 4)) {
+        instruction.off = offset.try_into().context("a field of this kernel's lies too far into its struct")?;
+    }
+    Ok(())
+}
+
+fn btf_of_module(module: &str) -> Result<OwnedFd> {
+    let mut id = 0;
+    loop {
+        let next =
+            call(bpf_cmd::BPF_BTF_GET_NEXT_ID, |attributes| attributes.__bindgen_anon_6.__bindgen_anon_1.start_id = id);
+        // SAFETY: every member of the union is plain integers.
+        id = unsafe { next.with_context(|| format!("cannot find the BTF of {module}"))?.1.__bindgen_anon_6.next_id };
+        let open = call_for_descriptor(bpf_cmd::BPF_BTF_GET_FD_BY_ID, |attributes| {
+            attributes.__bindgen_anon_6.__bindgen_anon_1.btf_id = id;
+        });
+        // It may have gone meanwhile.
+        let Ok(btf) = open else { continue };
+        // SAFETY: it is plain integers.
+        let (mut facts, mut name) = (unsafe { std::mem::zeroed::<bpf_btf_info>() }, [0_u8; 64]);
+        (facts.name, facts.name_len) = (name.as_mut_ptr() as u64, name.len() as u32);
+        call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
+            attributes.info.bpf_fd = btf.as_raw_fd() as u32;
+            (attributes.info.info, attributes.info.info_len) = (&raw mut facts as u64, size_of_val(&facts) as u32);
+        })?;
+        if CStr::from_bytes_until_nul(&name).is_ok_and(|name| name.to_bytes() == module.as_bytes()) {
+            return Ok(btf);
+        }
+    }
+}
+
+/// Whatever `fill` points to must outlast the call.
+fn call(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<(RawFd, bpf_attr)> {
+    // SAFETY: it is plain integers.
+    let mut attributes: bpf_attr = unsafe { std::mem::zeroed() };
+    fill(&mut attributes);
+    // SAFETY: each caller here gives buffers that are alive, with their true lengths.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut attributes, size_of::<bpf_attr>()) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok((result as RawFd, attributes)) }
+}
+
+fn call_for_descriptor(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+    // SAFETY: these commands give a new descriptor.
+    call(command, fill).map(|(descriptor, _)| unsafe { OwnedFd::from_raw_fd(descriptor) })
+}

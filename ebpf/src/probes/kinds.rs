@@ -1,0 +1,63 @@
+//! Tells the agent of a kind of file system that it has not provided for, as early as the kernel hears of it.
+//!
+//! Hooks: entry to `get_fs_type`, with which a mount begins, and to `register_filesystem`; and the exit of `vfs_get_tree`.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::generated::bpf_probe_read_kernel_str,
+    macros::{fentry, fexit, map},
+    maps::HashMap,
+    programs::{FEntryContext, FExitContext},
+};
+use slotguard_common::{KindName, job_event, kind_state};
+
+use crate::{
+    jobs::tell_agent,
+    kernel::{Address, Struct, offset},
+    volumes,
+};
+
+#[map]
+static KINDS: HashMap<KindName, u32> = HashMap::with_max_entries(256, BPF_F_NO_PREALLOC);
+
+#[inline(never)]
+fn note(text: Address, is_mounted: bool) {
+    let mut name = KindName::default();
+    // SAFETY: the helper checks the source, and writes at most the size of `name`.
+    unsafe { bpf_probe_read_kernel_str(name.as_mut_ptr().cast(), size_of::<KindName>() as u32, text.0 as *const _) };
+    if name.starts_with(b"fuse.") {
+        name = *b"fuse\0\0\0\0\0\0\0\0\0\0\0\0";
+    }
+    if KINDS.get_ptr(name).is_some() {
+        return;
+    }
+    if is_mounted {
+        let _ = KINDS.insert(name, kind_state::MOUNTED, BPF_NOEXIST.into());
+    }
+    // A job can try mounts without end.
+    if KINDS.insert(KindName::default(), 0, BPF_NOEXIST.into()).is_ok() {
+        tell_agent(job_event::NEW_KIND, 0, 0, Address(0));
+    }
+}
+
+#[fentry]
+fn kind_sought(ctx: FEntryContext) -> i32 {
+    note(Address(ctx.arg(0)), false);
+    0
+}
+
+#[fentry]
+fn kind_registered(ctx: FEntryContext) -> i32 {
+    note(Address(ctx.arg(0)).follow(offset!(kind.name)), false);
+    0
+}
+
+#[fexit]
+fn kind_mounted(ctx: FExitContext) -> i32 {
+    let context = Address(ctx.arg(0));
+    let file_system = context.follow(offset!(kind.context_root)).follow(offset!(kind.dentry_super));
+    if ctx.arg::<i32>(1) == 0 && volumes::stores_files(file_system) {
+        note(context.follow(offset!(kind.context_kind)).follow(offset!(kind.name)), true);
+    }
+    0
+}

@@ -1,0 +1,105 @@
+//! Counts stay exact whichever hooks make them, and the dear ones are attached only while they are needed.
+
+use serde_json::Value;
+use slotguard_tests::{
+    agent::{Agent, run_command},
+    job::{Job, config},
+    mounts::Mount,
+    shell::{attempt, sh, succeeds, wait_until},
+};
+
+fn is_pinned(group: &str) -> bool {
+    succeeds(&format!("ls /sys/fs/bpf/slotguard/*/probe-{group}"))
+}
+
+fn bytes_on(job: &Value, mount: &str) -> [u64; 2] {
+    let volume = job["io"]["volumes"].as_array().into_iter().flatten().find(|volume| volume["mount"] == mount);
+    ["read_bytes", "write_bytes"].map(|field| volume.and_then(|volume| volume[field].as_u64()).unwrap_or(0))
+}
+
+/// Ends the job's small calls, which must all have been counted once.
+#[track_caller]
+fn assert_exact(agent: &Agent, mut job: Job, mount: &str) {
+    let times: u64 = job.ask("").parse().unwrap();
+    agent.wait_for_job(&job.id, |view| bytes_on(view, mount)[0] >= times);
+    let id = job.id.clone();
+    drop(job);
+    assert_eq!(bytes_on(&agent.wait_for_end(&id), mount), [times; 2], "{mount}");
+}
+
+fn small_calls(id: &str, before: &str, directory: &str) -> Job {
+    Job::start(id, &format!("{before}; workload small-calls {directory}; read -r"))
+}
+
+#[test]
+fn the_general_hooks_count_the_same() {
+    let mount = Mount::local("general");
+    sh("echo 'probes.general_io_hooks = true' > /tmp/general.toml");
+    let run = run_command(&format!("--config /tmp/general.toml workload every-call {}", mount.point));
+    assert_eq!(bytes_on(&run.job, &mount.point), [2047, 67479]);
+    let report = sh("slotguard doctor --config /tmp/general.toml");
+    assert!(report.contains("NO  io hooks            the general ones: probes.general_io_hooks"), "{report}");
+}
+
+#[test]
+fn a_busy_volumes_slot_is_exact_and_is_empty_for_the_next_job() {
+    let (mount, agent) = (Mount::local("busy"), Agent::start(&config("")));
+    let slots = || sh("bpftool -j map dump pinned /sys/fs/bpf/slotguard/*/SLOT_OWNERS");
+    let job = small_calls("job", ":", &mount.point);
+    wait_until("a slot", || slots() != "[]");
+    assert_exact(&agent, job, &mount.point);
+    wait_until("no slot", || slots() == "[]");
+    assert_eq!(
+        sh("bpftool map dump pinned /sys/fs/bpf/slotguard/*/CPU_TOTALS | grep ^value | grep -c ': .*[1-9a-f]' || :"),
+        "0"
+    );
+    assert!(!is_pinned("general_io"));
+}
+
+#[test]
+fn later_kinds_are_exact_while_the_hooks_change_under_running_calls() {
+    let (mount, agent) = (Mount::local("layers"), Agent::start(&config("")));
+    let top = &mount.point;
+    assert!(!succeeds("grep overlay /proc/filesystems") && !is_pinned("general_io"));
+    sh(&format!("cd {top}; mkdir lower upper work overlay simple unknown; truncate -s 8M disk; mkfs.ext2 -q disk"));
+    let throughout = small_calls("job-throughout", ":", top);
+
+    // The job's own mount loads the module.
+    let overlay = format!("{top}/overlay");
+    let layers = format!("cd {top}; mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none overlay");
+    let job = small_calls("job-overlay", &layers, &overlay);
+    wait_until("its own hooks alone", || is_pinned("own_io-ovl_write_iter") && !is_pinned("general_io"));
+    assert_exact(&agent, job, &overlay);
+
+    for (kind, command, is_known) in [("simple", "-t ramfs none", true), ("unknown", "-t ext2 disk", false)] {
+        sh(&format!("cd {top}; mount {command} {kind}"));
+        wait_until("the general hooks", || is_pinned("general_io"));
+        let directory = format!("{top}/{kind}");
+        let job = small_calls(&format!("job-{kind}"), ":", &directory);
+        wait_until("one sort of hooks", || !is_pinned(if is_known { "general_io" } else { "own_io-*" }));
+        assert_exact(&agent, job, &directory);
+    }
+    assert_exact(&agent, throughout, top);
+    sh(&format!("cd {top}; umount overlay simple unknown"));
+    let report = String::from_utf8(attempt("slotguard doctor").stdout).unwrap();
+    assert!(report.contains("the general ones: ext2 is mounted") && report.contains("instructions more"), "{report}");
+}
+
+#[test]
+fn sockets_are_watched_only_for_a_quiet_job_that_still_runs() {
+    let agent = Agent::start(&config("rules.hung.after = '8s'"));
+    let is_watching = || {
+        let links = sh("bpftool -j link show");
+        let attached = |id: &str| links.contains(&format!("\"prog_id\":{id},"));
+        sh("bpftool prog show name sending | grep -oP '^[0-9]+'").lines().any(attached)
+    };
+    let still = Job::shell("job-still");
+    agent.wait_for_job(&still.id, |job| job["verdict"]["rule"] == "hung");
+    drop(still);
+    wait_until("no watch", || !is_watching());
+    let mut polling = Job::start("job-polls", "until read -t 1; do :; done; echo; while :; do :; done");
+    agent.wait_for_job(&polling.id, |job| job["verdict"]["rule"] == "hung");
+    assert!(is_watching());
+    polling.ask("");
+    wait_until("no watch", || !is_watching());
+}
