@@ -171,6 +171,12 @@ pub struct CallLayout {
     pub task_id: u32,
     pub task_state: u32,
     pub task_job_control: u32,
+    /// On the clock of its run queue.
+    pub task_queued_at: u32,
+    pub task_queued_for: u32,
+    pub task_fair_queue: u32,
+    pub fair_queue_owner: u32,
+    pub queue_clock: u32,
     /// The `nameidata` of a path that is being looked up.
     pub task_lookup: u32,
     pub lookup_inode: u32,

@@ -1,8 +1,8 @@
 //! Counts each job's operations on the watched mounts, and the time that its threads sleep in calls to them.
 //!
 //! Hooks: entry to `terminate_walk`, which ends every look-up of a path, failed or not, and to `iterate_dir`; and the
-//! tracepoints `sched_switch` and `sched_wakeup`. Timing each call would take two more hooks on every call to every
-//! file system. Here only a thread that goes to sleep is asked what it waits for.
+//! tracepoint `sched_switch`. Timing each call would take two more hooks on every call to every file system.
+//! Here only a thread that goes to sleep is asked what it waits for.
 
 use aya_ebpf::{
     macros::{btf_tracepoint, fentry, map},
@@ -42,11 +42,15 @@ struct Thread {
     call: u32,
     /// Its job while it sleeps in a call to `device`, and otherwise 0.
     waiting_job: u32,
+    asleep_since: u64,
+    /// Its time in run queues until then.
+    queued_before: u64,
 }
 
 /// No map, which would take longer to index on every look-up of a path.
 static mut THREADS: [Thread; THREAD_SLOTS as usize] =
-    [const { Thread { id: 0, device: 0, call: 0, waiting_job: 0 } }; THREAD_SLOTS as usize];
+    [const { Thread { id: 0, device: 0, call: 0, waiting_job: 0, asleep_since: 0, queued_before: 0 } };
+        THREAD_SLOTS as usize];
 
 #[inline(always)]
 fn slot_of(thread: u32) -> &'static mut Thread {
@@ -157,45 +161,48 @@ fn begin_wait(thread: &mut Thread) {
         stripe_of(inode, device, job);
     }
     if let Some(stripe) = volumes::known_stripe(job, device) {
-        atomic_add(&mut stripe.calls.waits.0, WaitSum::end_at(now()).wrapping_neg());
-        *thread = Thread { id, device, call, waiting_job: job };
+        let queued_before = task.get(offset!(calls.task_queued_for));
+        *thread = Thread { id, device, call, waiting_job: job, asleep_since: now(), queued_before };
+        atomic_add(&mut stripe.calls.waits.0, WaitSum::end_at(thread.asleep_since).wrapping_neg());
     }
 }
 
+/// For a thread that is about to run. Its time in the queue since it was woken was a wait for a CPU.
 #[inline(never)]
-fn end_wait(thread: &mut Thread) {
+fn end_wait(thread: &mut Thread, task: Address) {
+    let queued_at: u64 = task.get(offset!(calls.task_queued_at));
+    let queue = task.follow(offset!(calls.task_fair_queue)).follow(offset!(calls.fair_queue_owner));
+    let in_this_queue =
+        if queued_at == 0 { 0 } else { queue.get::<u64>(offset!(calls.queue_clock)).saturating_sub(queued_at) };
+    let in_others = task.get::<u64>(offset!(calls.task_queued_for)).wrapping_sub(thread.queued_before);
     if let Some(stripe) = volumes::known_stripe(thread.waiting_job, thread.device) {
-        atomic_add(&mut stripe.calls.waits.0, WaitSum::end_at(now()));
+        let woken_at = now().saturating_sub(in_this_queue.wrapping_add(in_others)).max(thread.asleep_since);
+        atomic_add(&mut stripe.calls.waits.0, WaitSum::end_at(woken_at));
     }
     thread.waiting_job = 0;
 }
 
+/// Every switch on the node comes here. A second hook, on wake-ups, would double what they all pay.
 #[btf_tracepoint]
 fn thread_switched(ctx: BtfTracePointContext) -> i32 {
-    let (is_preempted, task) = (ctx.arg::<u64>(0) as u8 != 0, Typed(ctx.arg(1)));
-    let (state, id) = (task.get::<u32>(offset!(calls.task_state)), task.get(offset!(calls.task_id)));
+    let (is_preempted, task, next) = (ctx.arg::<u64>(0) as u8 != 0, Typed(ctx.arg(1)), Typed(ctx.arg(2)));
+    let id = next.get(offset!(calls.task_id));
     let thread = slot_of(id);
     if thread.waiting_job != 0 && thread.id == id {
-        // Its wake-up went unseen.
-        end_wait(thread);
+        end_wait(thread, next.address());
     }
-    if is_preempted || state & (INTERRUPTIBLE | UNINTERRUPTIBLE) == 0 || thread.waiting_job != 0 {
+
+    let state: u32 = task.get(offset!(calls.task_state));
+    if is_preempted || state & (INTERRUPTIBLE | UNINTERRUPTIBLE) == 0 {
         return 0;
     }
-    // Pipes, sockets and locks are waited for interruptibly, and most of those waits stop here.
-    if state & UNINTERRUPTIBLE != 0 || thread.id == id || task.follow(offset!(calls.task_lookup)).0 != 0 {
-        begin_wait(thread);
-    }
-    0
-}
-
-/// The time from here until it runs is a wait for a CPU.
-#[btf_tracepoint]
-fn thread_woken(ctx: BtfTracePointContext) -> i32 {
-    let id = Typed(ctx.arg(0)).get(offset!(calls.task_id));
+    let id = task.get(offset!(calls.task_id));
     let thread = slot_of(id);
-    if thread.waiting_job != 0 && thread.id == id {
-        end_wait(thread);
+    // Pipes, sockets and locks are waited for interruptibly, and most of those waits stop here.
+    if thread.waiting_job == 0
+        && (state & UNINTERRUPTIBLE != 0 || thread.id == id || task.follow(offset!(calls.task_lookup)).0 != 0)
+    {
+        begin_wait(thread);
     }
     0
 }

@@ -115,8 +115,6 @@ pub fn programs(probe: Probe) -> Programs {
         Probe::MemoryPeak => &[("memory_freed", Entry("exit_mmap", 1)), ("memory_sampled", CpuClock)],
         Probe::Oom => &[("oom_killing", Entry("__oom_kill_process", 2))],
         Probe::Mounts => &[
-            // First, so that every wait that begins has an end.
-            ("thread_woken", Tracepoint("sched_wakeup")),
             ("thread_switched", Tracepoint("sched_switch")),
             ("path_looked_up", Entry("terminate_walk", 1)),
             ("folder_listed", Entry("iterate_dir", 2)),
