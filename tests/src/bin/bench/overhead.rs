@@ -140,6 +140,8 @@ pub fn jobs(peers: &[Peer]) {
         ("python", "for n in 1 2 3; do python3 imports.py; done"),
         ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
         ("unpack", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done"),
+        // Its bare cost shows the least that measuring each file once can add.
+        ("with du", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done; du -s tmp.* > /dev/null"),
         ("churn", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
     ];
     let files = [("ping-pong.c", PING_PONG), ("transactions.py", TRANSACTIONS), ("imports.py", IMPORTS)];
@@ -163,7 +165,7 @@ pub fn jobs(peers: &[Peer]) {
     for (index, (job, _)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
-        let added = |costs: &[[f64; 2]; 8]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
+        let added = |costs: &[[f64; 2]]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
         let peers: String = under_peers.iter().map(|costs| format!("{:+11.2}%", added(costs))).collect();
         println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{peers}", bare / 1e6, added(&inside));
     }
