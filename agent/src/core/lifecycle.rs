@@ -427,8 +427,8 @@ fn await_restart(state: &mut State, key: JobKey, since: Duration) {
         |latest: &Latest| Some(latest.asked) >= job.past.named_at && latest.find(&job.spec.identity).is_none();
     if latest.is_some_and(lacks_it) || now > asked + ANSWERS_LAST {
         enter(state, key, Phase::Over { since: now });
-    } else if now - asked >= asked - since {
-        // Ever less often, since a transfer of files can take hours.
+    } else if now - asked >= (asked - since).min(ANSWERS_LAST / 2) {
+        // Less and less often, since a transfer of files can take hours. A full node's own polls would be too few.
         state.out.ask(job.source(), false);
     }
 }

@@ -5,14 +5,16 @@ use std::time::Duration;
 use crate::model::Depth;
 
 pub const TICK: Duration = Duration::from_secs(1);
-const USAGE_READINGS_PER_TICK: usize = 12;
+/// Up to this many are all read at each tick.
+const FEW_JOBS: usize = 12;
+const USAGE_READINGS_PER_TICK: usize = 5;
 /// Divides a minute, so that rates between scrapes come out even.
 const MOST_TICKS_BETWEEN_THEM: usize = 20;
 /// Each depth is read this many times as often as the next.
 const RATIO: usize = 4;
 
 pub fn ticks_between_usage_readings(jobs: usize) -> usize {
-    jobs.div_ceil(USAGE_READINGS_PER_TICK).clamp(1, MOST_TICKS_BETWEEN_THEM)
+    if jobs <= FEW_JOBS { 1 } else { jobs.div_ceil(USAGE_READINGS_PER_TICK).min(MOST_TICKS_BETWEEN_THEM) }
 }
 
 /// `turn` goes up by one with each tick, and differs from job to job.
@@ -30,7 +32,7 @@ mod tests {
     #[test]
     fn the_longest_waits_are_those_in_the_manual() {
         for (jobs, waits) in
-            [(12, [1, 1, 1]), (48, [1, 4, 16]), (128, [3, 11, 44]), (240, [5, 20, 80]), (8192, [5, 20, 80])]
+            [(12, [1, 1, 1]), (20, [1, 4, 16]), (48, [3, 10, 40]), (100, [5, 20, 80]), (8192, [5, 20, 80])]
         {
             let longest_wait = |least| {
                 let turns: Vec<usize> = (0..200).filter(|&turn| depth(turn, jobs) >= Some(least)).collect();

@@ -16,7 +16,7 @@ use tracing::{debug, info, warn};
 
 use super::{cgroups, daemons, docker::Containers, startd::Startd};
 use crate::{
-    model::{Listing, Source, Watch},
+    model::{Activity, Listing, Source, Watch},
     scheduler::interface::News,
     sensors::clock,
 };
@@ -30,8 +30,10 @@ const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
 /// To answer, the startd builds every slot's ad, so a node with more jobs than this is asked less often.
 const JOBS_FOR_EACH_INTERVAL: usize = 8;
-/// Well within the time for which the core believes an answer.
+/// Well within the time for which the core believes that a job retires.
 const LONGEST_STRETCH: Duration = Duration::from_secs(100);
+/// While every job simply runs. Starts and ends bring a poll of their own.
+const LONGEST_QUIET_STRETCH: Duration = Duration::from_secs(300);
 const POLLS_AFTER_AN_EVICTION: u32 = 8;
 
 /// What the rest of the scheduler needs at once.
@@ -136,8 +138,9 @@ impl Poller {
     }
 
     fn stretched_interval(&self) -> Duration {
-        let jobs: usize = self.startds.iter().map(|startd| startd.running.len()).sum();
-        (self.interval * jobs.div_ceil(JOBS_FOR_EACH_INTERVAL) as u32).min(LONGEST_STRETCH).max(self.interval)
+        let activities: Vec<_> =
+            self.startds.iter().flat_map(|startd| &startd.running).map(|job| job.activity).collect();
+        stretch(self.interval, &activities)
     }
 
     /// Finds the startds, and reads their settings.
@@ -159,7 +162,8 @@ impl Poller {
 
     fn is_survey_due(&self) -> bool {
         let is_unsettled = self.has_new_daemons || self.startds.iter().any(Startd::awaits_a_change);
-        let pause = if is_unsettled { self.interval } else { self.stretched_interval() * INTERVALS_BETWEEN_SURVEYS };
+        let interval = self.stretched_interval().min(LONGEST_STRETCH).max(self.interval);
+        let pause = if is_unsettled { self.interval } else { interval * INTERVALS_BETWEEN_SURVEYS };
         !self.settings.borrow().is_known
             || self.startds.iter().any(Startd::is_outdated)
             || self.surveyed_at.elapsed() >= pause
@@ -209,6 +213,13 @@ impl Poller {
     }
 }
 
+/// An answer costs a little more than in proportion to the jobs.
+fn stretch(interval: Duration, jobs: &[Activity]) -> Duration {
+    let longest =
+        if jobs.iter().all(|job| *job == Activity::Running) { LONGEST_QUIET_STRETCH } else { LONGEST_STRETCH };
+    (interval * jobs.len().div_ceil(JOBS_FOR_EACH_INTERVAL).pow(2) as u32).min(longest).max(interval)
+}
+
 /// True if an outcome is new.
 async fn try_policies(startds: &mut [Startd]) -> bool {
     let mut has_news = false;
@@ -217,4 +228,18 @@ async fn try_policies(startds: &mut [Startd]) -> bool {
             startd.try_policy().await.inspect_err(|error| debug!("no trial of the policy: {error:#}")).unwrap_or(false);
     }
     has_news
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_node_is_asked_seldom_unless_a_job_does_more_than_run() {
+        let seconds = |interval, jobs: &[Activity]| stretch(Duration::from_secs(interval), jobs).as_secs();
+        let running = |jobs| vec![Activity::Running; jobs];
+        assert_eq!([0, 8, 16, 48, 8192].map(|jobs| seconds(15, &running(jobs))), [15, 15, 60, 300, 300]);
+        assert_eq!(seconds(15, &[running(47), vec![Activity::Retiring]].concat()), 100);
+        assert_eq!(seconds(600, &running(48)), 600);
+    }
 }
