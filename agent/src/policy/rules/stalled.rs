@@ -59,7 +59,8 @@ impl Detector for State {
     /// Its only sign of life may be on a socket.
     fn needs_sockets(&self, settings: &Settings, case: &Case) -> bool {
         let is_silent = self.quiet.lasting(settings.after / 4).is_some_and(|span| span.has_output() == Some(false));
-        let runs = self.blocked.lasting(settings.after / 4).is_some_and(|span| span.change(|seen| seen.cpu) > Some(0.0));
+        let runs =
+            self.blocked.lasting(settings.after / 4).is_some_and(|span| span.change(|seen| seen.cpu) > Some(0.0));
         is_silent && runs && settings.action != Action::Off && !case.limits.may_look_hung
     }
 

@@ -72,6 +72,8 @@ impl SlotRecords {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::{
         model::Action,
