@@ -14,7 +14,7 @@ const BPFTRACE: &str = "fexit:vfs_write { @w[cgroup, args.file->f_inode->i_sb->s
                     fexit:vfs_read { @r[cgroup, args.file->f_inode->i_sb->s_dev] = sum(retval); } interval:s:1 { if (!@up) { @up = 1; printf(\"up\\n\"); } }";
 const EVALUATE: &str = r#"echo up; while read -r line; do eval "$line"; done"#;
 const SOURCE: &str =
-    "for n in $(seq 300); do echo \"int f$n(int x) { int s = 0; while (x--) s += x * $n % 7; return s; }\"; done > a.c";
+    "for n in $(seq 150); do echo \"int f$n(int x) { int s = 0; while (x--) s += x * $n % 7; return s; }\"; done > a.c";
 
 /// It declares what it needs of Open MPI, whose headers the guest lacks.
 const PING_PONG: &str = "extern char ompi_mpi_comm_world[], ompi_mpi_char[];
@@ -22,14 +22,15 @@ int MPI_Init(), MPI_Comm_rank(), MPI_Send(), MPI_Recv(), MPI_Finalize();
 int main(void) {
     int rank; char byte = 0;
     MPI_Init(0L, 0L); MPI_Comm_rank(ompi_mpi_comm_world, &rank);
-    for (int turn = 0; turn < 100000; turn++)
+    for (int turn = 0; turn < 40000; turn++)
         if (turn % 2 == rank) MPI_Send(&byte, 1, ompi_mpi_char, 1 - rank, 0, ompi_mpi_comm_world);
         else MPI_Recv(&byte, 1, ompi_mpi_char, 1 - rank, 0, ompi_mpi_comm_world, 0L);
     return MPI_Finalize();
 }";
-/// Each makes and removes a journal, and writes it in small pieces.
+/// Each makes and removes a journal, and writes it in small pieces. A wait for the disk would make the guest's clock race.
 const TRANSACTIONS: &str = "import sqlite3
 db = sqlite3.connect('db')
+db.execute('pragma synchronous = off')
 db.execute('create table t (k primary key, v)')
 for k in range(20000):
     db.execute('insert into t values (?, ?)', (k * 7919 % 20011, 'x' * 100))
@@ -150,7 +151,7 @@ pub fn jobs(peers: &[Peer]) {
         "{SOURCE}; {files}; gcc -o ping-pong ping-pong.c -l:libmpi.so.40; tar czf tree.tgz -C /usr include; \
          head -c 128M /dev/zero > data; sync"
     );
-    let ([bare, inside, _], under_peers) = under_each(peers, &set_up, |shell, watcher| {
+    let ([bare, inside, outside], under_peers) = under_each(peers, &set_up, |shell, watcher| {
         let watching = || time_of(watcher);
         jobs.map(|(_, script)| {
             let (before, own) = (watching(), shell.number(&format!("workload timed '{script}'")));
@@ -161,13 +162,13 @@ pub fn jobs(peers: &[Peer]) {
             [own, watched]
         })
     });
-    println!("\n{:8}{:>16}{:>12}{:>14}{}", "job", "bare, millions", "slotguard", "of it agent", headings(peers));
+    println!("\njob       bare, millions   slotguard   of it agent   outside a job{}", headings(peers));
     for (index, (job, _)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
         let added = |costs: &[[f64; 2]]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
         let peers: String = under_peers.iter().map(|costs| format!("{:+11.2}%", added(costs))).collect();
-        println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{peers}", bare / 1e6, added(&inside));
+        println!("{job:8}{:16.0}{:+11.2}%{agent:13.2}%{:+15.2}%{peers}", bare / 1e6, added(&inside), added(&outside));
     }
 }
 
