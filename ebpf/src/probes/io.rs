@@ -40,11 +40,17 @@ pub fn is_the_kernels(file: impl Struct) -> bool {
     file.get::<u32>(offset!(file.mode)) & NO_ACCOUNT != 0
 }
 
-/// Gives a [`route`].
 #[inline(always)]
-pub fn count(file: impl Struct, direction: Total, bytes: i64) -> u32 {
+fn count(file: impl Struct, direction: Total, bytes: i64) {
+    count_and_route(file, direction, bytes, |_| {});
+}
+
+/// `counted` gets a [`route`] before a write is reported. If it were returned, the verifier would go through the
+/// report once for each kind of route.
+#[inline(always)]
+pub fn count_and_route(file: impl Struct, direction: Total, bytes: i64, counted: impl FnOnce(u32)) {
     if bytes <= 0 {
-        return route::UNKNOWN;
+        return;
     }
     let inode = file.follow(offset!(file.inode));
     let kind = file_type(inode);
@@ -54,9 +60,9 @@ pub fn count(file: impl Struct, direction: Total, bytes: i64) -> u32 {
         {
             fuse::note_request();
         }
-        return route::UNKNOWN;
+        return;
     }
-    let Some(settings) = SETTINGS.get(0) else { return route::UNKNOWN };
+    let Some(settings) = SETTINGS.get(0) else { return };
     let file_system = inode.follow(offset!(file.inode_super));
     let device = file_system.get(offset!(file.super_device));
     let owner = likely_job(settings);
@@ -74,14 +80,14 @@ pub fn count(file: impl Struct, direction: Total, bytes: i64) -> u32 {
             next |= route::ALSO_A_PAYLOAD;
         }
     }
+    if direction == Written && next != route::NO_JOB && growth::is_followed(settings, device) {
+        next = route::UNKNOWN;
+    }
+    counted(next);
     if direction == Written {
-        if next != route::NO_JOB && growth::is_followed(settings, device) {
-            next = route::UNKNOWN;
-        }
         let key = FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 };
         files::written(settings, file.follow(offset!(file.dentry)), inode, key, bytes as u64);
     }
-    next
 }
 
 #[inline(always)]

@@ -112,11 +112,11 @@ fn count_in_full<const WRITES: bool, const IS_GENERIC: bool>(file: Typed, bytes:
         *entry = tag;
         return;
     }
-    let is_marked = handover::note_counted(file);
-    let next = io::count(file, direction, bytes);
-    if next != route::UNKNOWN && !is_marked {
-        *entry = tag | u64::from(next);
-    }
+    io::count_and_route(file, direction, bytes, |next| {
+        if !handover::note_counted(file) && next != route::UNKNOWN {
+            *entry = tag | u64::from(next);
+        }
+    });
 }
 
 /// Those for which the agent attaches to the generic functions.
