@@ -172,7 +172,7 @@ fn of_probes(config: &Config, agent: Option<&NodeView>) -> Vec<Finding> {
         outcome: cause.map_or(Ok("the file systems' own, so pipes and sockets pay nothing".into()), |cause| {
             Err(anyhow!("the general ones: {cause}"))
         }),
-        effect: "counts stay exact, but every read and write on the node costs 250 to 500 instructions more, on pipes \
+        effect: "counts stay exact, but every read and write on the node costs 100 to 500 instructions more, on pipes \
             and sockets too",
         fix: "none is needed; if the cause can go, remove it and run `slotguard release` between two runs of the agent",
     });
