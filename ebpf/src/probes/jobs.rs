@@ -50,6 +50,12 @@ pub fn current_job() -> Option<Job> {
     with_current_job(None, Some)
 }
 
+/// `id` is the low half of it.
+#[inline(always)]
+pub fn counters_if_current(id: u32) -> Option<&'static mut JobCounters> {
+    with_current_job(None, |job| (job.id as u32 == id).then_some(job.counters))
+}
+
 /// The low half of it, or 0. An `Option` here would leave an undefined value that Linux 6.1's verifier refuses.
 #[inline(never)]
 fn current_job_id() -> u32 {

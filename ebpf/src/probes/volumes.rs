@@ -11,7 +11,7 @@ use slotguard_common::{
 };
 
 use crate::{
-    jobs::{Job, current_job},
+    jobs::counters_if_current,
     kernel::{Struct, atomic_add, count_lost, offset},
 };
 
@@ -143,12 +143,12 @@ fn first_use(mut key: VolumeKey, file_system: impl Struct) -> Option<*mut Stripe
     if !stores_files(file_system) {
         return None;
     }
-    let job: Job = current_job().filter(|job| job.id as u32 == key.job)?;
-    if job.counters.volumes >= MAX_VOLUMES_PER_JOB {
+    let counters = counters_if_current(key.job)?;
+    if counters.volumes >= MAX_VOLUMES_PER_JOB {
         key.device = OTHER_DEVICES;
     }
     if insert(key) {
-        atomic_add(&mut job.counters.volumes, 1);
+        atomic_add(&mut counters.volumes, 1);
     }
     let totals = VOLUMES.get_ptr_mut(key);
     if totals.is_none() {
