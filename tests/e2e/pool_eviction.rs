@@ -12,7 +12,7 @@ const RETIREMENT: u64 = 45;
 const EVICT_BOB: &str = "groups: [{name: site, rules: [{alert: Unwanted, labels: {evict: 'true'}, expr: 'slotguard_job_info{group=~\"unwanted.*\"}'}]}]";
 
 fn explained(id: &str, part: &str) -> String {
-    wait_for(&format!("`{part}` for job {id}"), || {
+    wait_for(format!("`{part}` for job {id}"), || {
         Some(sh(&format!("slotguard explain {id} || true"))).filter(|text| text.contains(part))
     })
 }

@@ -45,7 +45,7 @@ impl<'a> ShellJob<'a> {
             "for pid in $(pgrep -x condor_starter); do [ ! -p /proc/$pid/cwd/{}.in ] || echo /proc/$pid/cwd; done",
             self.name
         );
-        wait_for(&format!("job {} to listen", self.id), || sh(&find).lines().next().map(String::from))
+        wait_for(format!("job {} to listen", self.id), || sh(&find).lines().next().map(String::from))
     }
 
     #[track_caller]

@@ -1,6 +1,8 @@
 //! The binary under test, as a daemon and as `slotguard run`.
 
 use std::{
+    cell::RefCell,
+    fmt,
     fs::{self, File},
     process::{Child, Command},
 };
@@ -81,13 +83,21 @@ impl Agent {
 
     #[track_caller]
     pub fn wait_for_job(&self, id: &str, ready: impl Fn(&Value) -> bool) -> Value {
-        wait_for(&format!("job {id}"), || self.jobs().into_iter().find(|job| job["id"] == id && ready(job)))
+        let last = RefCell::new(Value::Null);
+        let what = fmt::from_fn(|f| write!(f, "job {id}, last seen as {}", last.borrow()));
+        wait_for(what, || {
+            self.jobs()
+                .into_iter()
+                .filter(|job| job["id"] == id)
+                .inspect(|job| _ = last.replace(job.clone()))
+                .find(&ready)
+        })
     }
 
     /// The job as the journal has it at its end.
     #[track_caller]
     pub fn wait_for_end(&self, id: &str) -> Value {
-        wait_for(&format!("the end of job {id}"), || {
+        wait_for(format!("the end of job {id}"), || {
             let history: Value = serde_json::from_str(&sh("slotguard history --json")).unwrap();
             let is_it = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
             Some(history["entries"].as_array()?.iter().rfind(is_it)?["job"].clone())

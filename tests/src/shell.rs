@@ -1,6 +1,7 @@
 //! Commands and waits, each bounded.
 
 use std::{
+    fmt::Display,
     process::{Command, Output},
     thread::sleep,
     time::{Duration, Instant},
@@ -27,7 +28,7 @@ pub fn succeeds(script: &str) -> bool {
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: impl Display, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         let began = Instant::now();
