@@ -130,20 +130,23 @@ pub fn calls(peers: &[Peer]) {
 }
 
 pub fn jobs(peers: &[Peer]) {
+    // Each with its runs, of which the cheapest counts.
     let jobs = [
-        ("compile", "gcc -O2 -c a.c"),
-        ("pipeline", "seq 300000 | rev | grep 7 | sort | cut -c1-4 | uniq -c | awk \"{ s += \\$1 }\""),
+        ("compile", 1, "gcc -O2 -c a.c"),
+        ("pipeline", 1, "seq 300000 | rev | grep 7 | sort | cut -c1-4 | uniq -c | awk \"{ s += \\$1 }\""),
+        // Its ranks poll, which adds up to 3% by chance.
         (
             "mpi",
+            5,
             "mpirun --allow-run-as-root --oversubscribe --mca btl tcp,self --mca btl_tcp_if_include lo -n 2 ./ping-pong",
         ),
-        ("sqlite", "python3 transactions.py; rm db"),
-        ("python", "for n in 1 2 3; do python3 imports.py; done"),
-        ("copy", "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
-        ("unpack", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done"),
+        ("sqlite", 1, "python3 transactions.py; rm db"),
+        ("python", 1, "for n in 1 2 3; do python3 imports.py; done"),
+        ("copy", 1, "for n in 1 2 3 4; do dd if=data of=copy bs=1M status=none; rm copy; done"),
+        ("unpack", 1, "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done"),
         // Its bare cost shows the least that measuring each file once can add.
-        ("with du", "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done; du -s tmp.* > /dev/null"),
-        ("churn", "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
+        ("with du", 1, "for n in 1 2 3; do tar xzf tree.tgz -C $(mktemp -dp .); done; du -s tmp.* > /dev/null"),
+        ("churn", 1, "for n in 1 2 3; do tar xzf tree.tgz; rm -r include; done"),
     ];
     let files = [("ping-pong.c", PING_PONG), ("transactions.py", TRANSACTIONS), ("imports.py", IMPORTS)];
     let files = files.map(|(name, text)| format!("printf '%b' {text:?} > {name}")).join("; ");
@@ -161,14 +164,10 @@ pub fn jobs(peers: &[Peer]) {
             shell.number("rm -rf tmp.*; sync; sleep 3; echo 0");
             [own, watched]
         };
-        jobs.map(|(job, script)| {
-            // Its ranks poll, which adds up to 3% by chance.
-            let runs = if job == "mpi" { 5 } else { 1 };
-            (0..runs).map(|_| once(script)).min_by(|a, b| a[0].total_cmp(&b[0])).unwrap()
-        })
+        jobs.map(|(_, runs, script)| (0..runs).map(|_| once(script)).min_by(|a, b| a[0].total_cmp(&b[0])).unwrap())
     });
     println!("\njob       bare, millions   slotguard   of it agent   outside a job{}", headings(peers));
-    for (index, (job, _)) in jobs.iter().enumerate() {
+    for (index, (job, ..)) in jobs.iter().enumerate() {
         let [bare, _] = bare[index];
         let agent = 100.0 * inside[index][1] / bare;
         let added = |costs: &[[f64; 2]]| 100.0 * (costs[index].iter().sum::<f64>() / bare - 1.0);
