@@ -107,7 +107,7 @@ async fn drop_in_is_last(startd: &Daemon) -> Result<String> {
         let list = knobs::ask(startd, "STARTD", &["-macro", &format!("[$({name})]")]).await?;
         ensure!(list.to_lowercase().contains("slotguard"), "slotguard's part is missing from {name}");
     }
-    let trials = slot_policy::try_out(&Knobs::read(startd).await?.startd_address()?, "true").await?;
+    let trials = slot_policy::try_out(&Knobs::read(startd).await?.startd_address()?, None).await?;
     let failed: Vec<_> = trials.iter().filter(|trial| !trial.failed.is_empty()).collect();
     let Some(first) = failed.first() else { return Ok(format!("the policy obeys slotguard; slots: {}", trials.len())) };
     let slots: Vec<&str> =

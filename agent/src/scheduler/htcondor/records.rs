@@ -11,8 +11,8 @@ use crate::model::NodeView;
 /// Between two batches of readings. Each record makes the startd rebuild its ads.
 pub const BATCH_EVERY: Duration = Duration::from_secs(3);
 
-/// A record that makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
-pub const PUSH: &str = "SlotMergeConstraint = true\n- push update:true\n";
+/// The tag of the record that every relay but the job ads' sends in its first batch.
+pub const NODE: &str = "node";
 
 /// It takes the place of the last with that tag.
 pub fn record(constraint: &str, body: &str, tag: &str) -> String {
@@ -21,7 +21,7 @@ pub fn record(constraint: &str, body: &str, tag: &str) -> String {
 
 /// No record can be withdrawn. This one matches no slot, at the least cost.
 pub fn blank(tag: &str) -> String {
-    format!("SlotID = -1\n- {}\n", identifier(tag))
+    format!("SlotName = \"-\"\n- {}\n", identifier(tag))
 }
 
 pub fn identifier(text: &str) -> String {
@@ -48,9 +48,15 @@ impl NodeRecord {
             |(sent_at, old): &(Instant, _)| now - *sent_at >= BATCH_EVERY && readings_differ(old, &new);
         if has_new_facts || self.0.as_ref().is_some_and(has_new_readings) {
             batch.is_urgent |= has_new_facts;
-            batch.records += &format!("{}- node\n", body(NODE_ATTRIBUTES, &new));
+            batch.records += &format!("{}- {NODE}\n", body(NODE_ATTRIBUTES, &new));
             self.0 = Some((now, new));
         }
+    }
+
+    /// Makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
+    pub fn push(&self, batch: &mut Batch) {
+        let again = |(_, sent): &(_, _)| format!("{}- {NODE} update:true\n", body(NODE_ATTRIBUTES, sent));
+        batch.records.extend(self.0.as_ref().map(again));
     }
 }
 

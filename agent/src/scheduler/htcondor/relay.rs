@@ -12,7 +12,7 @@ use tokio::task::JoinHandle;
 use tracing::warn;
 
 use super::{
-    records::{Batch, NodeRecord, PUSH},
+    records::{Batch, NodeRecord},
     slot_records::{Audience, SlotRecords},
     table::Table,
     tools,
@@ -28,8 +28,10 @@ const PUSH_EVERY: Duration = Duration::from_secs(3);
 /// Readings are fetched less often than news, and on a full node less often still.
 const READ_EVERY: Duration = Duration::from_millis(2900);
 const JOBS_READ_PER_SECOND: u32 = 16;
-/// Where disk usage is fetched apart, every `READ_EVERY`.
+/// Where disk usage is fetched apart.
 const JOBS_READ_PER_SECOND_FOR_THE_TABLE: u32 = 2;
+/// While the collector must wait anyway. With the agent's 2 s, a change still reaches the slot within 10.
+const DISKS_WAIT_AT_MOST: Duration = Duration::from_millis(6900);
 /// Pushes that a quiet node saves up.
 const BURST: f64 = 12.0;
 
@@ -66,12 +68,24 @@ impl Pacer {
         }
     }
 
+    fn seconds_for_a_push(&self, jobs: usize) -> f64 {
+        // The partitionable slot has an ad too.
+        (jobs + 1) as f64 / self.ads_per_second
+    }
+
+    fn saved(&self, jobs: usize, now: Instant) -> f64 {
+        (self.pushes_saved + (now - self.counted_at).as_secs_f64() / self.seconds_for_a_push(jobs)).min(BURST)
+    }
+
+    /// Each record costs the startd a pass over every slot, so few are sent that no push can follow.
+    fn pause_for_disks(&self, jobs: usize, now: Instant) -> Duration {
+        let until_a_push = (1.0 - self.saved(jobs, now)).max(0.0) * self.seconds_for_a_push(jobs);
+        Duration::from_secs_f64(until_a_push).clamp(READ_EVERY, DISKS_WAIT_AT_MOST)
+    }
+
     /// An urgent push is paid for later.
     fn allows(&mut self, jobs: usize, is_urgent: bool, now: Instant) -> bool {
-        let elapsed = now - std::mem::replace(&mut self.counted_at, now);
-        // The partitionable slot has an ad too.
-        self.pushes_saved =
-            (self.pushes_saved + elapsed.as_secs_f64() * self.ads_per_second / (jobs + 1) as f64).min(BURST);
+        (self.pushes_saved, self.counted_at) = (self.saved(jobs, now), now);
         let allowed = now >= self.next_push && (self.pushes_saved >= 1.0 || is_urgent);
         if allowed {
             (self.pushes_saved, self.next_push) = ((self.pushes_saved - 1.0).max(-BURST), now + PUSH_EVERY);
@@ -97,7 +111,7 @@ enum Fetched {
 }
 
 impl Copy {
-    async fn refresh(&mut self, form: Form, now: Instant) -> Result<Fetched> {
+    async fn refresh(&mut self, form: Form, pacer: &Pacer, now: Instant) -> Result<Fetched> {
         let node: NodeView = control::call(&control::Request::Node).await?;
         let has_news = self.node.as_ref().is_none_or(|old| old.changes != node.changes);
         let fetched = if has_news || self.next_reading <= Some(now) {
@@ -112,10 +126,14 @@ impl Copy {
             Fetched::Nothing
         };
         if !matches!(fetched, Fetched::Nothing) {
-            self.next_disks = Some(now + READ_EVERY);
+            self.next_disks = Some(now + pacer.pause_for_disks(self.running(), now));
         }
         self.node = Some(node);
         Ok(fetched)
+    }
+
+    fn running(&self) -> usize {
+        self.jobs.iter().filter(|job| job.state != JobState::Ended).count()
     }
 
     /// A frozen job still needs its eviction, and a licence in use is still in use. Nothing else is known any more.
@@ -149,7 +167,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut prompt = None::<JoinHandle<()>>;
     let mut has_news = false;
     loop {
-        let fetched = copy.refresh(options.form, Instant::now()).await.unwrap_or_else(|error| {
+        let fetched = copy.refresh(options.form, &pacer, Instant::now()).await.unwrap_or_else(|error| {
             if copy.node.is_some() {
                 warn!("{error:#}");
             }
@@ -166,17 +184,16 @@ pub async fn run(options: Options) -> Result<()> {
         if let Some(record) = &mut node_record {
             record.update(copy.node.as_ref(), node::is_restart_pending(), now, &mut batch);
             has_news |= !batch.records.is_empty();
-        }
-        let running = copy.jobs.iter().filter(|job| job.state != JobState::Ended).count();
-        if has_news
-            && prompt.as_ref().is_none_or(JoinHandle::is_finished)
-            && pacer.allows(running, batch.is_urgent, now)
-        {
-            (has_news, batch.is_urgent) = (false, false);
-            if options.prompt_startd {
-                prompt = Some(tokio::spawn(prompt_startd()));
-            } else {
-                batch.records += PUSH;
+            if has_news
+                && prompt.as_ref().is_none_or(JoinHandle::is_finished)
+                && pacer.allows(copy.running(), batch.is_urgent, now)
+            {
+                (has_news, batch.is_urgent) = (false, false);
+                if options.prompt_startd {
+                    prompt = Some(tokio::spawn(prompt_startd()));
+                } else {
+                    record.push(&mut batch);
+                }
             }
         }
         std::io::stdout().write_all(std::mem::take(&mut batch.records).as_bytes())?;
@@ -207,5 +224,17 @@ mod tests {
             let paid_for = 3600 / (jobs + 1);
             assert!((paid_for..=paid_for + BURST as usize).contains(&pushes), "{jobs} jobs: {pushes}");
         }
+    }
+
+    #[test]
+    fn disk_usage_waits_longer_only_while_the_collector_must() {
+        let start = Instant::now();
+        let at = |second| start + Duration::from_secs(second);
+        let mut pacer = Pacer::new(NonZeroU32::new(60).unwrap(), start);
+        assert_eq!(pacer.pause_for_disks(255, start), READ_EVERY);
+        assert!((0..12).all(|push| pacer.allows(255, false, at(3 * push))));
+        let pauses = [36, 251, 256].map(|second| pacer.pause_for_disks(255, at(second)).as_secs_f64());
+        assert_eq!(pauses.map(f64::round), [7.0, 5.0, 3.0]);
+        assert_eq!(pacer.pause_for_disks(2, at(33)), READ_EVERY);
     }
 }

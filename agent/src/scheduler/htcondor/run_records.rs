@@ -81,7 +81,7 @@ mod tests {
             assert!(lines[6].ends_with("{\"ap#1.0#5 7\"})") && lines[7].starts_with(EVICTION), "{lines:?}");
             records.update(Vec::new(), &mut withdrawn);
             for tag in lines.iter().filter(|line| line.starts_with('-')) {
-                let blank = format!("SlotID = -1\n{tag}\n");
+                let blank = blank(&tag[2..]);
                 assert!(start.records.contains(&blank) && withdrawn.records.contains(&blank), "{tag}");
             }
         }

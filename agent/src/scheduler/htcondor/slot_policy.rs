@@ -47,11 +47,17 @@ impl Trial {
     }
 }
 
-/// For the slots that `constraint` chooses.
-pub async fn try_out(address: &str, constraint: &str) -> Result<Vec<Trial>> {
+/// For the slots with those names, or else for all.
+pub async fn try_out(address: &str, slots: Option<Vec<&str>>) -> Result<Vec<Trial>> {
+    let choice = slots.map(|slots| {
+        let names: Vec<String> = slots.iter().map(|name| format!("Name == {name:?}")).collect();
+        // Without a limit, the startd goes on to build every other slot's ad.
+        [("-constraint", names.join(" || ")), ("-limit", slots.len().to_string())]
+    });
     // Only a snapshot shows the expressions.
-    let ads =
-        tools::output("condor_status", &["-direct", address, "-snapshot", "-long", "-constraint", constraint]).await?;
+    let mut arguments = vec!["-direct", address, "-snapshot", "-long"];
+    arguments.extend(choice.iter().flatten().flat_map(|(flag, value)| [flag, value.as_str()]));
+    let ads = tools::output("condor_status", &arguments).await?;
     let ads = ads.split("\n\n").map(str::trim).filter(|ad| ad.lines().any(|line| line == r#"MyType = "Slot.Config""#));
     let ads: String = ads.map(|ad| format!("{DEFAULTS}\n{ad}\n{EVICTION}\n\n")).collect();
     ensure!(!ads.is_empty(), "the startd shows no slot's policy");

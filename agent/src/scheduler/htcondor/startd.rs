@@ -126,8 +126,8 @@ impl Startd {
 
     /// True if the outcome is new. The slots must have been read.
     pub async fn try_policy(&mut self) -> Result<bool> {
-        let names: Vec<String> = self.examples.values().map(|name| format!("Name == {name:?}")).collect();
-        let trials = slot_policy::try_out(&self.address, &names.join(" || ")).await?;
+        let names = self.examples.values().map(String::as_str).collect();
+        let trials = slot_policy::try_out(&self.address, Some(names)).await?;
         let gap = |(&slot_type, name): (&i64, &String)| {
             let failed = trials.iter().find(|trial| trial.slot == *name)?.failed_for_evictions();
             let cause = format!("its slot's policy overrules slotguard in {}", failed.join(", "));

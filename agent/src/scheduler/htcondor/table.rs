@@ -11,7 +11,7 @@ use super::{
         Attributes, DISK_USAGE, GROWTH_PREFIX, PEAK_SCRATCH, RECENT_SCRATCH, SLOT_ATTRIBUTES, SMALL_CHANGES_AFTER,
         by_slot, facts_differ, kibibytes, of_slot, quoted, readings_differ,
     },
-    records::{Batch, blank, identifier, record},
+    records::{Batch, NODE, identifier, record},
     run_records::{self, RunRecords},
 };
 use crate::model::{DiskUsage, JobView};
@@ -100,7 +100,8 @@ impl Table {
     pub fn new(batch: &mut Batch) -> Self {
         // What an earlier drop-in's records left in the ads that policy reads would hide the definitions.
         let lines = definitions(std::iter::empty()).into_iter().map(|(name, value)| format!("{name} = {value}\n"));
-        batch.records += &(record("true", &lines.collect::<String>(), "reset") + &blank("reset"));
+        // One merge is enough, and the node's record then takes this one's place.
+        batch.records += &record("true", &lines.collect::<String>(), NODE);
         Self { startds: BTreeMap::new(), runs: RunRecords::new(batch) }
     }
 
