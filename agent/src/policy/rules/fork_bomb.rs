@@ -73,10 +73,14 @@ impl Detector for State {
         let (Bomb { limit, tasks, copies }, generations) = (shape.bomb?, shape.generations);
         let multiplying = format!("multiplying copies of one program, {generations} generations deep");
         let finding = match limit {
-            BombLimit::Tasks => format!(
-                "the job reached its limit of {tasks} tasks, and {copies} of them were {multiplying}. {ADVICE}; \
-             if the tree is meant, start less of it at once"
-            ),
+            BombLimit::Tasks => {
+                // The kernel counts a fork before it refuses it, so its count can be past the limit.
+                let [tasks, copies] = [tasks, copies].map(|count| limits.tasks.min(count.into()));
+                format!(
+                    "the job reached its limit of {tasks} tasks, and {copies} of them were {multiplying}. {ADVICE}; \
+                     if the tree is meant, start less of it at once"
+                )
+            }
             BombLimit::Memory => format!(
                 "the job used up its memory{} with {tasks} tasks, and {copies} of them were {multiplying}. {ADVICE}; \
              if the tree is meant, request more memory",
@@ -155,6 +159,15 @@ mod tests {
                 "{part}"
             );
         }
+    }
+
+    #[test]
+    fn a_count_past_the_task_limit_is_not_given_as_the_limit() {
+        let limit = limits().tasks as u32;
+        let bomb = Some(Bomb { limit: BombLimit::Tasks, tasks: limit + 2, copies: limit - 5 });
+        let shape = Some(Shape { swarm: 0, brood: 0, generations: 9, bomb, payload_bomb: None });
+        let reason = judge(&Sample { shape, ..Sample::default() }).unwrap().reason;
+        assert!(reason.contains(&format!("its limit of {limit} tasks, and {} of them", limit - 5)), "{reason}");
     }
 
     #[test]
