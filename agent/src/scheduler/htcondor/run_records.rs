@@ -81,7 +81,7 @@ mod tests {
             assert!(lines[6].ends_with("{\"ap#1.0#5 7\"})") && lines[7].starts_with(EVICTION), "{lines:?}");
             records.update(Vec::new(), &mut withdrawn);
             for tag in lines.iter().filter(|line| line.starts_with('-')) {
-                let blank = blank(&tag[2..]);
+                let blank = format!("SlotName = \"-\"\n{tag}\n");
                 assert!(start.records.contains(&blank) && withdrawn.records.contains(&blank), "{tag}");
             }
         }
