@@ -109,7 +109,7 @@ async fn start_driver(config: &Config, records: RecordFiles) -> Result<Driver> {
     let (sender, news) = mpsc::unbounded_channel();
     let mut schedulers: Vec<Box<dyn Scheduler>> = Vec::new();
     if config.htcondor.enabled && htcondor::tools::is_installed() {
-        schedulers.push(Box::new(htcondor::Htcondor::start(&config.htcondor, sender).await));
+        schedulers.push(Box::new(htcondor::Htcondor::start(config, sender).await));
     } else if config.htcondor.enabled {
         info!("HTCondor's tools are not on PATH, so only cgroup patterns are followed");
     }

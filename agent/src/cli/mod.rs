@@ -78,7 +78,10 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    logging::start(matches!(command, Command::Agent(_) | Command::Condor(condor::Command::Limits(_))));
+    logging::start(matches!(
+        command,
+        Command::Agent(_) | Command::Condor(condor::Command::Limits(_) | condor::Command::KeepStarts { .. })
+    ));
     execute(command).unwrap_or_else(|error| {
         eprintln!("slotguard: {}", printable(&format!("{error:#}")));
         if is_run { run::FAILED.into() } else { ExitCode::FAILURE }
@@ -103,7 +106,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::RestartPending(arguments) => restart_pending::execute(arguments),
             Command::Claim(arguments) => claim::execute(arguments).await,
             Command::Plan(arguments) => plan::execute(arguments),
-            Command::Release(_) => release::execute(),
+            Command::Release(_) => release::execute().await,
             Command::Generate(arguments) => generate::execute(arguments, Command::command()),
             Command::Doctor(arguments) => doctor::execute(arguments).await,
             Command::CheckConfig(arguments) => check_config::execute(arguments),

@@ -7,6 +7,7 @@ use super::{output::print, process::require_root};
 use crate::{
     driver::RecordFiles,
     enforce,
+    scheduler::htcondor::keeper,
     sensors::{self, CgroupTree},
 };
 
@@ -15,10 +16,11 @@ use crate::{
 #[command(after_help = "Example:\n  systemctl stop slotguard && slotguard release")]
 pub struct Arguments {}
 
-pub fn execute() -> Result<ExitCode> {
+pub async fn execute() -> Result<ExitCode> {
     require_root("release")?;
     let files = RecordFiles::lock().context("stop the agent first")?;
     sensors::detach_probes()?;
+    keeper::dismiss().await?;
     let (tree, records) = (CgroupTree::find()?, files.load());
     let (mut released, mut failed) = (0, Vec::new());
     for (&id, record) in &records.cgroups {

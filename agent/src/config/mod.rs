@@ -213,6 +213,7 @@ impl Config {
             Probe::Mmap => follows_scratch,
             Probe::Growth => follows_volumes,
             Probe::Affinity => self.placement.enabled,
+            Probe::Starts => self.htcondor.enabled,
             _ => true,
         };
         Probe::VARIANTS.iter().copied().filter(is_wanted).collect()

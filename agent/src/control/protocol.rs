@@ -42,6 +42,8 @@ pub enum Request {
     },
     Wrap {
         hints: Hints,
+        /// That of the job, if root asks in its place.
+        cgroup: Option<String>,
     },
     #[serde(rename = "claim")]
     Permit {

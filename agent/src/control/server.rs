@@ -111,7 +111,13 @@ impl Server {
 
     async fn answer(&self, line: &[u8], caller: Caller) -> Result<Vec<u8>> {
         let request = serde_json::from_slice(line).context("the request is not one line of JSON, up to 64 KiB")?;
-        let is_for_root = matches!(request, Request::Evict { .. } | Request::Pardon { .. } | Request::Report { .. });
+        let is_for_root = matches!(
+            request,
+            Request::Evict { .. }
+                | Request::Pardon { .. }
+                | Request::Report { .. }
+                | Request::Wrap { cgroup: Some(_), .. }
+        );
         ensure!(caller.uid == 0 || !is_for_root, "only root may do that");
         let snapshot = self.link.snapshots.borrow().clone();
         let order = match request {
@@ -155,8 +161,11 @@ impl Server {
             }
             Request::Pardon { job } => Order::Pardon { job, by: caller.admin().await? },
             Request::Report { job, checks } => Order::Report { job, checks },
+            Request::Wrap { hints, cgroup: Some(cgroup) } => Order::Wrap { cgroup, hints },
             // A process can keep a reader of its files in `/proc` waiting.
-            Request::Wrap { hints } => Order::Wrap { cgroup: spawn_blocking(move || caller.cgroup()).await??, hints },
+            Request::Wrap { hints, cgroup: None } => {
+                Order::Wrap { cgroup: spawn_blocking(move || caller.cgroup()).await??, hints }
+            }
             Request::Permit { name } => {
                 let (cgroup, since) = spawn_blocking(move || (caller.cgroup(), census::start_time(caller.pid))).await?;
                 let since = since.context("the caller has exited")?;

@@ -341,7 +341,7 @@ impl Placements {
             sum.memory_bytes += request.memory_bytes.or(details.memory_max).unwrap_or(0);
             let own_preference = job.spec.preference.filter(|&preference| preference != Preference::SelfManaged);
             sum.preference = entry.gang.as_ref().map(|_| Preference::Numa).or(own_preference);
-            // `run` and the wrapper give it. A job that ran before it was placed has had neither.
+            // `run` and the drop-in give it. A job that ran before it was placed has had neither.
             let has_our_environment = job.source() == Source::Run
                 || (job.source().is_batch_system() && config.wrapper.enabled && !entry.record.ran_unplaced);
             sum.counts_cores |= request.cpus > Some(1) && !has_our_environment && job.spec.threads_per_cpu.is_none();

@@ -100,6 +100,7 @@ impl Outside {
             self.probes.detach_if_needless();
             self.probes.review_io_hooks();
             let watches = self.schedulers.watches();
+            self.schedulers.hold_starts(&mut self.probes);
             if watches != self.watches {
                 self.queue.push(Input::Watches(watches));
             }

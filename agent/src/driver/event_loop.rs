@@ -136,7 +136,9 @@ impl Driver {
         self.tell(Input::Stop);
         self.settle().await;
         self.outside.journal.flushed().await;
-        if self.outside.cgroups.any_is_registered() {
+        if self.outside.cgroups.any_is_registered()
+            || self.outside.schedulers.0.iter().any(|scheduler| scheduler.fails_closed())
+        {
             self.outside.probes.attach_general_io_hooks();
             info!("the running jobs keep their limits and probes; `slotguard release` lifts them");
         } else if let Err(error) = sensors::detach_probes() {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     model::{Description, Source, Watch},
     scheduler::Scheduler,
-    sensors::Cgroup,
+    sensors::{Cgroup, Probes},
 };
 
 pub struct Schedulers(pub Vec<Box<dyn Scheduler>>);
@@ -18,6 +18,10 @@ impl Schedulers {
 
     pub fn watches(&self) -> BTreeSet<Watch> {
         self.0.iter().flat_map(|scheduler| scheduler.watches()).collect()
+    }
+
+    pub fn hold_starts(&mut self, probes: &mut Probes) {
+        self.0.iter_mut().for_each(|scheduler| scheduler.hold_starts(probes));
     }
 
     /// By the first that takes it for a job.

@@ -21,7 +21,7 @@ use crate::{
     config::{Config, RUNTIME_DIR},
     control,
     enforce::{self, launch::OwnCgroup},
-    model::{Answer, Identity, JobSpec, JobState, JobView, Occupancy, Source},
+    model::{Answer, Identity, JobSpec, JobState, JobView, Occupancy, Probe, Source},
     scheduler::{Local, RUN_PARENT},
 };
 
@@ -53,7 +53,9 @@ pub async fn run(
         started_at: Some(now),
         group: None,
     };
-    let (memory_limit, probes) = (job.request.memory_bytes, config.wanted_probes(job.scratch.is_some()));
+    let memory_limit = job.request.memory_bytes;
+    let mut probes = config.wanted_probes(job.scratch.is_some());
+    probes.retain(|&probe| probe != Probe::Starts);
     let local = Local { path: path.clone(), job };
     let (_, news) = mpsc::unbounded_channel();
     let mut driver =

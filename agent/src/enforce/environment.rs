@@ -6,7 +6,7 @@ use crate::{model::IdSet, sensors::topology};
 
 /// Open MPI starts one rank for each core that it may use, and refuses to start more. These make it count hardware
 /// threads, as the scheduler does, and start as many ranks as it is asked to.
-const OPEN_MPI: [(&str, &str); 5] = [
+pub const OPEN_MPI: [(&str, &str); 5] = [
     // Up to version 4.
     ("OMPI_MCA_hwloc_base_use_hwthreads_as_cpus", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),

@@ -17,7 +17,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// It lists its jobs and evicts them itself, starts them through the wrapper, and has a pool.
+    /// It lists its jobs and evicts them itself, holds them at their start, and has a pool.
     pub fn is_batch_system(self) -> bool {
         !matches!(self, Self::Pattern | Self::Run)
     }
@@ -121,7 +121,7 @@ pub struct JobSpec {
     pub shares_cpus: bool,
     /// Where its scheduler counts a whole core as one CPU.
     pub threads_per_cpu: Option<u32>,
-    /// It starts before its limits are in force, and without slotguard's environment.
+    /// It may start before its limits are in force, or without slotguard's environment.
     pub skips_wrapper: bool,
 }
 

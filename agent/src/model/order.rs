@@ -21,7 +21,7 @@ pub enum Order {
         job: Identity,
     },
     Alert(Alert),
-    /// From a process in `cgroup`, as `Permit` is.
+    /// About a process in `cgroup`, as `Permit` is.
     Wrap {
         cgroup: String,
         hints: Hints,
@@ -59,7 +59,7 @@ pub struct Alert {
     pub fired_at: u64,
 }
 
-/// What the wrapper has read in the job's own files. It can only make the job wait for its scheduler's word.
+/// What the job's own files say at its start. It can only make the job wait for its scheduler's word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hints {
     pub cpus: Option<u32>,

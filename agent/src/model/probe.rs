@@ -22,6 +22,7 @@ pub enum Probe {
     MemoryPeak,
     Oom,
     Mounts,
+    Starts,
 }
 
 impl Probe {
@@ -53,6 +54,7 @@ impl Probe {
             Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
             Self::MemoryPeak => "a short peak of memory can fall between two readings",
             Self::Oom => "the OOM killer's victim has no name, and a kill that ends the job may go uncounted",
+            Self::Starts => "a job starts a moment before its limits are in force",
             Self::Mounts => "operations and waits on shared file systems are null",
         }
     }

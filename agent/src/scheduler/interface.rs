@@ -8,7 +8,7 @@ use crate::{
     config::Config,
     control::Link,
     model::{Description, Eviction, Finished, Identity, Listing, PoolCount, Source, Watch},
-    sensors::{Cgroup, Location},
+    sensors::{Cgroup, Location, Probes},
 };
 
 /// No method blocks. Those with a default are needed only of a [batch system](Source::is_batch_system).
@@ -47,6 +47,14 @@ pub trait Scheduler {
 
     fn count_permits(&self, _limit: &str) -> Call<PoolCount> {
         Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
+    }
+
+    /// Called before the agent is ready, and then once a second. The scheduler may have the probes hold its jobs' starts.
+    fn hold_starts(&mut self, _probes: &mut Probes) {}
+
+    /// Whether it starts no job without the agent. The probes must then go on finding jobs after the agent has stopped.
+    fn fails_closed(&self) -> bool {
+        false
     }
 
     fn reconfigure(&mut self, _config: &Config) {}

@@ -22,4 +22,4 @@ pub use cgroup::Cgroup;
 pub use cgroup_tree::CgroupTree;
 pub use disk::{DiskMeter, Location};
 pub use meter::Meter;
-pub use probes::{Change, JobEvent, Probes, detach_all as detach_probes};
+pub use probes::{Change, HeldStarts, JobEvent, Probes, StartHook, detach_all as detach_probes};

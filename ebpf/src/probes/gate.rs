@@ -22,13 +22,12 @@ use crate::{
     failures,
     forks::{Processes, process_key},
     jobs::{GATES, Job, cgroup_id, current_job, is_unified, tell_agent},
-    kernel::{Address, Struct, atomic_add, current_task, entry, offset},
+    kernel::{Address, SIGKILL, SIGSTOP, Struct, atomic_add, current_task, entry, offset},
     payloads,
 };
 
 const EAGAIN: i32 = 11;
-const SIGKILL: u32 = 9;
-const SIGSTOP: u32 = 19;
+
 /// How many sub-cgroups with task limits of their own are passed on the way up to the job's.
 const MAX_DEPTH: usize = 8;
 

@@ -23,6 +23,7 @@ mod mounts;
 mod numa;
 mod own_io;
 mod payloads;
+mod starts;
 mod volumes;
 
 #[panic_handler]

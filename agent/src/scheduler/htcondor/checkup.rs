@@ -69,12 +69,12 @@ async fn of_startd(config: &Config, startd: &Daemon) -> Vec<Finding> {
             fix: "remove ASSIGN_CPU_AFFINITY and ENFORCE_CPU_AFFINITY, or set placement.enabled = false",
         },
     ]);
-    if config.mode == Mode::Enforce && config.wrapper.enabled {
+    if config.mode == Mode::Enforce && config.wrapper.enabled && config.placement.enabled {
         findings.push(Finding {
-            name: "wrapper".into(),
-            outcome: wrapper(startd).await,
-            effect: "jobs start before their limits are in force",
-            fix: "set the site's wrapper as the plain USER_JOB_WRAPPER, which slotguard's then runs",
+            name: "job environment".into(),
+            outcome: job_environment(startd).await,
+            effect: "Open MPI may refuse to start a job's ranks in its cpuset",
+            fix: "set the site's variables in the plain STARTER_JOB_ENVIRONMENT, in a file that comes before the drop-in",
         });
     }
     findings
@@ -131,19 +131,10 @@ async fn affinity(config: &Config, startd: &Daemon) -> Result<String> {
     Ok(if is_on { "on" } else { "off" }.into())
 }
 
-/// A starter reads the config under the name of its slot's type.
-async fn wrapper(startd: &Daemon) -> Result<String> {
-    let own = std::env::current_exe()?.to_string_lossy().into_owned();
-    let settings =
-        knobs::ask(startd, "STARTER", &["-dump", "-expand", r"^(STARTER|SLOT_TYPE_[0-9]+)\.USER_JOB_WRAPPER$"]).await?;
-    let settings: Vec<_> =
-        settings.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once(" = ")).collect();
-    ensure!(!settings.is_empty(), "the starters do not run it");
-    let calls_it = |program: &str| {
-        program == own || std::fs::read_to_string(program).is_ok_and(|text| text.contains("condor wrap"))
-    };
-    match settings.iter().find(|(_, program)| !calls_it(program.trim())) {
-        Some((name, program)) => bail!("{name} puts {program} in its place"),
-        None => Ok("every starter runs it".into()),
-    }
+async fn job_environment(startd: &Daemon) -> Result<String> {
+    ensure!(
+        Knobs::read(startd).await?.give_our_environment(),
+        "slotguard's part is missing from STARTER_JOB_ENVIRONMENT"
+    );
+    Ok("has the variables for Open MPI".into())
 }

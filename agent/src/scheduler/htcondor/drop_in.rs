@@ -3,6 +3,7 @@
 use super::table;
 use crate::{
     config::{Class, Config},
+    enforce::environment::OPEN_MPI,
     model::Mode,
 };
 
@@ -11,6 +12,8 @@ const POLICY: &str = include_str!("../../../../packaging/htcondor/policy.conf");
 const WHEN_PLACING: &str = include_str!("../../../../packaging/htcondor/placement.conf");
 const WHEN_WRAPPING: &str = include_str!("../../../../packaging/htcondor/wrapper.conf");
 const WHEN_FAILING_CLOSED: &str = include_str!("../../../../packaging/htcondor/fail-closed.conf");
+
+const JOB_ENVIRONMENT: &str = "STARTER_JOB_ENVIRONMENT";
 
 /// Each knob that the drop-in extends: its name, its new value with `{}` for the site's, and HTCondor's default.
 const EXTENDED: [(&str, &str, &str); 8] = [
@@ -78,11 +81,30 @@ fn when_enforcing(config: &Config) -> String {
     if config.wrapper.enabled {
         let (wait, fail_closed) = (config.wrapper.wait.as_secs(), config.wrapper.fail_closed);
         text += &format!("{WHEN_WRAPPING}SlotguardWrapperWait = {wait}\nSlotguardFailClosed = {fail_closed}\n");
+        if config.placement.enabled {
+            text += &job_environment();
+        }
         if fail_closed {
             text += WHEN_FAILING_CLOSED;
         }
     }
     text + &config.classes.iter().map(class).collect::<String>()
+}
+
+/// HTCondor has two syntaxes for the site's own variables, which come last and so win.
+fn job_environment() -> String {
+    let assignments = OPEN_MPI.map(|(name, value)| format!("{name}={value}"));
+    let (spaced, with_semicolons) = (assignments.join(" "), assignments.join(";"));
+    format!(
+        "\n# These let Open MPI start in a cpuset. $F strips a pair of quotes, so the test holds for a value that is \
+         quoted or empty.\n\
+         SLOTGUARD_FIRST_TWICE = $SUBSTR({JOB_ENVIRONMENT},0,1)$SUBSTR({JOB_ENVIRONMENT},0,1)\n\
+         if defined SLOTGUARD$F(SLOTGUARD_FIRST_TWICE)\n  \
+         {JOB_ENVIRONMENT} = \"{spaced} $F({JOB_ENVIRONMENT})\"\n\
+         else\n  \
+         {JOB_ENVIRONMENT} = {with_semicolons};$({JOB_ENVIRONMENT})\n\
+         endif\n"
+    )
 }
 
 /// The startd deducts a resource as it carves each slot, so the cap is exact.
@@ -114,11 +136,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn watch_mode_leaves_affinity_wrapper_and_matchmaking_alone() {
+    fn watch_mode_leaves_affinity_environment_and_matchmaking_alone() {
         let config = Config::parse("[[classes]]\nname = 'heavy'\nmax = 2").unwrap();
         let [watching, enforcing] =
             [Mode::Watch, Mode::Enforce].map(|mode| text(&Config { mode, ..config.clone() }, "/bin/x"));
-        for knob in ["ASSIGN_CPU_AFFINITY = false", "USER_JOB_WRAPPER", "MACHINE_RESOURCE_heavy = 2"] {
+        for knob in ["ASSIGN_CPU_AFFINITY = false", JOB_ENVIRONMENT, "MACHINE_RESOURCE_heavy = 2"] {
             assert!(enforcing.contains(knob) && !watching.contains(knob), "{knob}");
         }
     }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tokio::process::Command;
 
 use super::{daemons::Daemon, tools};
+use crate::enforce::environment::OPEN_MPI;
 
 const NAMES: [&str; 14] = [
     "BASE_CGROUP",
@@ -20,8 +21,8 @@ const NAMES: [&str; 14] = [
     "DETECTED_CORES",
     "DETECTED_PHYSICAL_CPUS",
     "DOCKER",
-    "SLOTGUARD",
-    "STARTER.USER_JOB_WRAPPER",
+    "STARTER_JOB_ENVIRONMENT",
+    "STARTER.STARTER_JOB_ENVIRONMENT",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,8 +68,10 @@ impl Knobs {
         self.is_on("ASSIGN_CPU_AFFINITY") || self.is_on("ENFORCE_CPU_AFFINITY")
     }
 
-    pub fn replace_the_wrapper(&self) -> bool {
-        !["", self.get("SLOTGUARD")].contains(&self.get("STARTER.USER_JOB_WRAPPER"))
+    /// Whether jobs get the variables that let Open MPI start in a cpuset.
+    pub fn give_our_environment(&self) -> bool {
+        let lists = ["STARTER.STARTER_JOB_ENVIRONMENT", "STARTER_JOB_ENVIRONMENT"].map(|name| self.get(name));
+        lists.into_iter().find(|list| !list.is_empty()).is_some_and(|list| list.contains(OPEN_MPI[0].0))
     }
 
     /// `None` unless each of the `total` CPUs that the startd has stands for a whole core.

@@ -4,20 +4,23 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::sync::{mpsc, watch};
+use tracing::warn;
 
 use super::{
     ads,
     docker::Containers,
+    keeper,
+    keeper_process::KeeperProcess,
     limits,
     poller::{Poller, Requests, Settings},
     scratch, start_log, tools,
 };
 use crate::{
-    config,
+    config::Config,
     control::Link,
     model::{Description, Eviction, Identity, JobSpec, JobView, PoolCount, Request, Snapshot, Source, Watch},
     scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
-    sensors::Cgroup,
+    sensors::{Cgroup, Probes},
 };
 
 /// The relay asks each second.
@@ -29,17 +32,32 @@ pub struct Htcondor {
     containers: Containers,
     /// What the relay has last taken.
     relayed: watch::Receiver<Arc<Snapshot>>,
+    keeper: KeeperProcess,
+    keeper_failure: Option<String>,
 }
 
 impl Htcondor {
-    pub async fn start(config: &config::Htcondor, news: mpsc::UnboundedSender<News>) -> Self {
-        let mut poller = Poller::new(config.poll_interval, news);
+    pub async fn start(config: &Config, news: mpsc::UnboundedSender<News>) -> Self {
+        let mut poller = Poller::new(config.htcondor.poll_interval, news);
         let (settings, requests, containers) =
             (poller.settings.subscribe(), poller.requests.clone(), poller.containers.clone());
         // The poller tries again, and reports a failure then.
         let _ = poller.survey().await;
         tokio::spawn(poller.run());
-        Self { settings, requests, containers, relayed: watch::Sender::default().subscribe() }
+        let mut keeper = KeeperProcess::default();
+        keeper.reconfigure(config);
+        if !keeper.is_wanted() {
+            // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
+            tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
+        }
+        Self {
+            settings,
+            requests,
+            containers,
+            relayed: watch::Sender::default().subscribe(),
+            keeper,
+            keeper_failure: None,
+        }
     }
 
     fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
@@ -98,6 +116,22 @@ impl Scheduler for Htcondor {
     /// Only a startd's own cron job can add to its ads, so the relay fetches the snapshots.
     fn advertise(&mut self, link: &Link) {
         self.relayed = link.fetched.subscribe();
+    }
+
+    fn hold_starts(&mut self, probes: &mut Probes) {
+        let failure = self.keeper.review(probes).err().map(|error| format!("{error:#}"));
+        if let Some(cause) = failure.as_ref().filter(|_| failure != self.keeper_failure) {
+            warn!("jobs may start before their limits are in force: {cause}");
+        }
+        self.keeper_failure = failure;
+    }
+
+    fn fails_closed(&self) -> bool {
+        self.keeper.fails_closed()
+    }
+
+    fn reconfigure(&mut self, config: &Config) {
+        self.keeper.reconfigure(config);
     }
 
     fn cause_of_end(&self, job: &Identity) -> Inquiry {

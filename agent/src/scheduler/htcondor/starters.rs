@@ -50,7 +50,14 @@ impl Starters {
     }
 }
 
-fn children(pid: i32) -> Vec<i32> {
+/// Those that root runs, under any startd.
+pub fn all() -> Vec<i32> {
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    let statuses = processes.filter_map(|process| process.status().ok());
+    statuses.filter(|status| status.name == "condor_starter" && status.ruid == 0).map(|status| status.pid).collect()
+}
+
+pub fn children(pid: i32) -> Vec<i32> {
     let children = Process::new(pid).and_then(|process| process.task_main_thread()?.children());
     children.unwrap_or_default().into_iter().map(|child| child as i32).collect()
 }

@@ -8,6 +8,7 @@ use crate::model::Probe;
 /// Prime, so that sampling does not fall in step with periodic work.
 pub const SAMPLES_PER_SECOND: u64 = 19;
 pub const ALARM_LISTER: &str = "alarm_listed";
+pub const START_HOLDER: &str = "start_held";
 
 #[derive(Clone, Copy)]
 pub enum Hook {
@@ -58,7 +59,7 @@ pub const GENERAL_IO: Programs = &[
 
 /// Every process on the node pays for these, so they are attached only while they are needed.
 pub fn is_on_demand(probe: Probe) -> bool {
-    matches!(probe, Probe::Mounts | Probe::Sockets)
+    matches!(probe, Probe::Mounts | Probe::Sockets | Probe::Starts)
 }
 
 /// A probe with only some of its programs would count wrongly, so it has all or none.
@@ -119,13 +120,14 @@ pub fn programs(probe: Probe) -> Programs {
             ("path_looked_up", Entry("terminate_walk", 1)),
             ("folder_listed", Entry("iterate_dir", 2)),
         ],
+        Probe::Starts => &[(START_HOLDER, Tracepoint("sched_process_exec"))],
         Probe::Alarms => &[(ALARM_LISTER, EachTask)],
     }
 }
 
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
-        Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom => Some(Probe::Forks),
+        Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom | Probe::Starts => Some(Probe::Forks),
         Probe::Aio | Probe::IoUring | Probe::Files | Probe::Mounts => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
         Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity | Probe::Alarms => None,

@@ -67,6 +67,7 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
         | Probe::Growth
         | Probe::Numa
         | Probe::Sockets
+        | Probe::Starts
         | Probe::Affinity => {}
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::{
     ffi::{CStr, CString},
     io,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -92,11 +92,15 @@ impl Linked {
             drop(load(&mut log));
             verifier_error(target.hook, error, &CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy())
         })?;
-        let link = call_for_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attributes| {
-            attributes.raw_tracepoint.prog_fd = loaded.as_raw_fd() as u32;
-        });
-        Ok(Link(link?))
+        Ok(Link(attach_loaded(loaded.as_fd())?))
     }
+}
+
+/// Attaches a tracing program to the hook that it was loaded for, until the last copy of the descriptor is closed.
+pub fn attach_loaded(program: BorrowedFd) -> io::Result<OwnedFd> {
+    call_for_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attributes| {
+        attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+    })
 }
 
 impl Pin for Link {

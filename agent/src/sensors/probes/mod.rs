@@ -14,6 +14,7 @@ mod maps;
 mod pins;
 mod sizes;
 mod skips;
+mod starts;
 mod upgrade;
 mod watched_mounts;
 
@@ -33,6 +34,7 @@ pub use self::{
     hooks::SAMPLES_PER_SECOND,
     maps::{JobEvent, Volume},
     pins::detach_all,
+    starts::{HeldStarts, StartHook},
 };
 use self::{
     file_maps::FileMaps,
@@ -266,6 +268,14 @@ impl Probes {
             Ok(links) => loaded.sockets = links.map(|links| (clock::uptime(), links)),
             Err(error) => note_failure(&mut self.statuses, Probe::Sockets, &error),
         }
+    }
+
+    /// Whoever keeps the link must continue each process that the probe stops. `None` if the probe is down.
+    pub fn hold_starts(&mut self) -> Option<StartHook> {
+        let loaded = self.loaded.as_ref().filter(|_| self.is_up(Probe::Starts))?;
+        starts::attach(&loaded.programs)
+            .inspect_err(|error| note_failure(&mut self.statuses, Probe::Starts, error))
+            .ok()
     }
 
     /// Whether every call on a socket has been seen from then until now.
