@@ -142,6 +142,13 @@ groups:
         annotations:
           summary: "The {{ $labels.probe }} probe on {{ $labels.instance }} is down"
           runbook: docs/alerts.md#slotguardprobedown
+      - alert: SlotguardUnhealthy
+        expr: slotguard_problem == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} may not guard its jobs ({{ $labels.kind }}): slotguard doctor gives the cause"
+          runbook: docs/alerts.md#slotguardunhealthy
       - alert: SlotguardJobsNotGuarded
         expr: slotguard_jobs_with_gap > 0
         for: 10m

@@ -1,4 +1,9 @@
-use std::{collections::BTreeMap, path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use nix::unistd::User;
@@ -11,15 +16,18 @@ use super::{
 use crate::{
     config::Config,
     control,
-    model::{Failure, Finding, Gap, GapKind, JobView, NodeView, Probe, in_brief, printable},
+    model::{Failure, Finding, Gap, GapKind, JobView, NodeView, Probe, in_brief, in_one_line, printable},
     scheduler::htcondor::{checkup, exercise::Exercise},
     sensors::{CgroupTree, Probes, topology},
 };
 
+/// The startd starts a relay again after 5 s.
+const HEALTHY_WITHIN: Duration = Duration::from_secs(8);
+
 /// Show what works on this node, and how to mend the rest
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with 1 only if the agent could not start here, or the exercise fails.\n\nExample:\n  slotguard doctor --exercise --schedd ap1.example.org"
+    after_help = "Exits with 1 unless the agent runs and the node is healthy, or if the exercise fails.\n\nExample:\n  slotguard doctor --exercise --schedd ap1.example.org"
 )]
 pub struct Arguments {
     /// [default: /etc/slotguard/config.toml, if it exists]
@@ -93,10 +101,9 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let config = Config::load(arguments.config.as_deref())?;
     require_root("doctor")?;
     let exercise = arguments.exercise.then(|| arguments.exercise()).transpose()?;
-    let tree = CgroupTree::find();
-    let mut succeeds = tree.is_ok();
-    let mut findings = of_cgroups(tree);
-    let node = control::call::<NodeView>(&control::Request::Node).await;
+    let mut findings = of_cgroups(CgroupTree::find());
+    let node = settled_node().await;
+    let mut succeeds = node.as_ref().is_ok_and(|node| node.healthy);
     findings.extend(of_probes(&config, node.as_ref().ok()));
     findings.push(Finding {
         name: "topology".into(),
@@ -142,6 +149,19 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         print(&checks.text())?
     };
     Ok(if succeeds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// An agent or a startd that has just started needs a moment to give its evidence, so a node is unhealthy only if it
+/// stays so.
+async fn settled_node() -> Result<NodeView> {
+    let deadline = Instant::now() + HEALTHY_WITHIN;
+    loop {
+        let node = control::call::<NodeView>(&control::Request::Node).await?;
+        if node.healthy || Instant::now() >= deadline {
+            return Ok(node);
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
 }
 
 fn of_cgroups(tree: Result<CgroupTree>) -> Vec<Finding> {
@@ -216,9 +236,9 @@ fn of_jobs(jobs: &[JobView]) -> Vec<Check> {
 fn of_the_running_agent(node: &NodeView, jobs: &[JobView]) -> Vec<Finding> {
     let mut findings = vec![Finding {
         name: "agent health".into(),
-        outcome: node.healthy.then(|| "healthy".into()).context("one of its probes is down, or an eviction is overdue"),
-        effect: "some jobs are not measured, or not ended",
-        fix: "see `journalctl -u slotguard`",
+        outcome: in_one_line(&node.problems).map_or(Ok("healthy".into()), |causes| Err(anyhow!(causes))),
+        effect: "some jobs are not measured, or would not be ended",
+        fix: "see the other checks that fail, and `journalctl -u slotguard`",
     }];
     for Failure { change, cause } in &node.failures {
         let failing = jobs.iter().filter(|job| job.failures.iter().any(|failure| failure.change == *change));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::relays::Relays;
 use crate::model::{Answer, Order, Snapshot};
 
 /// An order, and where its answer goes.
@@ -19,13 +20,22 @@ pub struct Link {
     pub snapshots: watch::Sender<Arc<Snapshot>>,
     /// The latest whose jobs the scheduler's user has read.
     pub fetched: watch::Sender<Arc<Snapshot>>,
+    pub relays: Relays,
     orders: mpsc::Sender<Received>,
 }
 
 impl Link {
     pub fn open() -> (Self, mpsc::Receiver<Received>) {
         let (orders, received) = mpsc::channel(64);
-        (Self { snapshots: watch::Sender::default(), fetched: watch::Sender::default(), orders }, received)
+        (
+            Self {
+                snapshots: watch::Sender::default(),
+                fetched: watch::Sender::default(),
+                relays: Relays::default(),
+                orders,
+            },
+            received,
+        )
     }
 
     pub async fn ask(&self, order: Order) -> Result<Answer> {

@@ -1,6 +1,12 @@
 //! Answers the control socket. Reading and ordering are authorised by user id, `wrap` and `claim` by cgroup.
 
-use std::{collections::HashMap, fs, os::unix::fs::PermissionsExt, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::PermissionsExt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User};
@@ -35,6 +41,8 @@ pub struct Server {
     link: Link,
     /// Besides root, this user sees every job.
     scheduler_user: String,
+    /// Its id, once it has called. The relay calls too often to look that up each time.
+    scheduler_uid: OnceLock<u32>,
     /// Reading the journal is the one costly answer, so users take turns at it.
     reading_journal: Semaphore,
 }
@@ -72,7 +80,7 @@ pub fn listen() -> Result<std::os::unix::net::UnixListener> {
 
 impl Server {
     pub fn new(link: Link, scheduler_user: String) -> Self {
-        Self { link, scheduler_user, reading_journal: Semaphore::new(1) }
+        Self { link, scheduler_user, scheduler_uid: OnceLock::new(), reading_journal: Semaphore::new(1) }
     }
 
     pub async fn serve(self, listener: std::os::unix::net::UnixListener) -> Result<()> {
@@ -121,10 +129,16 @@ impl Server {
         ensure!(caller.uid == 0 || !is_for_root, "only root may do that");
         let snapshot = self.link.snapshots.borrow().clone();
         let order = match request {
-            Request::Node => return reply(&snapshot.node),
+            Request::Node => {
+                if self.scheduler_uid.get() == Some(&caller.uid) {
+                    self.link.relays.note_call(caller.pid);
+                }
+                return reply(&snapshot.node);
+            }
             Request::Jobs => {
                 let visibility = self.visibility(caller).await?;
                 if caller.uid != 0 && matches!(visibility, Visibility::All) {
+                    self.scheduler_uid.get_or_init(|| caller.uid);
                     self.link.fetched.send_replace(snapshot.clone());
                 }
                 let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{
     effect::Effect,
     job::Job,
+    listings::ANSWERS_LAST,
     outbox::{OURSELVES, Outbox},
     tracked::Tracked,
 };
@@ -12,6 +13,9 @@ use crate::{
     config,
     model::{Activity, Event, Eviction, Failure, JobKey, Setting},
 };
+
+/// At the most, until the scheduler has begun an eviction.
+const ASKED_EVERY: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Evictions {
@@ -74,11 +78,13 @@ impl Evictions {
         }
     }
 
-    /// Asks the job's scheduler to end it. Gives the signal that slotguard must send itself, if any.
+    /// Asks the job's scheduler to end it. `activity` is what the scheduler said when it was last `asked`.
+    /// Gives the signal that slotguard must send itself, if any.
     pub fn follow(
         &mut self,
         job: &Job,
         activity: Activity,
+        asked: Option<Duration>,
         config: &config::Eviction,
         out: &mut Outbox,
     ) -> Option<Setting> {
@@ -91,8 +97,16 @@ impl Evictions {
         let elapsed = now.saturating_sub(progress.since);
         let is_retired = !is_ours && progress.request.wanted().max_retirement.is_some_and(|most| elapsed >= most);
         out.has_news |= std::mem::replace(&mut progress.is_retired, is_retired) != is_retired;
-        let is_overdue = elapsed > grace + config.overdue_after && (at_once || activity != Activity::Retiring);
-        let is_killed = if is_ours { elapsed >= grace } else { is_overdue && config.kill_when_overdue };
+        let is_retiring = !at_once && activity == Activity::Retiring;
+        let unheard_for = now.saturating_sub(asked.unwrap_or_default());
+        // The scheduler's own polls can be further apart than the time that it has to begin.
+        let asks_every = if is_retiring { ANSWERS_LAST } else { (config.overdue_after / 4).min(ASKED_EVERY) };
+        if !is_ours && unheard_for >= asks_every {
+            out.ask(job.source(), false);
+        }
+        let is_overdue = elapsed > grace + config.overdue_after && (!is_retiring || unheard_for > 2 * ANSWERS_LAST);
+        // A silent scheduler is cause for an alert, but no evidence that a retirement is over.
+        let is_killed = if is_ours { elapsed >= grace } else { is_overdue && !is_retiring && config.kill_when_overdue };
         if !std::mem::replace(&mut progress.is_overdue, is_overdue) && is_overdue {
             let outcome = if is_killed { "it is being killed" } else { "it stays as it is" };
             let detail = format!("the job is still here {} s after its eviction began; {outcome}", elapsed.as_secs());

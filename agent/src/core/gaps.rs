@@ -25,7 +25,7 @@ pub fn of_job(state: &State, job: &Job, failures: &[Failure]) -> Vec<Gap> {
     if job.members.is_empty() {
         return Vec::new();
     }
-    let listed = state.listings.of(job.source()).and_then(|latest| latest.find(&job.spec.identity));
+    let listed = state.listings.about(job).and_then(|latest| latest.find(&job.spec.identity));
     let matters = |gap: &&Gap| gap.kind != GapKind::Eviction || watch_mode::changes_jobs(state.config.mode);
     let failed = failures.first().map(|Failure { change, cause }| {
         GapKind::Limits

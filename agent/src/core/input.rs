@@ -10,7 +10,7 @@ use crate::{
     config::Config,
     model::{
         CgroupId, Disk, Eviction, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine, NodeReadings,
-        Order, Payload, Permit, Pinning, PoolCount, Reading, Setting, Waits, Watch, WatchedMount,
+        Order, Payload, Permit, Pinning, PoolCount, ProbeStatus, Problem, Reading, Setting, Waits, Watch, WatchedMount,
     },
 };
 
@@ -79,6 +79,10 @@ pub enum Input {
         at: Duration,
         readings: NodeReadings,
         losses: Losses,
+        /// A probe can fail long after the start.
+        probes: Vec<ProbeStatus>,
+        /// Those that the schedulers see.
+        problems: Vec<Problem>,
     },
     Counted {
         name: String,

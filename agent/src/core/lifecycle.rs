@@ -23,11 +23,13 @@ const LISTED_WITHIN: Duration = Duration::from_secs(10);
 const NAMED_WITHIN: Duration = Duration::from_secs(60);
 
 pub fn take_listing(state: &mut State, listing: Listing) {
-    let (source, asked) = (listing.source, listing.asked);
+    let source = listing.source;
     let changed = state.listings.insert(listing);
     for job in state.jobs.iter_mut().filter(|job| job.source() == source && !job.has_ended()) {
         let is_frozen = |member: &Member| state.cgroups.may_be_frozen(member.id());
-        let listed = state.listings.of(source).and_then(|latest| latest.find(&job.spec.identity));
+        let latest = state.listings.about(job);
+        let asked = latest.map(|latest| latest.asked).unwrap_or_default();
+        let listed = latest.and_then(|latest| latest.find(&job.spec.identity));
         let (is_listed, gpu) = (listed.is_some(), listed.and_then(|listed| listed.gpu));
         job.take_gpu_use(gpu, asked);
         let has_news = changed.contains(&job.spec.identity.slot) || job.members.iter().any(is_frozen);
@@ -270,7 +272,7 @@ fn is_read_since(state: &mut State, key: JobKey, received: Duration) -> bool {
 fn seek_name(state: &mut State, key: JobKey, since: Duration) {
     let job = &state.jobs[key];
     let source = job.source();
-    let Some(latest) = state.listings.of(source).filter(|latest| latest.asked >= since) else {
+    let Some(latest) = state.listings.about(job).filter(|latest| latest.asked >= since) else {
         return state.out.ask(source, false);
     };
     let (asked, received) = (latest.asked, latest.received);
@@ -293,7 +295,7 @@ fn seek_name(state: &mut State, key: JobKey, since: Duration) {
 
 fn seek_past_name(state: &mut State, key: JobKey, since: Duration) {
     let job = &state.jobs[key];
-    let latest = state.listings.of(job.source()).filter(|latest| Some(latest.asked) >= job.past.began);
+    let latest = state.listings.about(job).filter(|latest| Some(latest.asked) >= job.past.began);
     let on_its_slot = latest.and_then(|latest| latest.with_cgroup(&job.past.path));
     let run = on_its_slot.and_then(|listed| state.jobs.of_run(&listed.spec.identity));
     let known_since = run.map_or_else(|| latest?.since(on_its_slot?), |run| run.past.named_at);
@@ -381,7 +383,7 @@ fn join(state: &mut State, from: JobKey, into: JobKey) {
 fn confirm(state: &mut State, key: JobKey) {
     let job = &state.jobs[key];
     let (source, confirmed_at) = (job.source(), job.confirmed_at);
-    let Some(latest) = state.listings.of(source).filter(|latest| Some(latest.asked) >= confirmed_at) else {
+    let Some(latest) = state.listings.about(job).filter(|latest| Some(latest.asked) >= confirmed_at) else {
         return state.out.ask(source, false);
     };
     let (asked, received) = (latest.asked, latest.received);
@@ -421,7 +423,7 @@ fn confirm(state: &mut State, key: JobKey) {
 
 fn await_restart(state: &mut State, key: JobKey, since: Duration) {
     let (job, now) = (&state.jobs[key], state.out.now.uptime);
-    let latest = state.listings.of(job.source());
+    let latest = state.listings.about(job);
     let asked = latest.map_or(since, |latest| latest.asked.max(since));
     let lacks_it =
         |latest: &Latest| Some(latest.asked) >= job.past.named_at && latest.find(&job.spec.identity).is_none();

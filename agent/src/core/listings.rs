@@ -1,4 +1,4 @@
-//! What each batch system has last said of its jobs.
+//! What each of a batch system's daemons has last said of its jobs. One can fall silent while the others answer.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -8,12 +8,13 @@ use std::{
 use super::job::Job;
 use crate::model::{Activity, Identity, Listed, Listing, Source};
 
-/// A scheduler that has been silent for longer is not taken to be running or retiring a job.
+/// A scheduler that has been silent for longer is not taken to be running a job.
 pub const ANSWERS_LAST: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Listings {
-    latest: BTreeMap<Source, Latest>,
+    /// By daemon. `None` for one that has not answered yet.
+    latest: BTreeMap<Source, BTreeMap<String, Option<Latest>>>,
     /// The runs whose ends have lately gone into the journal, oldest first.
     ended: VecDeque<(Duration, Identity)>,
 }
@@ -22,6 +23,8 @@ pub struct Latest {
     pub asked: Duration,
     pub received: Duration,
     by_slot: BTreeMap<Option<String>, Slot>,
+    /// Of every slot that the daemon has listed so far.
+    slot_hosts: BTreeSet<String>,
 }
 
 struct Slot {
@@ -34,8 +37,16 @@ struct Slot {
 
 impl Listings {
     /// Gives the slots whose job has changed, or does something else, or has other gaps.
-    pub fn insert(&mut self, Listing { source, asked, received, running }: Listing) -> BTreeSet<Option<String>> {
-        let (earlier, mut changed) = (self.latest.get(&source), BTreeSet::new());
+    pub fn insert(
+        &mut self,
+        Listing { source, daemon, daemons, asked, received, running }: Listing,
+    ) -> BTreeSet<Option<String>> {
+        let answers = self.latest.entry(source).or_default();
+        *answers = daemons.into_iter().map(|name| answers.remove_entry(&name).unwrap_or((name, None))).collect();
+        let latest = answers.entry(daemon).or_default();
+        let (earlier, mut changed) = (latest.as_ref(), BTreeSet::new());
+        let mut slot_hosts = earlier.map(|earlier| earlier.slot_hosts.clone()).unwrap_or_default();
+        slot_hosts.extend(running.iter().filter_map(|job| job.spec.identity.slot_host()).map(String::from));
         let slot = |job: Listed| {
             let before = earlier.and_then(|earlier| earlier.find(&job.spec.identity));
             let is_the_same = before.is_some_and(|before| (before.activity, &before.gaps) == (job.activity, &job.gaps));
@@ -44,42 +55,52 @@ impl Listings {
             (job.spec.identity.slot.clone(), Slot { job, is_settled: before.is_some(), since })
         };
         let by_slot = running.into_iter().map(slot).collect();
-        self.latest.insert(source, Latest { asked, received, by_slot });
+        *latest = Some(Latest { asked, received, by_slot, slot_hosts });
         changed
     }
 
     pub fn note_end(&mut self, run: &Identity, now: Duration) {
         while self.ended.pop_front_if(|(at, _)| now > *at + ANSWERS_LAST).is_some() {}
         self.ended.extend(run.source.is_batch_system().then(|| (now, run.clone())));
+        // The last word of a silent daemon must not bring the run back as one that has no cgroup.
+        let slots = self.latest.values_mut().flat_map(BTreeMap::values_mut).flatten();
+        for slot in slots.filter_map(|latest| latest.by_slot.get_mut(&run.slot)) {
+            slot.is_settled &= !slot.job.spec.identity.is_same_run(run);
+        }
     }
 
     pub fn has_ended(&self, run: &Identity) -> bool {
         self.ended.iter().any(|(_, ended)| ended.is_same_run(run))
     }
 
-    pub fn of(&self, source: Source) -> Option<&Latest> {
-        self.latest.get(&source)
+    /// The last answer of the job's own daemon. Where that is unknown, the job may be any daemon's, so this gives the
+    /// oldest answer, and none while some daemon has given none.
+    pub fn about(&self, job: &Job) -> Option<&Latest> {
+        let answers = self.latest.get(&job.source())?.values().map(Option::as_ref);
+        let is_its = |latest: &&Latest| match job.spec.identity.slot_host() {
+            Some(host) => latest.slot_hosts.contains(host),
+            None => latest.with_cgroup(&job.past.path).is_some(),
+        };
+        let own = answers.clone().flatten().filter(is_its).max_by_key(|latest| latest.asked);
+        own.or_else(|| answers.min_by_key(|latest| latest.map(|latest| latest.asked))?)
     }
 
-    pub fn activity(&self, job: &Job, now: Duration) -> Activity {
-        let Some(latest) = self.of(job.source()) else { return Activity::Running };
-        match latest.find(&job.spec.identity).map(|job| job.activity) {
-            Some(Activity::Retiring) if now > latest.received + ANSWERS_LAST => Activity::Running,
-            activity => activity.unwrap_or_default(),
-        }
+    /// As its daemon last said, however long ago.
+    pub fn activity(&self, job: &Job) -> Activity {
+        self.about(job).and_then(|latest| latest.find(&job.spec.identity)).map(|job| job.activity).unwrap_or_default()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Latest> {
+        self.latest.values().flat_map(BTreeMap::values).flatten()
     }
 
     pub fn is_any_suspended_in(&self, path: &str) -> bool {
-        self.latest
-            .values()
-            .filter_map(|latest| latest.with_cgroup(path))
-            .any(|job| job.activity == Activity::Suspended)
+        self.all().filter_map(|latest| latest.with_cgroup(path)).any(|job| job.activity == Activity::Suspended)
     }
 
     /// The jobs that have run for a while, with or without a cgroup.
     pub fn settled(&self) -> impl Iterator<Item = &Listed> {
-        let slots = self.latest.values().flat_map(|latest| latest.by_slot.values());
-        slots.filter(|slot| slot.is_settled).map(|slot| &slot.job)
+        self.all().flat_map(|latest| latest.by_slot.values()).filter(|slot| slot.is_settled).map(|slot| &slot.job)
     }
 }
 

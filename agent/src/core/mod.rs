@@ -15,6 +15,7 @@ mod disks;
 mod effect;
 mod evictions;
 mod gaps;
+mod health;
 mod input;
 mod job;
 mod jobs;

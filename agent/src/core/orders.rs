@@ -92,7 +92,7 @@ fn impose(state: &mut State, key: JobKey, verdict: Verdict, actor: &str) {
 }
 
 fn pardon(state: &mut State, key: JobKey, by: &str) -> String {
-    let activity = state.listings.activity(&state.jobs[key], state.out.now.uptime);
+    let activity = state.listings.activity(&state.jobs[key]);
     let detail = match state.evictions.of(key).is_some() && activity == Activity::Retiring {
         true => "no rule applies to it any more, but its scheduler has begun its retirement and may not take that back",
         false => "no rule applies to it any more",

@@ -6,7 +6,7 @@ use super::{
     action::{self, Grounds, Plan, Quota},
     cgroups::Suspension,
     effect::Effect,
-    job::Phase,
+    job::{Job, Phase},
     limits,
     listings::Listings,
     outbox::{Alarm, Need, OURSELVES},
@@ -110,7 +110,7 @@ fn observe(state: &mut State, key: JobKey) {
     // Totals that stand still for any other reason than the job's own would make it look idle.
     seen.paused |= !job.is_read()
         || job.members.iter().any(|member| member.last_arrival().is_some())
-        || state.listings.activity(job, now) == Activity::Suspended
+        || state.listings.activity(job) == Activity::Suspended
         || state.permits.is_waiting(key);
     seen.gpu_read_at = job.gpu_read_at.map(|time| time.as_secs_f64());
     seen.storm_cap = state.verdicts.of(key).storm_cap().filter(|_| watch_mode::changes_jobs(state.config.mode));
@@ -129,9 +129,10 @@ fn observe(state: &mut State, key: JobKey) {
 fn carry_out(state: &mut State, key: JobKey, plan: Plan) {
     let State { jobs, listings, evictions, placements, cgroups, config, node, out, .. } = state;
     let (job, now) = (&jobs[key], out.now.uptime);
-    let activity = listings.activity(job, now);
+    let asked = listings.about(job).map(|latest| latest.asked);
     // The slot's next job could be in its cgroup, so only what is surely this one's is killed.
-    let signal = evictions.follow(job, activity, &config.eviction, out).filter(|_| !job.is_in_doubt());
+    let signal =
+        evictions.follow(job, listings.activity(job), asked, &config.eviction, out).filter(|_| !job.is_in_doubt());
     let sure_until = job.confirmed_at.unwrap_or_default().max(node.events_known_until);
     let signal = if job.source().is_batch_system() { signal.and(Some(Setting::KillOlder(sure_until))) } else { signal };
     // With no scheduler to end it, whatever comes into its cgroup is the same job.
@@ -139,7 +140,7 @@ fn carry_out(state: &mut State, key: JobKey, plan: Plan) {
     for (member, reading) in job.members.iter().filter_map(|member| Some((member, member.reading()?))) {
         cgroups.set_quota(member.id(), plan.quota.clone(), reading.cpu_weight);
         cgroups.signal(member.id(), signal.clone(), is_repeated);
-        let suspension = || suspension(listings, job.source(), member.path());
+        let suspension = || suspension(listings, job, member.path());
         if plan.freezes() {
             cgroups.freeze(member.id(), reading.sample.details.is_frozen, suspension(), now);
         } else if cgroups.may_be_frozen(member.id()) && cgroups.thaw(member.id(), suspension(), now) {
@@ -152,9 +153,9 @@ fn carry_out(state: &mut State, key: JobKey, plan: Plan) {
 }
 
 /// By the cgroup, which may hold another job than slotguard thinks.
-fn suspension(listings: &Listings, source: Source, path: &str) -> Suspension {
-    let asked = listings.of(source).map(|latest| latest.asked);
-    match source.is_batch_system() {
+fn suspension(listings: &Listings, job: &Job, path: &str) -> Suspension {
+    let asked = listings.about(job).map(|latest| latest.asked);
+    match job.source().is_batch_system() {
         true => Suspension::Listed { is_suspended: listings.is_any_suspended_in(path), asked },
         false => Suspension::Unlisted,
     }

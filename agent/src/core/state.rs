@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    model::{JobKey, JobSpec, Losses, NodeReadings, Probe, ProbeStatus, Topology, Watch},
+    model::{JobKey, JobSpec, Losses, NodeReadings, Probe, ProbeStatus, Problem, Topology, Watch},
 };
 
 #[derive(Default)]
@@ -60,6 +60,8 @@ pub struct Node {
     pub watches: BTreeSet<Watch>,
     pub readings: NodeReadings,
     pub losses: Losses,
+    /// Those that the schedulers see. `None` until they have been asked.
+    pub problems: Option<Vec<Problem>>,
     /// The probes' events up to then have come, or have been counted as lost.
     pub events_known_until: Duration,
     pub ticks: usize,

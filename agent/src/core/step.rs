@@ -86,12 +86,16 @@ fn take(state: &mut State, input: Input) {
             state.placements.take_machine(machine, &mut state.out);
             cpus::place(state);
         }
-        Input::Node { at, readings, losses } => {
+        Input::Node { at, readings, losses, probes, problems } => {
             let lost = |losses: &crate::model::Losses| losses.events.get(Probe::Jobs.name()).copied().unwrap_or(0);
             if lost(&losses) != lost(&state.node.losses) {
                 discovery::scan(state, true);
             }
             (state.node.readings, state.node.losses) = (readings, losses);
+            state.node.problems = Some(problems);
+            if std::mem::replace(&mut state.node.probes, probes) != state.node.probes {
+                state.jobs.iter().for_each(|job| state.out.need(job.key, Need::Show));
+            }
             if state.node.is_up(Probe::Jobs) {
                 state.node.events_known_until = at.saturating_sub(TICK);
             }

@@ -6,7 +6,7 @@ use foldhash::{HashSet, HashSetExt};
 
 use super::{
     effect::Effect,
-    gaps,
+    gaps, health,
     job::{Job, Phase},
     outbox::Note,
     state::State,
@@ -16,7 +16,7 @@ use crate::{
     advice,
     model::{
         Activity, Assignment, Details, DomainView, Entry, Failure, IdSet, Identity, JobState, JobView, Listed,
-        NodeView, Probe, ProbeStatus, Sample, Snapshot,
+        NodeView, Probe, Sample, Snapshot,
     },
     policy::fork_bomb,
 };
@@ -25,7 +25,7 @@ use crate::{
 const SHOWN_AFTER: Duration = Duration::from_secs(10);
 
 fn of_job(state: &State, job: &Job) -> Arc<JobView> {
-    let (key, now, assessment) = (job.key, state.out.now.uptime, state.verdicts.of(job.key));
+    let (key, assessment) = (job.key, state.verdicts.of(job.key));
     let (eviction, cpuset, runs) = (state.evictions.of(key), cpuset(state, job), !job.members.is_empty());
     let write_failures = job.members.iter().flat_map(|member| state.cgroups.failures(member.id()));
     let failures: Vec<_> = write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect();
@@ -58,7 +58,7 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         eviction_at_once: eviction.is_some_and(|eviction| eviction.at_once),
         eviction_retired: state.evictions.is_retired(key),
         eviction_overdue: runs && state.evictions.is_overdue(key),
-        retiring: state.listings.activity(job, now) == Activity::Retiring,
+        retiring: state.listings.activity(job) == Activity::Retiring,
         pardoned: assessment.judgement().pardoned,
         permits: state.permits.of(key).into(),
         gaps: gaps::of_job(state, job, &failures),
@@ -132,9 +132,7 @@ fn of_node(state: &State, jobs: &[Arc<JobView>]) -> NodeView {
     });
     let unused =
         |job: &Arc<JobView>| job.request.disk_bytes.unwrap_or(0).saturating_sub(job.sample.disk.bytes.unwrap_or(0));
-    let is_failed = |status: &ProbeStatus| {
-        status.failure.is_some() && status.probe.guards() && !config.probes.disable.contains(&status.probe)
-    };
+    let problems = health::problems(node, config, running().map(Arc::as_ref));
     let is_unprobed = |job: &&Job| {
         job.past.began.is_some()
             && job.members.iter().filter_map(|member| member.reading()).any(|reading| !reading.is_registered)
@@ -152,7 +150,8 @@ fn of_node(state: &State, jobs: &[Arc<JobView>]) -> NodeView {
             .readings
             .scratch_free_bytes
             .map(|free| running().map(unused).fold(free, u64::saturating_sub)),
-        healthy: !node.probes.iter().any(is_failed) && !running().any(|job| job.eviction_overdue),
+        healthy: problems.is_empty(),
+        problems,
         breaker_open: verdicts.is_breaker_open(now),
         closed: watch_mode::changes_jobs(config.mode) && verdicts.close_the_node(config, now),
         unprobed_jobs: if node.is_up(Probe::Jobs) { state.jobs.iter().filter(is_unprobed).count() as u64 } else { 0 },

@@ -61,6 +61,8 @@ impl MachineMeter {
             at: now,
             readings: NodeReadings { general_io_hooks: probes.cause_of_general_io_hooks(), ..readings },
             losses: Losses { journal_entries, events: probes.lost(), skipped_calls: self.skipped_calls.clone() },
+            probes: probes.statuses.clone(),
+            problems: schedulers.0.iter().flat_map(|scheduler| scheduler.problems()).collect(),
         }
     }
 }

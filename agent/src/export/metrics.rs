@@ -24,6 +24,7 @@ const HELP: &[(&str, &str)] = &[
     ("breaker_open", "1 while evictions for lack of progress are only reported."),
     ("events_lost_total", "Events and map entries that a probe had to drop."),
     ("events_skipped_total", "Calls that the kernel withheld from a probe while it was preempted."),
+    ("healthy", "1 while the agent hears from its scheduler, has its probes, and could have a job evicted."),
     ("job_block_io_bytes_total", "Bytes that reached block devices."),
     ("job_cpu_seconds_total", "CPU time used."),
     ("job_cpus", "CPUs that the job requested, and that it borrows."),
@@ -74,6 +75,7 @@ const HELP: &[(&str, &str)] = &[
     ("node_restart_pending", "1 while only short jobs may start."),
     ("node_scratch_bytes", "The scratch volume's size, its free space, and what of that no job has requested."),
     ("probe_up", "1 if the probe is attached."),
+    ("problem", "1 for each kind of cause that keeps the node from being healthy."),
 ];
 
 /// The encoder's input takes ten times the memory of its text, so it is built for this many jobs at a time.
@@ -130,6 +132,10 @@ impl Families {
         self.add("agent_cpu_seconds_total", &[], readings.agent_cpu_seconds);
         self.add("agent_memory_bytes", &[], count(readings.agent_memory_bytes));
         self.add("breaker_open", &[], Some(node.breaker_open.into()));
+        self.add("healthy", &[], Some(node.healthy.into()));
+        for kind in node.problems.iter().map(|problem| problem.kind).collect::<BTreeSet<_>>() {
+            self.add("problem", &[("kind", kind.name())], Some(1.0));
+        }
         self.add("jobs_unprobed", &[], Some(node.unprobed_jobs as f64));
         self.add("journal_errors_total", &[], Some(node.journal_errors as f64));
         self.add("moves_total", &[], Some(node.moves as f64));

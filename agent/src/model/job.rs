@@ -47,6 +47,11 @@ impl Identity {
         self.slot.as_deref().and_then(|slot| slot.split('@').next())
     }
 
+    /// What follows the `@` in the name of its slot. Each of a node's daemons has its own.
+    pub fn slot_host(&self) -> Option<&str> {
+        Some(self.slot.as_deref()?.split_once('@')?.1)
+    }
+
     /// Whether `name` is this job's id, global id or slot. The slot's `@host` may be left out.
     pub fn answers_to(&self, name: &str) -> bool {
         [self.id.as_deref(), self.global_id.as_deref(), self.slot.as_deref(), self.short_slot()].contains(&Some(name))

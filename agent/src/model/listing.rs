@@ -1,11 +1,15 @@
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{Gap, GpuUse, JobSpec, Source};
 
-/// The jobs that a batch system ran at some moment between `asked` and `received`.
+/// The jobs that one of a batch system's daemons ran at some moment between `asked` and `received`.
 #[derive(Clone, Debug)]
 pub struct Listing {
     pub source: Source,
+    /// The daemon that has answered, by a name that outlasts its restarts.
+    pub daemon: String,
+    /// All that the batch system has on the node, whether or not they answer.
+    pub daemons: BTreeSet<String>,
     pub asked: Duration,
     pub received: Duration,
     /// One for each slot at most.

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, IdSet, Mode, MountView, Topology};
+use super::{Failure, IdSet, Mode, MountView, Problem, Topology};
 
 /// The machine as a whole. `None` is unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,8 +15,9 @@ pub struct NodeView {
     pub readings: NodeReadings,
     /// Free scratch space, less what running jobs have requested and not yet used.
     pub unreserved_scratch_bytes: Option<u64>,
-    /// Every probe that guards is attached, and no eviction is overdue.
+    /// It has no `problems`.
     pub healthy: bool,
+    pub problems: Vec<Problem>,
     pub breaker_open: bool,
     /// Job after job has hung, so no more should start.
     pub closed: bool,

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::Config,
     control::Link,
-    model::{Description, Eviction, Finished, Identity, Listing, PoolCount, Source, Watch},
+    model::{Description, Eviction, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
     sensors::{Cgroup, Location, Probes},
 };
 
@@ -51,6 +51,11 @@ pub trait Scheduler {
 
     /// Called before the agent is ready, and then once a second. The scheduler may have the probes hold its jobs' starts.
     fn hold_starts(&mut self, _probes: &mut Probes) {}
+
+    /// What keeps the agent from hearing of its jobs, or from having one evicted.
+    fn problems(&self) -> Vec<Problem> {
+        Vec::new()
+    }
 
     /// Whether it starts no job without the agent. The probes must then go on finding jobs after the agent has stopped.
     fn fails_closed(&self) -> bool {

@@ -18,13 +18,12 @@ use crate::{
         record::{Record, RecordName, Records},
     },
     model::{
-        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, JobKey, KernelEvent, Listing, Load,
-        Losses, Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, Reading, Setting, Snapshot,
-        Source, Topology, Watch,
+        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, JobKey, KernelEvent, Load, Losses,
+        Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, ProblemKind, Reading, Setting,
+        Snapshot, Source, Topology, Watch,
     },
 };
 
-const POLL_EVERY: Duration = Duration::from_secs(15);
 pub const NODE_MEMORY: u64 = 8 << 30;
 
 /// The chance of each.
@@ -37,6 +36,7 @@ pub struct Faults {
     /// These fail, or hang, every time.
     pub failing: Option<(CgroupId, Control)>,
     pub hanging: Option<(CgroupId, Control)>,
+    pub probe_down: Option<Probe>,
 }
 
 /// What outlasts an agent.
@@ -81,6 +81,7 @@ pub struct Agent {
     writing: BTreeSet<(CgroupId, Control)>,
     /// With the run whose scratch it is.
     scratches: BTreeMap<JobKey, usize>,
+    poll_interval: Duration,
     is_asking: bool,
     /// Whether with history.
     next_question: Option<bool>,
@@ -116,6 +117,11 @@ impl World {
         Duration::from_millis(self.random.u64(range))
     }
 
+    fn probes(&self) -> Vec<ProbeStatus> {
+        let down = self.faults.probe_down.map(|probe| ProbeStatus { probe, failure: Some("injected".into()) });
+        [ProbeStatus { probe: Probe::Jobs, failure: None }].into_iter().chain(down).collect()
+    }
+
     /// Through JSON, as the next agent gets them.
     fn load_records(&self) -> Records {
         let mut records = Records::default();
@@ -147,9 +153,9 @@ impl World {
 
 impl Agent {
     pub fn start(config: Arc<Config>, world: &mut World) -> Self {
-        let probes = vec![ProbeStatus { probe: Probe::Jobs, failure: None }];
         let mut agent = Self {
-            state: State::new(config, topology(), probes),
+            poll_interval: config.htcondor.poll_interval,
+            state: State::new(config, topology(), world.probes()),
             work: BTreeMap::new(),
             count: 0,
             last_due: BTreeMap::new(),
@@ -249,9 +255,9 @@ impl Agent {
             if with_history {
                 self.send("scheduler", Input::History(world.pool.history()), world);
             }
-            let listing =
-                Listing { source: Source::Htcondor, asked, received: world.now, running: world.pool.running() };
-            self.send("scheduler", Input::Listing(listing), world);
+            for listing in world.pool.listings(asked, world.now) {
+                self.send("scheduler", Input::Listing(listing), world);
+            }
             let runs = world.pool.runs.iter().enumerate();
             let in_containers = runs.filter(|(_, run)| run.spec.skips_wrapper && run.stage == Stage::Running);
             world.pool.inspected = in_containers.map(|(number, _)| number).collect();
@@ -260,7 +266,7 @@ impl Agent {
                 self.tell(world.found(run.cgroup.unwrap(), run.path(false)), world);
             }
         }
-        self.schedule(world.now + POLL_EVERY, Work::Ask);
+        self.schedule(world.now + self.poll_interval, Work::Ask);
     }
 
     pub fn carry_out(&mut self, effect: Effect, world: &mut World) {
@@ -323,7 +329,10 @@ impl Agent {
             Effect::ReadNode => {
                 let losses =
                     Losses { events: [(Probe::Jobs.name(), world.kernel.events_lost)].into(), ..Losses::default() };
-                self.send("reading", Input::Node { at: world.now, readings: NodeReadings::default(), losses }, world);
+                let problems =
+                    world.pool.is_silent.then(|| ProblemKind::Scheduler.because("injected")).into_iter().collect();
+                let (at, readings, probes) = (world.now, NodeReadings::default(), world.probes());
+                self.send("reading", Input::Node { at, readings, losses, probes, problems }, world);
             }
             Effect::TakeCensus { job, cgroups } => {
                 let cgroups = cgroups.iter().filter_map(|id| world.kernel.cgroups.get(id));

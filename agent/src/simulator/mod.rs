@@ -4,6 +4,7 @@
 
 mod agent;
 mod checks;
+mod evidence;
 mod job_kinds;
 mod kernel;
 mod pool;

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::{
     kernel::{Kernel, Role},
-    workload::{Run, Stage},
+    workload::{Run, STARTDS, Stage},
 };
-use crate::model::{Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Request, Snapshot, Source};
+use crate::model::{
+    Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, Request, Snapshot, Source,
+};
 
 const RETIREMENT: Duration = Duration::from_secs(4);
 
@@ -15,9 +17,13 @@ pub struct Pool {
     pub runs: Vec<Run>,
     /// While it is, it answers nobody and starts, frees, suspends and evicts nothing.
     pub is_silent: bool,
+    /// The second startd goes on working and refuses the agent.
+    pub second_refuses: bool,
     /// For its output, after its processes have gone.
     pub transfer: Duration,
     pub remnants_stay: Duration,
+    /// In place of the usual short one.
+    pub retirement: Option<Duration>,
     /// The runs whose containers the agent's last question has shown.
     pub inspected: Vec<usize>,
 }
@@ -39,8 +45,22 @@ impl Pool {
         }
     }
 
-    pub fn running(&self) -> Vec<Listed> {
-        self.runs.iter().filter(|run| run.is_batch() && run.stage != Stage::Done).map(Self::listed).collect()
+    /// Of each startd that answers.
+    pub fn listings(&self, asked: Duration, received: Duration) -> Vec<Listing> {
+        let listing = |daemon: &str| {
+            let is_its = |run: &&Run| run.spec.identity.slot.as_ref().is_some_and(|slot| slot.ends_with(daemon));
+            let running =
+                self.runs.iter().filter(is_its).filter(|run| run.stage != Stage::Done).map(Self::listed).collect();
+            Listing {
+                source: Source::Htcondor,
+                daemon: daemon.into(),
+                daemons: STARTDS.map(String::from).into(),
+                asked,
+                received,
+                running,
+            }
+        };
+        STARTDS.into_iter().take(if self.second_refuses { 1 } else { 2 }).map(listing).collect()
     }
 
     pub fn history(&self) -> Vec<Finished> {
@@ -165,7 +185,8 @@ impl Pool {
     pub fn take_evictions(&mut self, snapshot: &Snapshot, now: Duration) {
         for job in snapshot.jobs.iter().filter(|job| job.eviction.is_some() && !self.is_silent) {
             if let Some(run) = self.runs.iter_mut().find(|run| run.is_batch() && run.spec.identity == job.identity) {
-                let time = now + if job.eviction_at_once { Duration::from_secs(1) } else { RETIREMENT };
+                let time = now
+                    + if job.eviction_at_once { Duration::from_secs(1) } else { self.retirement.unwrap_or(RETIREMENT) };
                 run.killed_at = Some(run.killed_at.map_or(time, |earlier| earlier.min(time)));
             }
         }

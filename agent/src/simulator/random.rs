@@ -10,7 +10,7 @@ use super::{
     agent::Faults,
     kernel::CPUS,
     simulation::{STEP, Simulation},
-    workload::{Program, Stage},
+    workload::{Program, Stage, slot_name},
 };
 
 const SLOTS: usize = 5;
@@ -37,6 +37,7 @@ struct Kinds {
 struct Ends {
     downtime: Duration,
     silence: Duration,
+    refusal: Duration,
     lost_events: Duration,
 }
 
@@ -88,6 +89,7 @@ fn simulate(seed: u64, is_verbose: bool) {
 
     node.say(|| "the faults stop".into());
     (node.world.faults, node.world.pool.is_silent, node.world.kernel.loses_events) = (Faults::default(), false, false);
+    node.world.pool.second_refuses = false;
     (node.effects_left, node.stalled_until) = (None, Duration::ZERO);
     node.checks.calm_since.get_or_insert(node.world.now);
     if !node.has_agent() {
@@ -119,7 +121,7 @@ fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastra
     (node.world.pool.transfer, node.world.pool.remnants_stay) = (up_to(4, random), up_to(100, random));
     let live = || node.world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
     let (cpus, slot) = (random.u32(1..=3), (random.u8(..5) > 0).then(|| random.usize(..SLOTS)));
-    let is_taken = live().any(|run| run.spec.identity.slot == slot.map(|slot| format!("slot{slot}@node")));
+    let is_taken = live().any(|run| run.spec.identity.slot == slot.map(slot_name));
     if !is_taken && live().map(|run| run.cpus()).sum::<u32>() + cpus <= CPUS && once_in(1.0, random) {
         let program =
             random.choice(if random.clone().u8(..3) == 0 { Program::RUNAWAYS } else { Program::HONEST }).unwrap();
@@ -193,6 +195,10 @@ fn add_faults(node: &mut Simulation, kinds: &Kinds, ends: &mut Ends, random: &mu
     if kinds.silences && now >= ends.silence && once_in(50.0, random) {
         ends.silence = now + up_to(60, random);
     }
+    if kinds.silences && now >= ends.refusal && once_in(50.0, random) {
+        ends.refusal = now + up_to(60, random);
+    }
+    node.world.pool.second_refuses = now < ends.refusal;
     if kinds.lost_events && once_in(40.0, random) {
         ends.lost_events = now + up_to(5, random);
     }

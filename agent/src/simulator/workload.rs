@@ -6,6 +6,8 @@ use crate::model::{CgroupId, Identity, JobSpec, Request, Scratch, Source, Waits}
 
 /// The config's `tasks.max`, and its `tasks.per_extra_cpu`.
 pub const TASKS_PER_CPU: u64 = 100;
+/// What the names of each one's slots end with.
+pub const STARTDS: [&str; 2] = ["@node", "@second"];
 pub const DISK_REQUEST: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,6 +49,11 @@ pub enum Stage {
         until: Duration,
     },
     Done,
+}
+
+/// The odd ones are the second startd's.
+pub fn slot_name(slot: usize) -> String {
+    format!("slot{slot}{}", STARTDS[slot % 2])
 }
 
 /// One run of a job, as it really is.
@@ -91,7 +98,7 @@ impl Run {
         let identity = Identity {
             id: Some(format!("{number}.0")),
             global_id: Some(format!("ap#{number}.0")),
-            slot: Some(slot.map_or("units".into(), |slot| format!("slot{slot}@node"))),
+            slot: Some(slot.map_or("units".into(), slot_name)),
             owner: Some(format!("user{number}")),
             source: if slot.is_some() { Source::Htcondor } else { Source::Pattern },
             started_at: slot.map(|_| epoch_seconds),

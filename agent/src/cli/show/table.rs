@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::model::{Gap, JobView, NodeView, Payload, VolumeIo, printable};
+use crate::model::{Gap, JobView, NodeView, Payload, VolumeIo, in_one_line, printable};
 
 const HEADER: [&str; 13] = [
     "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
@@ -78,10 +78,16 @@ pub fn notices(node: &NodeView) -> Vec<String> {
         (node.closed, "The node is closed, because job after job has hung."),
         (node.breaker_open, "The breaker is open: jobs that make no progress are only reported."),
         (!node.failures.is_empty(), "A change has failed, and is tried again: run `slotguard doctor`."),
-        (!node.healthy, "A probe is down or an eviction is overdue: run `slotguard doctor`."),
     ];
+    let problems = in_one_line(&node.problems).map(|causes| printable(&format!("The node is not healthy: {causes}.")));
     let slow_mounts = node.mounts.iter().filter(|mount| mount.slow).map(|mount| printable(&mount.slowness()));
-    notices.into_iter().filter(|(holds, _)| *holds).map(|(_, notice)| notice.into()).chain(slow_mounts).collect()
+    notices
+        .into_iter()
+        .filter(|(holds, _)| *holds)
+        .map(|(_, notice)| notice.into())
+        .chain(problems)
+        .chain(slow_mounts)
+        .collect()
 }
 
 pub fn oom_kills(job: &JobView) -> Option<String> {

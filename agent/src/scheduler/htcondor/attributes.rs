@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use super::figures;
-use crate::model::{JobView, NodeView, PermitState, printable};
+use crate::model::{JobView, NodeView, PermitState, in_one_line, printable};
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
 /// A change too small to matter is sent after this long.
@@ -62,8 +62,9 @@ pub const SLOT_ATTRIBUTES: [&str; 17] = [
 pub const PEAK_SCRATCH: &str = "SlotguardScratchUsage";
 pub const RECENT_SCRATCH: &str = "RecentSlotguardScratchUsage";
 
-pub const NODE_ATTRIBUTES: [&str; 8] = [
+pub const NODE_ATTRIBUTES: [&str; 9] = [
     "SlotguardHealthy",
+    "SlotguardProblem",
     "SlotguardRestartPending",
     "SlotguardClosed",
     "SlotguardNumaFreeCpus",
@@ -75,12 +76,16 @@ pub const NODE_ATTRIBUTES: [&str; 8] = [
 /// The negotiator counts this too, and the job's own `ConcurrencyLimits` stay as they are.
 pub const PERMITS: &str = "PreemptingConcurrencyLimits";
 
-pub fn of_node(node: Option<&NodeView>, restart_pending: bool) -> Attributes {
+/// In place of the node, the relay may have the reason why it knows nothing of it.
+pub fn of_node(node: Result<&NodeView, &str>, restart_pending: bool) -> Attributes {
+    let problem = node.map_or_else(|cause| Some(cause.into()), |node| in_one_line(&node.problems));
+    let node = node.ok();
     let pressure = node.map(|node| node.readings.pressure).unwrap_or_default();
     let [cpu, memory, io] = pressure.map(|share| share.map(|share| reading(share, 0.0, 0.1)));
     let free_cpus = node.and_then(|node| node.domains.iter().filter_map(|domain| domain.free_cpus).max());
     let values = [
         Some(flag(node.is_some_and(|node| node.healthy))),
+        problem.map(|causes| Value::Fact(quoted(&causes))),
         Some(flag(restart_pending)),
         node.map(|node| flag(node.closed)),
         free_cpus.map(|cpus| reading(cpus as f64, 0.0, 1.0)),

@@ -14,7 +14,7 @@ use crate::{
 };
 
 const WRITE_DROP_IN: &str =
-    "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `condor_reconfig`";
+    "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `systemctl reload condor`";
 /// Each must still hold the drop-in's part once every file has been read.
 const EXTENDED_LISTS: [&str; 2] = ["STARTD_CRON_JOBLIST", "STARTD_JOB_ATTRS"];
 
@@ -59,8 +59,8 @@ async fn of_startd(config: &Config, startd: &Daemon) -> Vec<Finding> {
         Finding {
             name: "relay".into(),
             outcome: relay(startd),
-            effect: "slot ads are stale, and no job is evicted",
-            fix: "run `condor_reconfig`, and look in the StartLog",
+            effect: "slot ads have no readings, and each eviction costs the startd a reconfig",
+            fix: "run `systemctl reload condor`, and look in the StartLog",
         },
         Finding {
             name: "htcondor affinity".into(),

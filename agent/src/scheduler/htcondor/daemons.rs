@@ -7,8 +7,11 @@ use std::{
 };
 
 use procfs::process::Process;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::sensors::CgroupTree;
+
+const USUAL_CONFIG: &str = "/etc/condor/condor_config";
 
 /// The default stands for the startd of the usual config, whether or not it runs.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,6 +23,14 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// For messages. It outlasts a restart, and no two startds of a node have the same.
+    pub fn name(&self) -> String {
+        let config =
+            self.config.as_deref().filter(|&file| file != USUAL_CONFIG).map(|file| format!(" of {}", file.display()));
+        let local_name = self.local_name.as_ref().map(|name| format!(" {name}"));
+        format!("the startd{}{}", local_name.unwrap_or_default(), config.unwrap_or_default())
+    }
+
     pub fn has_exited(&self) -> bool {
         self.pid.is_some_and(|pid| !has_the_name(pid))
     }
@@ -32,6 +43,14 @@ pub fn startds() -> Vec<Daemon> {
     let mut startds: Vec<_> = pids.filter(|&pid| has_the_name(pid)).filter_map(describe).collect();
     startds.sort_by_key(|startd| (startd.local_name.clone(), startd.config.clone()));
     if startds.is_empty() { vec![Daemon::default()] } else { startds }
+}
+
+/// Makes the startd with that process id read its config again, if it still runs.
+pub fn reconfigure(pid: i32) -> rustix::io::Result<()> {
+    match Pid::from_raw(pid).map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
+        Some(Ok(handle)) if describe(pid).is_some() => pidfd_send_signal(handle, Signal::HUP),
+        _ => Ok(()),
+    }
 }
 
 fn has_the_name(pid: i32) -> bool {

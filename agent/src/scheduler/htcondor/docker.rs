@@ -158,12 +158,17 @@ impl Containers {
         self.table().by_slot.remove(&job.slot);
     }
 
-    /// Adds what is known of each job's container, and forgets the jobs that have gone.
-    pub fn complete(&self, running: &mut [Listed], asked: Duration) {
+    /// Forgets the jobs that have gone. `listed_at` is when the startds were asked, if all of them have answered.
+    pub fn keep_only<'a>(&self, running: impl Iterator<Item = &'a Listed> + Clone, listed_at: Option<Duration>) {
+        let (mut table, now) = (self.table(), clock::uptime());
+        table.listed_at = listed_at.or(table.listed_at);
+        table.strangers.retain(|_, since| now < *since + STRANGERS_KEPT);
+        table.by_slot.retain(|_, entry| running.clone().any(|job| job.spec.identity.is_same_run(&entry.spec.identity)));
+    }
+
+    /// Adds what is known of each job's container.
+    pub fn complete(&self, running: &mut [Listed]) {
         let mut table = self.table();
-        table.listed_at = Some(asked);
-        table.strangers.retain(|_, since| asked < *since + STRANGERS_KEPT);
-        table.by_slot.retain(|_, entry| running.iter().any(|job| job.spec.identity.is_same_run(&entry.spec.identity)));
         for job in running {
             let Some(entry) = table.by_slot.get_mut(&job.spec.identity.slot) else { continue };
             (job.spec.skips_wrapper, entry.is_listed) = (true, matches!(entry.found, Some(Ok(_))));

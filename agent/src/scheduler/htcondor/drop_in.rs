@@ -1,6 +1,6 @@
 //! The HTCondor configuration that `condor config` prints.
 
-use super::table;
+use super::{table, unrelayed::FILE as UNRELAYED};
 use crate::{
     config::{Class, Config},
     enforce::environment::OPEN_MPI,
@@ -22,7 +22,7 @@ const EXTENDED: [(&str, &str, &str); 8] = [
     ("WANT_VACATE", "!$(SLOTGUARD_AT_ONCE) && ({})", "true"),
     ("WANT_HOLD", "$(SLOTGUARD_HOLD) || ({})", "false"),
     ("WANT_HOLD_SUBCODE", "ifThenElse($(SLOTGUARD_HOLD), $(SLOTGUARD_SUBCODE), {})", "undefined"),
-    ("WANT_HOLD_REASON", "ifThenElse($(SLOTGUARD_HOLD), MY.SlotguardReason, {})", "undefined"),
+    ("WANT_HOLD_REASON", "ifThenElse($(SLOTGUARD_HOLD), $(SLOTGUARD_REASON), {})", "undefined"),
     ("MAXJOBRETIREMENTTIME", "ifThenElse($(SLOTGUARD_RETIRED), -1, {})", "0"),
     ("START", "({}) && $(SLOTGUARD_START)", "true"),
 ];
@@ -50,8 +50,9 @@ fn extended_knobs() -> String {
 pub fn text(config: &Config, executable: &str) -> String {
     let mut text = format!(
         "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last:\n\
-         # save it as /etc/condor/config.d/99-slotguard.conf and run condor_reconfig.\n\n\
-         SLOTGUARD = {executable}\nSLOTGUARD_MODE = {0}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\n{RELAY}\n{}\n{POLICY}",
+         # save it as /etc/condor/config.d/99-slotguard.conf and run `systemctl reload condor`.\n\n\
+         SLOTGUARD = {executable}\nSLOTGUARD_MODE = {0}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\
+         SLOTGUARD_UNRELAYED = {UNRELAYED}\n\n{RELAY}\n{}\n{POLICY}",
         config.mode.name(),
         config.htcondor.ads_per_minute,
         definitions(config),

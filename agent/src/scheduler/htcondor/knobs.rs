@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::{daemons::Daemon, tools};
 use crate::enforce::environment::OPEN_MPI;
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "BASE_CGROUP",
     "EXECUTE",
     "STARTD_ADDRESS_FILE",
@@ -21,6 +21,7 @@ const NAMES: [&str; 14] = [
     "DETECTED_CORES",
     "DETECTED_PHYSICAL_CPUS",
     "DOCKER",
+    "SLOTGUARD_UNRELAYED",
     "STARTER_JOB_ENVIRONMENT",
     "STARTER.STARTER_JOB_ENVIRONMENT",
 ];

@@ -26,12 +26,14 @@ mod scheduler;
 mod scratch;
 mod slot_policy;
 mod slot_records;
+mod standing;
 mod start;
 mod start_log;
 mod startd;
 mod starters;
 mod table;
 pub mod tools;
+mod unrelayed;
 pub mod wrapper;
 
 pub use cgroups::DAEMONS_CGROUP;

@@ -5,16 +5,16 @@ use std::{
     path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use tokio::sync::{Notify, mpsc, watch};
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
-use super::{cgroups, daemons, docker::Containers, startd::Startd};
+use super::{cgroups, daemons, docker::Containers, standing::Standing, startd::Startd};
 use crate::{
     model::{Activity, Listing, Source, Watch},
     scheduler::interface::News,
@@ -24,17 +24,19 @@ use crate::{
 /// The least time between two calls, however many jobs start.
 const PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
-const ALL_ANSWER_WITHIN: Duration = Duration::from_secs(60);
+/// The node is unhealthy until a startd that has failed answers again, however long the interval is.
+const RETRY_WITHIN: Duration = Duration::from_secs(15);
+/// Beyond its pause, for a round in which some call takes its whole time.
+const ROUND_ENDS_WITHIN: Duration = Duration::from_secs(90);
 /// Between two looks at the daemons, their settings and their policy, while nothing changes.
 const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
 /// To answer, the startd builds every slot's ad, so a node with more jobs than this is asked less often.
 const JOBS_FOR_EACH_INTERVAL: usize = 8;
-/// Well within the time for which the core believes that a job retires.
+/// While some job is starting, suspended or retiring.
 const LONGEST_STRETCH: Duration = Duration::from_secs(100);
 /// While every job simply runs. Starts and ends bring a poll of their own.
 const LONGEST_QUIET_STRETCH: Duration = Duration::from_secs(300);
-const POLLS_AFTER_AN_EVICTION: u32 = 8;
 
 /// What the rest of the scheduler needs at once.
 #[derive(Clone, Debug, Default)]
@@ -49,27 +51,19 @@ pub struct Settings {
     pub scratch_roots: Vec<PathBuf>,
     /// Each startd's log, by what follows the `@` in the names of its slots.
     pub logs: BTreeMap<String, PathBuf>,
+    pub startds: Vec<Standing>,
 }
 
 #[derive(Default)]
 pub struct Requests {
     refresh: Notify,
     with_history: AtomicBool,
-    /// To be made at the plain interval, however many jobs run.
-    prompt_polls: AtomicU32,
 }
 
 impl Requests {
     pub fn ask(&self, with_history: bool) {
         self.with_history.fetch_or(with_history, Ordering::Relaxed);
         self.refresh.notify_one();
-    }
-
-    /// A job that retires must be seen to, before it is taken for overdue.
-    pub fn follow_eviction(&self) {
-        if self.prompt_polls.swap(POLLS_AFTER_AN_EVICTION, Ordering::Relaxed) == 0 {
-            self.ask(false);
-        }
     }
 }
 
@@ -84,7 +78,6 @@ pub struct Poller {
     /// A second startd often starts a moment after the first.
     has_new_daemons: bool,
     is_policy_tried: bool,
-    awaits_all_until: Option<Instant>,
 }
 
 impl Poller {
@@ -99,7 +92,6 @@ impl Poller {
             surveyed_at: Instant::now(),
             has_new_daemons: false,
             is_policy_tried: false,
-            awaits_all_until: Some(Instant::now() + ALL_ANSWER_WITHIN),
         }
     }
 
@@ -115,25 +107,24 @@ impl Poller {
             }
             tokio::time::sleep(if failure.is_some() || history { PAUSE_AFTER_FAILURE } else { PAUSE }).await;
             last_failure = failure;
-            // A job that waits to be named goes before the trial.
+            // A job that waits to be named goes before the trial, but a stream of them must not keep it off for good.
             if last_failure.is_none() && !self.is_policy_tried {
+                let may_wait = self.surveyed_at.elapsed() < self.interval;
                 tokio::select! {
                     biased;
-                    () = self.requests.refresh.notified() => continue,
+                    () = self.requests.refresh.notified(), if may_wait => continue,
                     has_news = try_policies(&mut self.startds) => {
                         self.is_policy_tried = true;
+                        self.publish(true);
                         if has_news {
                             continue;
                         }
                     }
                 }
             }
-            let prompt_polls = &self.requests.prompt_polls;
-            let is_prompt = prompt_polls.load(Ordering::Relaxed) > 0;
-            let pause = if is_prompt || last_failure.is_some() { self.interval } else { self.stretched_interval() };
-            if tokio::time::timeout(pause, self.requests.refresh.notified()).await.is_err() && is_prompt {
-                prompt_polls.fetch_sub(1, Ordering::Relaxed);
-            }
+            let pause =
+                if last_failure.is_some() { self.interval.min(RETRY_WITHIN) } else { self.stretched_interval() };
+            let _ = tokio::time::timeout(pause, self.requests.refresh.notified()).await;
         }
     }
 
@@ -169,33 +160,50 @@ impl Poller {
             || self.surveyed_at.elapsed() >= pause
     }
 
-    /// Of several startds, one that is silent is taken at its last word.
+    /// Each startd's answer is a listing of its own, so that one which is silent keeps the age of its last.
     async fn poll(&mut self, with_history: bool) -> Result<()> {
         let mut outcome = if self.is_survey_due() { self.survey().await } else { Ok(()) };
         for startd in self.startds.iter().filter(|_| with_history) {
             outcome = outcome.and(startd.read_history().await.map(|history| self.send(News::History(history))));
         }
-        let (asked, mut has_an_answer) = (clock::uptime(), false);
-        for startd in &mut self.startds {
+        for index in 0..self.startds.len() {
+            let (asked, startd) = (clock::uptime(), &mut self.startds[index]);
             let answer = startd.read_slots(&self.containers, &self.news).await;
-            has_an_answer |= answer.is_ok();
+            startd.answer = Some(answer.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+            self.publish(answer.is_ok());
+            if answer.is_ok() {
+                self.send(News::Listing(self.listing(&self.startds[index], asked)));
+            }
             outcome = outcome.and(answer);
         }
-        // A listing without one startd's jobs would end those that an earlier agent has left.
-        self.awaits_all_until.take_if(|until| outcome.is_ok() || Instant::now() >= *until);
-        if has_an_answer && self.awaits_all_until.is_none() {
-            let mut running: Vec<_> = self.startds.iter().flat_map(|startd| startd.running.iter().cloned()).collect();
-            self.containers.complete(&mut running, asked);
-            self.publish(true);
-            self.send(News::Listing(Listing { source: Source::Htcondor, asked, received: clock::uptime(), running }));
-        }
         outcome
+    }
+
+    fn listing(&self, startd: &Startd, asked: Duration) -> Listing {
+        let mut running = startd.running.clone();
+        // A container may be a job of a startd that has not answered.
+        let have_all_answered = self.startds.iter().all(|startd| startd.answer == Some(Ok(())));
+        self.containers.keep_only(
+            self.startds.iter().flat_map(|startd| &startd.running),
+            Some(asked).filter(|_| have_all_answered),
+        );
+        self.containers.complete(&mut running);
+        Listing {
+            source: Source::Htcondor,
+            daemon: startd.daemon.name(),
+            daemons: self.startds.iter().map(|startd| startd.daemon.name()).collect(),
+            asked,
+            received: clock::uptime(),
+            running,
+        }
     }
 
     /// Watches are only added, since a job can outlive its startd.
     fn publish(&self, is_known: bool) {
         self.settings.send_modify(|settings| {
             settings.is_known |= is_known;
+            let next_round_ends = clock::uptime() + self.stretched_interval() + ROUND_ENDS_WITHIN;
+            settings.startds = self.startds.iter().map(|startd| startd.standing(next_round_ends)).collect();
             settings.scratch_roots = self.startds.iter().flat_map(|startd| startd.knobs.scratch_roots()).collect();
             for Startd { daemon, knobs, has_docker, threads_per_cpu, running, .. } in self.startds.iter().rev() {
                 settings.watches.extend(cgroups::watches(knobs.get("BASE_CGROUP"), daemon.cgroup.as_deref()));
@@ -224,8 +232,7 @@ fn stretch(interval: Duration, jobs: &[Activity]) -> Duration {
 async fn try_policies(startds: &mut [Startd]) -> bool {
     let mut has_news = false;
     for startd in startds {
-        has_news |=
-            startd.try_policy().await.inspect_err(|error| debug!("no trial of the policy: {error:#}")).unwrap_or(false);
+        has_news |= startd.try_policy().await;
     }
     has_news
 }

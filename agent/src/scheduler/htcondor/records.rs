@@ -40,8 +40,7 @@ pub fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes
 pub struct NodeRecord(Option<(Instant, Attributes)>);
 
 impl NodeRecord {
-    /// With no `node`, the agent is down.
-    pub fn update(&mut self, node: Option<&NodeView>, restart_pending: bool, now: Instant, batch: &mut Batch) {
+    pub fn update(&mut self, node: Result<&NodeView, &str>, restart_pending: bool, now: Instant, batch: &mut Batch) {
         let new = of_node(node, restart_pending);
         let has_new_facts = self.0.as_ref().is_none_or(|(_, old)| facts_differ(old, &new));
         let has_new_readings =

@@ -6,9 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use tokio::task::JoinHandle;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinHandle,
+};
 use tracing::warn;
 
 use super::{
@@ -34,6 +37,8 @@ const JOBS_READ_PER_SECOND_FOR_THE_TABLE: u32 = 2;
 const DISKS_WAIT_AT_MOST: Duration = Duration::from_millis(6900);
 /// Pushes that a quiet node saves up.
 const BURST: f64 = 12.0;
+const NO_AGENT: &str = "the agent does not answer the relay";
+const STOPPED: &str = "the relay has been stopped, as when the startd shuts down, so nothing is known";
 
 /// The drop-in says which it needs.
 #[derive(Clone, Copy, PartialEq)]
@@ -166,9 +171,20 @@ pub async fn run(options: Options) -> Result<()> {
     let mut copy = Copy::default();
     let mut prompt = None::<JoinHandle<()>>;
     let mut has_news = false;
+    let mut stop = signal(SignalKind::terminate())?;
+    let mut pause = Duration::ZERO;
     loop {
-        let fetched = copy.refresh(options.form, &pacer, Instant::now()).await.unwrap_or_else(|error| {
-            if copy.node.is_some() {
+        let refresh = async {
+            tokio::time::sleep(std::mem::replace(&mut pause, POLL_EVERY)).await;
+            copy.refresh(options.form, &pacer, Instant::now()).await
+        };
+        // The ads keep the last records, so those must not claim what nobody will correct.
+        let (answer, is_stopping) = tokio::select! {
+            answer = refresh => (answer, false),
+            _ = stop.recv() => (Err(anyhow!(STOPPED)), true),
+        };
+        let fetched = answer.unwrap_or_else(|error| {
+            if copy.node.is_some() && !is_stopping {
                 warn!("{error:#}");
             }
             copy.forget();
@@ -182,7 +198,12 @@ pub async fn run(options: Options) -> Result<()> {
             (Publisher::Table(_), Fetched::Nothing) => {}
         }
         if let Some(record) = &mut node_record {
-            record.update(copy.node.as_ref(), node::is_restart_pending(), now, &mut batch);
+            record.update(
+                copy.node.as_ref().ok_or(if is_stopping { STOPPED } else { NO_AGENT }),
+                node::is_restart_pending(),
+                now,
+                &mut batch,
+            );
             has_news |= !batch.records.is_empty();
             if has_news
                 && prompt.as_ref().is_none_or(JoinHandle::is_finished)
@@ -197,7 +218,9 @@ pub async fn run(options: Options) -> Result<()> {
             }
         }
         std::io::stdout().write_all(std::mem::take(&mut batch.records).as_bytes())?;
-        tokio::time::sleep(POLL_EVERY).await;
+        if is_stopping {
+            return Ok(());
+        }
     }
 }
 

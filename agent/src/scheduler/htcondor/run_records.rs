@@ -1,5 +1,8 @@
-//! The attributes that few jobs have, and that policy reads at each poll: one record for each value, which names the
-//! runs that have it. Such a record never matches a slot's next job.
+//! The attributes that few jobs have, and that policy reads at each poll. Each record names the runs that it is about, so
+//! it never matches a slot's next job.
+//!
+//! The startd keeps a record for every tag that it has seen, so no tag may follow what a job chooses. An eviction has one
+//! for each of its few values, and claims have one for each slot.
 
 use std::collections::BTreeMap;
 
@@ -17,11 +20,17 @@ pub fn holds(attribute: &str) -> bool {
     [AT_ONCE, RETIRED, EVICTION, PERMITS].contains(&attribute)
 }
 
-/// The runs that have each value of each attribute.
-type Runs = BTreeMap<(String, String), Vec<String>>;
+/// The runs that have one value of one attribute.
+#[derive(PartialEq)]
+struct Entry {
+    name: String,
+    value: String,
+    runs: Vec<String>,
+}
 
+/// By tag.
 #[derive(Default)]
-pub struct RunRecords(Runs);
+pub struct RunRecords(BTreeMap<String, Entry>);
 
 /// In hexadecimal, so that no two values have the same.
 fn tag(name: &str, value: &str) -> String {
@@ -38,23 +47,27 @@ impl RunRecords {
     }
 
     pub fn update(&mut self, jobs: Vec<(&Identity, Attributes)>, batch: &mut Batch) {
-        let mut new: Runs = self.0.keys().map(|key| (key.clone(), Vec::new())).collect();
+        let mut new = BTreeMap::new();
         for (job, attributes) in jobs {
             let Some((id, start)) = job.global_id.as_ref().zip(job.started_at) else { continue };
             for (name, value) in attributes {
-                new.entry((name, value.to_string())).or_default().push(quoted(&format!("{id} {start}")));
+                let value = value.to_string();
+                let tag = tag(&name, job.slot.as_ref().filter(|_| name == PERMITS).unwrap_or(&value));
+                let entry = new.entry(tag).or_insert(Entry { name, value, runs: Vec::new() });
+                entry.runs.push(quoted(&format!("{id} {start}")));
             }
         }
-        let mut changed: Vec<_> = new.iter().filter(|(key, runs)| self.0.get(key) != Some(runs)).collect();
-        changed.sort_by_key(|((name, _), _)| name == EVICTION);
-        for ((name, value), runs) in changed {
+        for (tag, Entry { name, .. }) in self.0.iter().filter(|(tag, _)| !new.contains_key(*tag)) {
+            batch.is_urgent |= name == PERMITS;
+            batch.records += &blank(tag);
+        }
+        let mut changed: Vec<_> = new.iter().filter(|(tag, entry)| self.0.get(*tag) != Some(entry)).collect();
+        changed.sort_by_key(|(_, entry)| entry.name == EVICTION);
+        for (tag, Entry { name, value, runs }) in changed {
             let constraint =
                 format!("identicalMember(strcat(TARGET.GlobalJobId, \" \", TARGET.JobStart), {{{}}})", runs.join(","));
             batch.is_urgent |= name == PERMITS;
-            batch.records += &match runs.is_empty() {
-                true => blank(&tag(name, value)),
-                false => record(&constraint, &format!("{name} = {value}\n"), &tag(name, value)),
-            };
+            batch.records += &record(&constraint, &format!("{name} = {value}\n"), tag);
         }
         self.0 = new;
     }
@@ -65,7 +78,7 @@ mod tests {
     use super::*;
     use crate::{
         model::Action,
-        scheduler::htcondor::attributes::{of_slot, samples::bomb},
+        scheduler::htcondor::attributes::{Value, of_slot, samples::bomb},
     };
 
     #[test]
@@ -85,5 +98,17 @@ mod tests {
                 assert!(start.records.contains(&blank) && withdrawn.records.contains(&blank), "{tag}");
             }
         }
+    }
+
+    #[test]
+    fn a_job_that_keeps_changing_its_claims_has_one_record() {
+        let (mut records, mut batch, mut job) = (RunRecords::default(), Batch::default(), bomb(None));
+        job.identity.started_at = Some(7);
+        for claims in ["a,b", "b,a", "a,a,b"] {
+            let attributes = [(PERMITS.into(), Value::Fact(quoted(claims)))].into();
+            records.update(vec![(&job.identity, attributes)], &mut batch);
+        }
+        let tags: Vec<_> = batch.records.lines().filter(|line| line.starts_with('-')).collect();
+        assert_eq!((&*tags, records.0.len()), (&[tags[0]; 3][..], 1));
     }
 }

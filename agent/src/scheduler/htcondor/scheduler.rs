@@ -13,14 +13,17 @@ use super::{
     keeper_process::KeeperProcess,
     limits,
     poller::{Poller, Requests, Settings},
-    scratch, start_log, tools,
+    scratch, start_log, tools, unrelayed,
 };
 use crate::{
     config::Config,
-    control::Link,
-    model::{Description, Eviction, Identity, JobSpec, JobView, PoolCount, Request, Snapshot, Source, Watch},
+    control::{Link, Relays},
+    model::{
+        Description, Eviction, Identity, JobSpec, JobView, PoolCount, Problem, ProblemKind, Request, Snapshot, Source,
+        Watch,
+    },
     scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
-    sensors::{Cgroup, Probes},
+    sensors::{Cgroup, Probes, clock},
 };
 
 /// The relay asks each second.
@@ -30,10 +33,11 @@ pub struct Htcondor {
     settings: watch::Receiver<Settings>,
     requests: Arc<Requests>,
     containers: Containers,
-    /// What the relay has last taken.
+    /// What the relay has last taken, or what has reached the startd without it.
     relayed: watch::Receiver<Arc<Snapshot>>,
     keeper: KeeperProcess,
     keeper_failure: Option<String>,
+    relays: Relays,
 }
 
 impl Htcondor {
@@ -57,6 +61,7 @@ impl Htcondor {
             relayed: watch::Sender::default().subscribe(),
             keeper,
             keeper_failure: None,
+            relays: Relays::default(),
         }
     }
 
@@ -103,7 +108,6 @@ impl Scheduler for Htcondor {
 
     /// The eviction travels in the job's slot ad, where the drop-in's policy finds it.
     fn evict(&self, job: Identity, eviction: Eviction) -> Call<()> {
-        self.requests.follow_eviction();
         let mut relayed = self.relayed.clone();
         let has_it = move |view: &Arc<JobView>| view.identity == job && view.eviction == Some(eviction.verdict.action);
         Box::pin(async move {
@@ -116,6 +120,8 @@ impl Scheduler for Htcondor {
     /// Only a startd's own cron job can add to its ads, so the relay fetches the snapshots.
     fn advertise(&mut self, link: &Link) {
         self.relayed = link.fetched.subscribe();
+        self.relays = link.relays.clone();
+        tokio::spawn(unrelayed::run(link.clone(), self.settings.clone()));
     }
 
     fn hold_starts(&mut self, probes: &mut Probes) {
@@ -124,6 +130,13 @@ impl Scheduler for Htcondor {
             warn!("jobs may start before their limits are in force: {cause}");
         }
         self.keeper_failure = failure;
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        let (settings, now) = (self.settings.borrow(), clock::uptime());
+        let of_startds =
+            settings.startds.iter().filter_map(|startd| startd.problem(startd.has_a_relay(&self.relays), now));
+        of_startds.chain(self.keeper_failure.iter().map(|cause| ProblemKind::Starts.because(cause))).collect()
     }
 
     fn fails_closed(&self) -> bool {
@@ -135,8 +148,7 @@ impl Scheduler for Htcondor {
     }
 
     fn cause_of_end(&self, job: &Identity) -> Inquiry {
-        let startd = job.slot.as_ref().and_then(|slot| slot.split_once('@'));
-        let (log, job) = (startd.and_then(|(_, name)| self.settings.borrow().logs.get(name).cloned()), job.clone());
+        let (log, job) = (job.slot_host().and_then(|name| self.settings.borrow().logs.get(name).cloned()), job.clone());
         Box::new(move || {
             Some(Cause {
                 actor: "htcondor",

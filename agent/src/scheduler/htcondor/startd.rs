@@ -1,8 +1,8 @@
 //! One startd, and what it runs.
 
-use std::{collections::BTreeMap, os::unix::fs::MetadataExt};
+use std::{collections::BTreeMap, os::unix::fs::MetadataExt, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::sync::mpsc;
 
 use super::{
@@ -11,6 +11,7 @@ use super::{
     docker::Containers,
     knobs::Knobs,
     slot_policy,
+    standing::Standing,
     starters::{Starters, Work},
     tools,
 };
@@ -27,6 +28,10 @@ pub struct Startd {
     pub threads_per_cpu: Option<u32>,
     /// Its last answer.
     pub running: Vec<Listed>,
+    /// Whether it answered the last question, or why not.
+    pub answer: Option<Result<(), String>>,
+    /// The outcome of the last trial.
+    policy: Option<Result<(), String>>,
     address: String,
     starters: Starters,
     /// By slot, the runs that have been seen with a process in a cgroup of their own.
@@ -49,7 +54,18 @@ impl Startd {
 
     /// A mere reconfig can mend these, so they are looked at again soon.
     pub fn awaits_a_change(&self) -> bool {
-        self.knobs.set_affinity() || !self.policy_gaps.is_empty()
+        self.knobs.set_affinity() || matches!(self.policy, Some(Err(_)))
+    }
+
+    pub fn standing(&self, answer_lasts_until: Duration) -> Standing {
+        Standing {
+            pid: self.daemon.pid,
+            name: self.daemon.name(),
+            answer: self.answer.clone(),
+            answer_lasts_until,
+            policy: self.policy.clone(),
+            reads_unrelayed: !self.knobs.get("SLOTGUARD_UNRELAYED").is_empty(),
+        }
     }
 
     pub async fn read_knobs(&mut self) -> Result<()> {
@@ -62,6 +78,8 @@ impl Startd {
         let arguments = ["-direct", &self.knobs.startd_address()?, "-json", "-attributes", ads::SLOT_ATTRIBUTES];
         let Slots { busy, examples, total_cpus, has_docker, has_relay } =
             ads::slots(&tools::output("condor_status", &arguments).await?)?;
+        // A startd that refuses a query may just hang up, which the tool takes for an empty answer.
+        ensure!(!examples.is_empty(), "it lists no slot; look in its StartLog for a refusal");
         (self.examples, self.has_docker) = (examples, has_docker);
         self.threads_per_cpu = total_cpus.and_then(|total| self.knobs.threads_per_cpu(total));
         let no_cgroups = self.knobs.get("BASE_CGROUP").is_empty().then(|| {
@@ -124,8 +142,17 @@ impl Startd {
         Ok(())
     }
 
-    /// True if the outcome is new. The slots must have been read.
-    pub async fn try_policy(&mut self) -> Result<bool> {
+    /// True if the jobs' gaps have changed. The slots must have been read.
+    pub async fn try_policy(&mut self) -> bool {
+        let outcome = self.find_policy_gaps().await;
+        self.policy = Some(match &outcome {
+            Ok(gaps) => gaps.values().next().map_or(Ok(()), |gap| Err(gap.cause.clone())),
+            Err(error) => Err(format!("its policy could not be tried: {error:#}")),
+        });
+        outcome.is_ok_and(|gaps| std::mem::replace(&mut self.policy_gaps, gaps) != self.policy_gaps)
+    }
+
+    async fn find_policy_gaps(&self) -> Result<BTreeMap<i64, Gap>> {
         let names = self.examples.values().map(String::as_str).collect();
         let trials = slot_policy::try_out(&self.address, Some(names)).await?;
         let gap = |(&slot_type, name): (&i64, &String)| {
@@ -133,8 +160,7 @@ impl Startd {
             let cause = format!("its slot's policy overrules slotguard in {}", failed.join(", "));
             (!failed.is_empty()).then(|| (slot_type, GapKind::Eviction.because(cause, slot_policy::FIX)))
         };
-        let gaps = self.examples.iter().filter_map(gap).collect();
-        Ok(std::mem::replace(&mut self.policy_gaps, gaps) != self.policy_gaps)
+        Ok(self.examples.iter().filter_map(gap).collect())
     }
 
     pub async fn read_history(&self) -> Result<Vec<Finished>> {

@@ -12,9 +12,9 @@ const CHILDREN_TRIED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
-    /// It transfers files, or pulls an image.
+    /// It transfers files, or pulls or tests an image.
     Preparing,
-    /// Perhaps only a test of the job's image, which has no cgroup.
+
     Running {
         has_a_cgroup: bool,
     },
@@ -38,9 +38,13 @@ impl Starters {
         let work = |pid| {
             let child = Process::new(pid).ok()?;
             // A job can keep the reader of its command line waiting, and can write anything there.
-            if ![0, daemons_uid].contains(&child.status().ok()?.ruid) {
+            let status = child.status().ok()?;
+            if ![0, daemons_uid].contains(&status.ruid) {
                 let of_starter = CgroupTree::path_of(&Process::new(starter).ok()?);
-                return Some(Work::Running { has_a_cgroup: CgroupTree::path_of(&child) != of_starter });
+                let has_a_cgroup = CgroupTree::path_of(&child) != of_starter;
+                // The starter gives the job a session of its own, and none to what it runs for the job beforehand.
+                let is_a_helper = !has_a_cgroup && status.nssid.is_some_and(|sessions| sessions.first() != Some(&pid));
+                return (!is_a_helper).then_some(Work::Running { has_a_cgroup });
             }
             Client::of(starter, pid, &child.cmdline().ok()?).map(Work::Docker)
         };

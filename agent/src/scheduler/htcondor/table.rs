@@ -26,7 +26,8 @@ pub fn definitions<'a>(volumes: impl Iterator<Item = &'a str>) -> Vec<(String, S
     let plain = SLOT_ATTRIBUTES.into_iter().filter(|name| *name != DISK_USAGE && !run_records::holds(name));
     let of_job = plain.map(String::from).chain(volumes.map(|volume| format!("{GROWTH_PREFIX}{volume}")));
     // With a dot in place of the brackets, a field of what `eval` gives is undefined.
-    let look_up = |part: &str, name: &str| format!("eval({part})[{}]", quoted(&field(name)));
+    // Until the relay has had a job, the path is undefined, and to evaluate that would be an error.
+    let look_up = |part: &str, name: &str| format!("eval({part} ?: \"undefined\")[{}]", quoted(&field(name)));
     let of_disk = [
         (DISK_USAGE, look_up(DISKS, DISK_USAGE)),
         (RECENT_SCRATCH, look_up(DISKS, DISK_USAGE)),
@@ -86,6 +87,8 @@ impl Part {
 /// A relay hears of every startd's jobs, and its own startd takes only the records that name its slots.
 struct Startd {
     holder: String,
+    /// Some slot's name has a character that no attribute's can have.
+    has_odd_names: bool,
     parts: BTreeMap<&'static str, Part>,
 }
 
@@ -134,13 +137,16 @@ impl Table {
         for (slot, row) in rows {
             let Some((short_name, startd)) = slot.split_once('@') else { continue };
             by_startd.entry(startd).or_default().insert(identifier(short_name), row);
-            if !self.startds.contains_key(startd) {
-                let holder = identifier(lasting_slot(short_name));
-                batch.records += &paths_to_rows(&holder, startd);
-                self.startds.insert(startd.into(), Startd { holder, parts: BTreeMap::new() });
+            let (is_new, is_odd) = (!self.startds.contains_key(startd), identifier(short_name) != short_name);
+            let new =
+                || Startd { holder: lasting_slot(short_name).into(), has_odd_names: false, parts: BTreeMap::new() };
+            let known = self.startds.entry(startd.into()).or_insert_with(new);
+            if is_new || (is_odd && !known.has_odd_names) {
+                known.has_odd_names = is_odd;
+                batch.records += &paths_to_rows(known, startd);
             }
         }
-        for (name, Startd { holder, parts }) in &mut self.startds {
+        for (name, Startd { holder, parts, .. }) in &mut self.startds {
             let sent = parts.entry(part).or_default();
             if sent.take(by_startd.remove(&**name).unwrap_or_default(), now) {
                 let constraint = format!("TARGET.Name =?= {}", quoted(&format!("{holder}@{name}")));
@@ -151,8 +157,11 @@ impl Table {
 }
 
 /// They are text, to be evaluated, since `SlotEval` takes its expression as written.
-fn paths_to_rows(holder: &str, startd: &str) -> String {
-    let line = |part| format!("{part} = strcat(\"SlotEval(\\\"{holder}\\\", {part}_\", {SHORT_NAME}, \")\")\n");
+fn paths_to_rows(Startd { holder, has_odd_names, .. }: &Startd, startd: &str) -> String {
+    // The same as `identifier`. It costs each look-up a regular expression, so only a startd that needs it gets it.
+    let row =
+        if *has_odd_names { format!("replaceAll(\"[^A-Za-z0-9]\", {SHORT_NAME}, \"_\")") } else { SHORT_NAME.into() };
+    let line = |part| format!("{part} = strcat(\"SlotEval(\\\"{holder}\\\", {part}_\", {row}, \")\")\n");
     let constraint = format!("splitSlotName(TARGET.Name)[1] =?= {}", quoted(startd));
     record(&constraint, &[DISKS, JOBS].map(line).concat(), &format!("paths_{startd}"))
 }

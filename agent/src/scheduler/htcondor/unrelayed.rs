@@ -1,0 +1,121 @@
+//! Gets evictions to a startd that runs no relay, as from the moment that it begins to shut down.
+//!
+//! The drop-in includes a file in which each eviction extends the policy's macros, and SIGHUP makes the startd read
+//! that. Unlike HTCondor's tools, this needs no authorisation that a site could have withheld.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use tokio::{sync::watch, time::Instant};
+use tracing::{info, warn};
+
+use super::{attributes::quoted, daemons, poller::Settings, standing::Standing};
+use crate::{
+    control::{Link, RELAY_HEARD_WITHIN},
+    model::{Action, JobView},
+};
+
+pub const FILE: &str = "/run/slotguard/evictions.conf";
+
+pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
+    // Until then, a relay may just not have called yet.
+    let relays_known_at = Instant::now() + RELAY_HEARD_WITHIN;
+    let mut snapshots = link.snapshots.subscribe();
+    // By slot. `None` stands for what an earlier agent has left in the file.
+    let mut delivered = (!Path::new(FILE).exists()).then(BTreeMap::new);
+    let mut last_failure = None;
+    while snapshots.changed().await.is_ok() {
+        let snapshot = snapshots.borrow_and_update().clone();
+        let is_in_use = delivered.as_ref().is_none_or(|delivered| !delivered.is_empty());
+        if Instant::now() < relays_known_at || !(is_in_use || snapshot.jobs.iter().any(|job| job.eviction.is_some())) {
+            continue;
+        }
+        let startds: Vec<Standing> =
+            settings.borrow().startds.iter().filter(|startd| startd.reads_unrelayed).cloned().collect();
+        if !is_in_use && startds.iter().all(|startd| startd.has_a_relay(&link.relays)) {
+            continue;
+        }
+        let jobs = || snapshot.jobs.iter().map(Arc::as_ref).filter_map(|job| Some((job.busy_slot()?, job)));
+        let wanted: BTreeMap<String, String> =
+            jobs().filter_map(|(slot, job)| Some((slot.into(), lines(job)?))).collect();
+        if delivered.as_ref() != Some(&wanted) {
+            // The lines of a job that has ended match no slot, and are not worth a reconfig.
+            let matters =
+                delivered.as_ref().is_none_or(|old| jobs().any(|(slot, _)| old.get(slot) != wanted.get(slot)));
+            let failure =
+                deliver(&wanted, if matters { &startds } else { &[] }).err().map(|error| format!("{error:#}"));
+            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+                warn!("an eviction cannot reach a startd that runs no relay: {cause}");
+            }
+            last_failure = failure;
+            if last_failure.is_some() {
+                continue;
+            }
+            delivered = Some(wanted);
+        }
+        link.fetched.send_replace(snapshot);
+    }
+}
+
+fn deliver(evictions: &BTreeMap<String, String>, startds: &[Standing]) -> Result<()> {
+    save(&evictions.values().cloned().collect::<String>()).with_context(|| format!("cannot write {FILE}"))?;
+    for (name, pid) in startds.iter().filter_map(|startd| Some((&startd.name, startd.pid?))) {
+        daemons::reconfigure(pid).with_context(|| format!("cannot signal {name}"))?;
+        info!("{name} was told to read its config again, for the evictions in {FILE}");
+    }
+    Ok(())
+}
+
+/// Every HTCondor program on the node reads the file, so none may see a part of it.
+fn save(text: &str) -> std::io::Result<()> {
+    let partial = format!("{FILE}.partial");
+    fs::write(&partial, text)?;
+    fs::set_permissions(&partial, Permissions::from_mode(0o644))?;
+    fs::rename(partial, FILE)?;
+    if text.is_empty() { fs::remove_file(FILE) } else { Ok(()) }
+}
+
+/// They extend the macros of `policy.conf`. `None` for a job that is not being evicted.
+fn lines(job: &JobView) -> Option<String> {
+    let (action, verdict) = (job.eviction?, job.verdict.as_ref()?);
+    // HTCondor would take a dollar sign in a job's text for a macro.
+    let text = |text: &str| quoted(text).replace('$', "$(DOLLAR)");
+    let (start, id) = (job.identity.started_at?, text(job.identity.global_id.as_ref()?));
+    let is_this_run = format!("(MY.JobStart =?= {start} && eval(\"MY.GlobalJobId\") =?= {id})");
+    let values = [("VERDICT", verdict.rule.name()), ("REASON", &verdict.reason)].map(|(name, value)| {
+        format!("SLOTGUARD_{name} = ifThenElse({is_this_run}, {}, $(SLOTGUARD_{name}))\n", text(value))
+    });
+    let conditions = [
+        ("EVICT", true),
+        ("HOLD", action == Action::Hold),
+        ("AT_ONCE", job.eviction_at_once),
+        ("RETIRED", job.eviction_at_once || job.eviction_retired),
+    ];
+    let conditions = conditions.into_iter().filter(|(_, holds)| *holds);
+    let conditions = conditions.map(|(name, _)| format!("SLOTGUARD_{name} = ({is_this_run} || $(SLOTGUARD_{name}))\n"));
+    Some(values.into_iter().chain(conditions).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scheduler::htcondor::attributes::samples::bomb;
+
+    #[test]
+    fn a_reason_stays_one_string_and_names_no_macro() {
+        let mut job = bomb(Some(Action::Requeue));
+        job.identity.started_at = Some(7);
+        job.verdict.as_mut().unwrap().reason = "$(LOG) \"\nSTART = $ENV(HOME) \\".into();
+        let text = lines(&job).unwrap();
+        assert!(text.contains(", \"$(DOLLAR)(LOG) '?START = $(DOLLAR)ENV(HOME) /\", "), "{text}");
+        let names: Vec<_> = text.lines().map(|line| line.split(' ').next().unwrap()).collect();
+        assert_eq!(names, ["SLOTGUARD_VERDICT", "SLOTGUARD_REASON", "SLOTGUARD_EVICT"]);
+        assert_eq!(lines(&JobView { eviction: None, ..job }), None);
+    }
+}

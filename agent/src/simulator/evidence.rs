@@ -1,0 +1,60 @@
+//! What is concluded when an answer is old, missing or about something else.
+
+use super::{
+    scenarios::{node, rule, start},
+    simulation::Simulation,
+    workload::{Program, Stage},
+};
+use crate::model::{Event, JobState, Probe, ProblemKind};
+
+#[test]
+fn the_last_word_of_a_silent_startd_names_no_later_job_while_the_other_answers() {
+    let mut node = node("");
+    node.checks.has_had_faults = true;
+    let bomb = start(&mut node, Program::Bomb, 1, 1);
+    node.world.pool.second_refuses = true;
+    node.pass(10);
+    assert_eq!(node.run(bomb).stage, Stage::Done);
+    let [honest, other] = [1, 0].map(|slot| start(&mut node, Program::Computes, 1, slot));
+    node.pass(40);
+    assert!(!node.cgroup(honest).is_frozen && node.cgroup(honest).has_limits() && !node.is_shown(honest));
+    assert_eq!(node.view(other).state, JobState::Running);
+
+    node.world.pool.second_refuses = false;
+    node.pass(5);
+    assert_eq!((node.view(honest).state, rule(&node, honest)), (JobState::Running, None));
+    assert_eq!(node.entries(bomb, Event::Ended).len(), 1);
+}
+
+#[test]
+fn a_retiring_job_keeps_its_retirement_however_seldom_its_startd_is_polled_or_answers() {
+    let mut node = node("htcondor.poll_interval = '5m'\neviction.kill_when_overdue = true");
+    node.world.pool.retirement = Some(std::time::Duration::from_secs(3600));
+    let job = start(&mut node, Program::Computes, 1, 1);
+    node.evict(job, false);
+    node.pass(700);
+    assert!(node.view(job).retiring && !node.view(job).eviction_overdue && node.world.snapshot.node.healthy);
+
+    node.world.pool.second_refuses = true;
+    node.pass(400);
+    assert_eq!((node.run(job).stage, node.view(job).eviction_overdue), (Stage::Running, true));
+}
+
+#[test]
+fn health_goes_with_the_scheduler_or_a_probe_and_comes_back_with_them() {
+    let mut node = node("");
+    let problems = |node: &mut Simulation| {
+        node.pass(2);
+        let view = &node.world.snapshot.node;
+        assert_eq!(view.healthy, view.problems.is_empty());
+        view.problems.iter().map(|problem| problem.kind).collect::<Vec<_>>()
+    };
+    assert_eq!(problems(&mut node), []);
+    node.world.faults.probe_down = Some(Probe::Mounts);
+    assert_eq!(problems(&mut node), []);
+    assert!(node.world.snapshot.probes.iter().any(|status| status.probe == Probe::Mounts && status.failure.is_some()));
+    (node.world.faults.probe_down, node.world.pool.is_silent) = (Some(Probe::Sockets), true);
+    assert_eq!(problems(&mut node), [ProblemKind::Scheduler, ProblemKind::Probe]);
+    (node.world.faults.probe_down, node.world.pool.is_silent) = (None, false);
+    assert_eq!(problems(&mut node), []);
+}
