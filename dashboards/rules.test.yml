@@ -218,3 +218,30 @@ tests:
             exp_annotations:
               summary: /home (nas:/home) is slow for most jobs that use it on n
               runbook: docs/alerts.md#slotguardmountslow
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_problem{instance="n",kind="scheduler"}', values: _x38 1x32}
+    alert_rule_test:
+      - {alertname: SlotguardUnhealthy, eval_time: 40m}
+      - alertname: SlotguardUnhealthy
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "critical", instance: "n", kind: "scheduler"}
+            exp_annotations:
+              summary: "n may not guard its jobs (scheduler): slotguard doctor gives the cause"
+              runbook: docs/alerts.md#slotguardunhealthy
+  # A busy job of 8 CPUs has no idle ones at any age, and a serial one has 7 once it is old enough to tell.
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_job_cpu_seconds_total{instance="n",job_id="1.0",slot="s"}', values: _x10 0+480x10}
+      - {series: 'slotguard_job_cpus{instance="n",job_id="1.0",slot="s",kind="requested"}', values: _x10 8x10}
+      - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada"}', values: _x10 1x10}
+      - {series: 'slotguard_job_cpu_seconds_total{instance="n",job_id="2.0",slot="t"}', values: _x10 0+60x10}
+      - {series: 'slotguard_job_cpus{instance="n",job_id="2.0",slot="t",kind="requested"}', values: _x10 8x10}
+      - {series: 'slotguard_job_info{instance="n",job_id="2.0",slot="t",owner="bob"}', values: _x10 1x10}
+    promql_expr_test:
+      - {expr: 'instance_owner:slotguard_idle_cpus:rate5m or instance_job:slotguard_idle_cpus:worst_rate5m', eval_time: 11m}
+      - {expr: 'max_over_time(instance_owner:slotguard_idle_cpus:rate5m{owner="ada"}[20m]) > 0.01', eval_time: 20m}
+      - expr: 'round(instance_owner:slotguard_idle_cpus:rate5m{owner="bob"})'
+        eval_time: 16m
+        exp_samples: [{labels: '{instance="n",owner="bob"}', value: 7}]

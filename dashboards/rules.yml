@@ -21,8 +21,9 @@ groups:
         expr: sum by (instance, owner) (sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_owner:slotguard_disk_usage_bytes:sum
         expr: sum by (instance, owner) (slotguard_job_disk_usage_bytes * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      # The rate of a series that does not fill its window is too low, so a younger job has no idle CPUs.
       - record: instance_owner:slotguard_idle_cpus:rate5m
-        expr: sum by (instance, owner) (clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) rate(slotguard_job_cpu_seconds_total[5m]), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: sum by (instance, owner) (clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) (rate(slotguard_job_cpu_seconds_total[5m]) and slotguard_job_cpu_seconds_total offset 5m), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_owner:slotguard_spare_memory_bytes:sum
         expr: sum by (instance, owner) (clamp_min(slotguard_job_memory_request_bytes - slotguard_job_memory_peak_used_bytes, 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_owner:slotguard_spare_disk_bytes:sum
@@ -30,7 +31,7 @@ groups:
       - record: instance_owner:slotguard_idle_gpus:sum
         expr: sum by (instance, owner) (slotguard_job_gpus * (1 - slotguard_job_gpu_utilization_ratio) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_idle_cpus:worst_rate5m
-        expr: topk by (instance) (3, clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) rate(slotguard_job_cpu_seconds_total[5m]), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: topk by (instance) (3, clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) (rate(slotguard_job_cpu_seconds_total[5m]) and slotguard_job_cpu_seconds_total offset 5m), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_mount_job:slotguard_operations:worst_rate5m
         expr: topk by (instance, mount) (3, (rate(slotguard_job_io_operations_total[5m]) > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_mount_owner:slotguard_operations:rate5m

@@ -15,6 +15,13 @@ if [ -d /run/systemd/system ]; then
         systemctl restart slotguard.service || true
     else
         systemctl try-restart slotguard.service || true
+        # The startd starts its relay again, from the new binary.
+        pkill -f '^SLOTGUARD[A-Z]* condor relay' || true
     fi
-    condor_reconfig > /dev/null 2>&1 || true
+    # Unlike condor_reconfig, this needs no authorisation in the pool.
+    if systemctl -q is-active condor.service; then
+        systemctl reload condor.service || echo "slotguard: HTCondor has NOT read $drop_in; make it read its config again" >&2
+    elif pgrep -x condor_master > /dev/null; then
+        echo "slotguard: systemd does not run HTCondor, which has NOT read $drop_in; send SIGHUP to condor_master" >&2
+    fi
 fi

@@ -7,7 +7,13 @@ case $1 in
 esac
 rm -f /etc/condor/config.d/99-slotguard.conf
 if [ -d /run/systemd/system ]; then
-    condor_reconfig > /dev/null 2>&1 || true
+    stale='HTCondor still has the drop-in that was removed, and may start no job'
+    # Unlike condor_reconfig, this needs no authorisation in the pool.
+    if systemctl -q is-active condor.service; then
+        systemctl reload condor.service || echo "slotguard: $stale; make it read its config again" >&2
+    elif pgrep -x condor_master > /dev/null; then
+        echo "slotguard: $stale; send SIGHUP to condor_master" >&2
+    fi
     systemctl disable --now slotguard.service
     slotguard release || echo "slotguard: running jobs may keep their limits until they end" >&2
 fi

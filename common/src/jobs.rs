@@ -10,7 +10,7 @@ pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
 /// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and the volumes' totals, which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 5;
+pub const MAPS_VERSION: u32 = 6;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -27,10 +27,18 @@ pub struct Settings {
     pub generation: u32,
     /// 1 once some job has served a file system of its own.
     pub has_fuse_servers: u32,
-    /// 1 while a call can pass both a file system's own hook and the general one.
-    pub has_both_io_hooks: u32,
+    /// Of [`io_hooks`].
+    pub io_hooks: u32,
     /// The file systems on which jobs' growth is counted, ended by 0.
     pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
+}
+
+/// Which of the hooks on plain reads and writes count. The kernel takes its time to detach one, so it is silenced first.
+pub mod io_hooks {
+    /// A call can pass both a file system's own hook and the general one, which must then look for the other's mark.
+    pub const BOTH: u32 = 1;
+    pub const OWN_ARE_SILENT: u32 = 2;
+    pub const GENERAL_ARE_SILENT: u32 = 4;
 }
 
 /// New cgroups at `level` whose path starts with `prefix` are registered as jobs by the kernel.
@@ -55,15 +63,21 @@ pub struct Gate {
     pub serial: u32,
     /// One of [`payloads`].
     pub payloads: u32,
+    /// Where a payload's bomb is stopped, the gate closes with one in this many of the task limit to spare. 0 spares none.
+    pub spared_share: u32,
+    /// The probes count these two, which start from 0 with each serial: the payloads' forks that have passed the gate and
+    /// not yet returned, and those that the closed gate keeps waiting.
+    pub forks_under_way: i32,
+    pub forks_waiting: u32,
 }
 
 /// What is done for each of a job's sub-cgroups. Each includes those before it.
 pub mod payloads {
     pub const IGNORE: u32 = 0;
     pub const COUNT: u32 = 1;
-    /// A bomb in one closes the gate early, while the others still have room to fork.
+    /// A bomb in one closes the gate for that one.
     pub const TELL: u32 = 2;
-    /// The gate then stops only the sub-cgroups that are multiplying.
+    /// The gate then stops only the sub-cgroups that are multiplying, and early, while the others still have room to fork.
     pub const STOP: u32 = 3;
 }
 
@@ -127,6 +141,10 @@ pub struct JobCounters {
     /// The longest line of parents above a process that was refused a fork, and that process's name.
     pub chain_length: u64,
     pub chain_name: ProcessName,
+    /// The most pages that a process which has exited once had resident, less those of files that it had at its end.
+    pub largest_before_exit: i64,
+    /// When the job last read a file that was newer than all it had read before, on the monotonic clock.
+    pub input_changed_at: u64,
 }
 
 /// Ended by a zero.
@@ -206,6 +224,8 @@ impl JobCounters {
         },
         chain_length: 0,
         chain_name: [0; 16],
+        largest_before_exit: 0,
+        input_changed_at: 0,
     };
 }
 
@@ -277,6 +297,8 @@ pub mod job_event {
     pub const GREW: u32 = 6;
     /// Of no job: a kind of file system for which no hook is known to be attached is being loaded or mounted.
     pub const NEW_KIND: u32 = 7;
+    /// Of no job: a file system has gone, and the next to be mounted can get its device number.
+    pub const DEVICE_GONE: u32 = 8;
 }
 
 #[repr(C)]
@@ -285,7 +307,8 @@ pub struct JobEvent {
     pub job: u64,
     /// One of [`job_event`].
     pub kind: u32,
-    /// With `REGISTERED`, how many components of `path` name the job's cgroup. With `ENTERED`, the process.
+    /// With `REGISTERED`, how many components of `path` name the job's cgroup. With `ENTERED`, the process. With
+    /// `DEVICE_GONE`, the device.
     pub number: u32,
     pub path: [u8; CGROUP_PATH_LEN],
 }

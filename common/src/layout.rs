@@ -95,6 +95,8 @@ pub struct FileLayout {
     pub inode_number: u32,
     pub inode_links: u32,
     pub inode_size: u32,
+    /// The seconds of its time of change.
+    pub inode_changed: u32,
     pub inode_super: u32,
     pub inode_special_device: u32,
     /// The size of an inode, where overlayfs keeps the file's entry in its upper layer.
@@ -195,6 +197,10 @@ pub struct CallLayout {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryLayout {
-    /// In an `mm_struct`.
+    /// These three are in an `mm_struct`.
     pub anonymous_pages: u32,
+    pub file_pages: u32,
+    pub most_pages: u32,
+    /// In an `oom_control`.
+    pub exhausted_cgroup: u32,
 }

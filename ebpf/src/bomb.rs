@@ -1,16 +1,12 @@
 //! When a job is a fork bomb. A finite tree and a bomb look the same until one of them stops, so shape alone convicts
 //! nobody: the job must also have run into a limit that it was given.
 
-use slotguard_common::{Closure, FamilyCounters, Gate, closure_cause};
+use slotguard_common::{Closure, FamilyCounters, Gate, closure_cause, payloads};
 
 /// Under a tiny cap, a few nested subshells would otherwise pass for a bomb.
 const FEWEST_COPIES_AT_THE_CAP: i32 = 8;
 /// A few large workers run out of memory by their size, not by their number.
 const FEWEST_COPIES_OUT_OF_MEMORY: i32 = 32;
-
-/// A payload may fill all but one in this many of its pilot's tasks, so that the others can still fork. Some of
-/// that goes to the forks that are under way when the gate closes.
-const SPARED_FOR_OTHER_PAYLOADS: u32 = 4;
 
 /// As the kernel counts them against `max`.
 #[derive(Clone, Copy)]
@@ -38,10 +34,14 @@ pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, in_a_payload: bool, tasks
     }
     let tasks = tasks();
     let limit = tasks.max.min(gate.task_limit) as u32;
-    let limit = if in_a_payload { limit - limit / SPARED_FOR_OTHER_PAYLOADS } else { limit };
+    // Hundreds of a bomb's forks can be past the gate and not yet counted, and would take what is spared.
+    let (limit, wanted) = match in_a_payload && gate.payloads == payloads::STOP && gate.spared_share != 0 {
+        true => (limit - limit / gate.spared_share, tasks.current + gate.forks_under_way),
+        false => (limit, tasks.current),
+    };
     if is_swarm_limit {
         closure(gate, closure_cause::SWARM, tasks, family.swarm)
-    } else if tasks.current >= limit as i32 && is_multiplying(family, tasks) {
+    } else if wanted >= limit as i32 && is_multiplying(family, tasks) {
         closure(gate, closure_cause::TASKS, tasks, family.brood)
     } else {
         Closure::default()

@@ -2,14 +2,23 @@
 
 use std::{cell::RefCell, collections::HashMap};
 
-use slotguard_common::{Closure, FamilyCounters, Gate, Process, closure_cause};
+use slotguard_common::{Closure, FamilyCounters, Gate, Process, closure_cause, payloads};
 use slotguard_ebpf::{
     bomb::{self, Tasks},
     lineage::{self, Family, ForkSite, Image},
 };
 
 const CAP: i32 = 4096;
-const GATE: Gate = Gate { task_limit: CAP, swarm_limit: 0, armed: 1, serial: 0, payloads: 0 };
+const GATE: Gate = Gate {
+    task_limit: CAP,
+    swarm_limit: 0,
+    armed: 1,
+    serial: 0,
+    payloads: 0,
+    spared_share: 0,
+    forks_under_way: 0,
+    forks_waiting: 0,
+};
 const SEEDS: std::ops::Range<u64> = 0..10;
 
 #[derive(Default)]
@@ -174,13 +183,18 @@ fn running_out_of_memory_convicts_a_swarm_and_not_a_few_workers() {
 }
 
 #[test]
-fn a_payload_leaves_a_quarter_of_its_pilots_tasks_to_the_others() {
+fn a_payload_leaves_the_spared_tasks_to_the_others_with_its_forks_under_way_counted() {
     let family = FamilyCounters { brood: CAP / 2, ..FamilyCounters::default() };
-    let closes = |in_a_payload, current| {
-        bomb::at_a_fork(&GATE, &family, in_a_payload, || Tasks { current, max: CAP }).cause != 0
+    let first_to_close = |payloads, spared_share, in_a_payload| {
+        let gate = Gate { payloads, spared_share, forks_under_way: 100, ..GATE };
+        (0..).find(|&current| bomb::at_a_fork(&gate, &family, in_a_payload, || Tasks { current, max: CAP }).cause != 0)
     };
-    let limit = CAP - CAP / 4;
-    assert_eq!([closes(true, limit - 1), closes(true, limit), closes(false, limit)], [false, true, false]);
+    assert_eq!(first_to_close(payloads::STOP, 4, true), Some(CAP - CAP / 4 - 100));
+    for (payloads, spared_share, in_a_payload) in
+        [(payloads::STOP, 4, false), (payloads::STOP, 0, true), (payloads::TELL, 4, true)]
+    {
+        assert_eq!(first_to_close(payloads, spared_share, in_a_payload), Some(CAP));
+    }
 }
 
 #[test]

@@ -38,23 +38,44 @@ fn weight<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Memory {
     /// Slow the job down before its hard limit kills it.
     pub limit: bool,
-    /// The share of `memory.max` at which that begins.
+    /// The share of `memory.max` at which that begins, if that is below the job's request.
     #[serde(deserialize_with = "high")]
-    pub high: f64,
+    pub high: Option<f64>,
 }
 
-impl Default for Memory {
-    fn default() -> Self {
-        Self { limit: false, high: 0.9 }
+impl Memory {
+    /// The job's `memory.high`. Unless the site has set `high`, it is never below what the job was given.
+    pub fn high_bytes(&self, request: Option<u64>, hard_limit: Option<u64>) -> Option<u64> {
+        let share = self.high.zip(hard_limit).map(|(share, bytes)| (bytes as f64 * share) as u64);
+        let request = request.filter(|&request| hard_limit.is_none_or(|bytes| request < bytes));
+        share.into_iter().chain(request).min().filter(|_| self.limit)
     }
 }
 
-fn high<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    let share = Some(units::percentage(deserializer)?).filter(|&share| share >= 0.5);
-    share.ok_or_else(|| Error::custom("less than 50% would starve jobs of memory that they requested"))
+fn high<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    match units::percentage(deserializer)? {
+        share @ 0.5.. => Ok(Some(share)),
+        _ => Err(Error::custom("less than 50% would starve jobs of memory that they requested")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_slowed_within_its_request_only_where_the_site_says_so() {
+        let high = |high, request, hard_limit| Memory { limit: true, high }.high_bytes(request, hard_limit);
+        assert_eq!(
+            [Some(100), Some(105), Some(150), None].map(|hard| high(None, Some(100), hard)),
+            [None, Some(100), Some(100), Some(100)]
+        );
+        assert_eq!([high(None, None, Some(100)), high(Some(0.9), Some(100), Some(100))], [None, Some(90)]);
+        assert_eq!(Memory::default().high_bytes(Some(100), None), None);
+    }
 }

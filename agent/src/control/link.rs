@@ -1,12 +1,22 @@
 //! How other threads reach the driver's loop.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::relays::Relays;
 use crate::model::{Answer, Order, Snapshot};
+
+/// The agent has given no answer, and the next one may.
+#[derive(Debug)]
+pub struct Stopping;
+
+impl fmt::Display for Stopping {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("the agent is stopping")
+    }
+}
 
 /// An order, and where its answer goes.
 pub struct Received {
@@ -40,7 +50,7 @@ impl Link {
 
     pub async fn ask(&self, order: Order) -> Result<Answer> {
         let (reply, answer) = oneshot::channel();
-        self.orders.send(Received { order, reply }).await.ok().context("the agent is stopping")?;
-        answer.await.context("the agent is stopping")?.map_err(anyhow::Error::msg)
+        self.orders.send(Received { order, reply }).await.ok().context(Stopping)?;
+        answer.await.context(Stopping)?.map_err(anyhow::Error::msg)
     }
 }

@@ -6,6 +6,7 @@ mod link;
 mod protocol;
 mod relays;
 mod server;
+mod this_node;
 pub mod webhook;
 
 pub use client::{Refusal, call, jobs, only, running_job, running_jobs};

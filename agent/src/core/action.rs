@@ -87,8 +87,7 @@ pub fn plan(
         idle: own.cpu.idle,
         cap: caps.into_iter().flatten().reduce(f64::min),
     };
-    let below_max = job.sample.details.memory_max.map(|max| (max as f64 * own.memory.high) as u64);
-    let memory_limits = below_max.into_iter().chain(job.spec.request.memory_bytes).filter(|_| own.memory.limit);
+    let memory_high = own.memory.high_bytes(job.spec.request.memory_bytes, job.sample.details.memory_max);
     let fixed_memory = config.fixed_slot(&job.spec.identity).and_then(|slot| slot.memory);
     let quota = Quota {
         tasks: (!is_being_set_up).then(|| judgement.throttled_tasks.unwrap_or(limits.tasks).min(limits.tasks)),
@@ -100,7 +99,7 @@ pub fn plan(
         }),
         // The guess of a job's CPUs may come from its weight.
         cpu: if job.is_named() { cpu } else { CpuLimits::default() },
-        memory_high: memory_limits.chain(fixed_memory).min().filter(|_| !judgement.pardoned),
+        memory_high: memory_high.into_iter().chain(fixed_memory).min().filter(|_| !judgement.pardoned),
         forbids_sub_cgroups: !own.tasks.sub_cgroups,
     };
     Plan {

@@ -86,6 +86,12 @@ impl Disks {
         let disk = &mut job.sample.disk;
         let reading = Disk {
             limit_bytes: disk.limit_bytes,
+            // A job takes no space for holes or clones, and has written none of their bytes.
+            sure_bytes: if reading.upper_bound {
+                reading.sure_bytes.min(job.sample.io.write_bytes)
+            } else {
+                reading.sure_bytes
+            },
             peak_bytes: reading.peak_bytes.max(disk.peak_bytes),
             walks: reading.walks.map(|walks| followed.earlier_walks + walks).max(disk.walks),
             drift_bytes: reading.drift_bytes.map(|bytes| followed.earlier_drift_bytes + bytes).max(disk.drift_bytes),

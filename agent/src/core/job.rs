@@ -5,9 +5,7 @@ use std::time::Duration;
 use super::{input::Now, member::Member, record::Past, turns::TICK};
 use crate::{
     config::Config,
-    model::{
-        CgroupId, DiskMethod, Forks, GpuUse, IdSet, JobKey, JobSpec, Memory, Numa, Occupancy, Sample, Sign, Source,
-    },
+    model::{CgroupId, Forks, GpuUse, IdSet, JobKey, JobSpec, Memory, Numa, Occupancy, Sample, Sign, Source},
 };
 
 /// Where a job is in its life. Only `lifecycle` changes it. docs/architecture.md draws the ways through.
@@ -143,6 +141,9 @@ impl Job {
         sample.keep_peaks(&self.sample);
         sample.forks.peak = sample.forks.peak.max(sample.forks.live);
         sample.memory.peak_used_bytes = sample.memory.peak_used_bytes.max(sample.memory.used_bytes);
+        // The peak with the cache is read less often than the one without, and is never less.
+        sample.memory.peak_bytes =
+            sample.memory.peak_bytes.map(|bytes| bytes.max(sample.memory.peak_used_bytes.unwrap_or(0)));
         (sample.disk, sample.gpu) = (std::mem::take(&mut self.sample.disk), self.sample.gpu);
         mark_writes_outside_scratch(&mut sample);
         self.sample = sample;
@@ -174,9 +175,8 @@ impl Job {
 /// The probes tell that for the file system which holds scratch. Any other of the host's is outside as a whole.
 fn mark_writes_outside_scratch(sample: &mut Sample) {
     let Some(scratch) = sample.disk.space.map(|space| space.device) else { return };
-    // Where the probes cannot follow scratch, as on Btrfs, they may know its file system by another number.
-    let is_followed = sample.disk.method != Some(DiskMethod::Walks);
-    for volume in sample.io.volumes.iter_mut().flatten().filter(|volume| is_followed || volume.operations.is_some()) {
+
+    for volume in sample.io.volumes.iter_mut().flatten() {
         let is_elsewhere = volume.write_bytes > 0 && volume.host_device.is_some_and(|device| device != scratch);
         volume.outside_scratch = volume.outside_scratch.max(Some(is_elsewhere));
     }

@@ -1,7 +1,8 @@
 //! Follows each pilot's payloads, and ends one that is a fork bomb without the others.
 //!
 //! The kernel closes the gate when the pilot is nearly full of multiplying copies, and stops each payload that has such
-//! copies as it forks. That says little of which one filled the pilot, so the choice is made here.
+//! copies as it forks. That is only a suspicion. A payload is killed once the pilot's tasks and the forks that wait at the
+//! gate together reach the pilot's limit. Otherwise the gate opens again, and closes next with half as much to spare.
 
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
@@ -11,7 +12,7 @@ use super::{
     job::Job,
     outbox::{Need, OURSELVES, Outbox},
 };
-use crate::model::{Bomb, BombLimit, CgroupId, Event, ForkGate, JobKey, Limits, Payload, PayloadGate};
+use crate::model::{Bomb, BombLimit, CgroupId, Event, ForkGate, JobKey, Limits, Payload, PayloadGate, Shape};
 
 const MOST_SHOWN: usize = 32;
 const READ_EVERY: Duration = Duration::from_secs(5);
@@ -21,6 +22,9 @@ const EVIDENCE_TAKES: Duration = Duration::from_millis(500);
 const GONE_WITHIN: Duration = Duration::from_secs(10);
 /// After a closure that no payload accounts for, the pilot is judged as a whole.
 const WHOLE_FOR: Duration = Duration::from_secs(60);
+
+/// At first the gate closes with one in this many of the pilot's tasks to spare, in which the other payloads can fork.
+const FIRST_SPARED_SHARE: u32 = 4;
 
 #[derive(Default)]
 pub struct Payloads(BTreeMap<JobKey, Pilot>);
@@ -32,6 +36,8 @@ struct Pilot {
     read_at: Duration,
     asked_at: Option<Duration>,
     stage: Stage,
+    /// How often the gate has closed in vain since the pilot was last far from its limit.
+    acquittals: u32,
 }
 
 #[derive(Default)]
@@ -69,12 +75,18 @@ impl Payloads {
         self.0.get(&key).is_some_and(Pilot::has_a_bomb)
     }
 
-    pub fn gate(&self, job: &Job, limits: &Limits) -> PayloadGate {
-        let is_whole = self.0.get(&job.key).is_some_and(|pilot| matches!(pilot.stage, Stage::Whole { .. }));
+    /// The job's gate with its terms for payloads.
+    pub fn gate(&self, job: &Job, limits: &Limits, gate: ForkGate) -> ForkGate {
+        let pilot = self.0.get(&job.key);
+        let is_whole = pilot.is_some_and(|pilot| matches!(pilot.stage, Stage::Whole { .. }));
         match job.spec.pilot {
-            true if limits.on_payload_bomb.evicts() && !is_whole => PayloadGate::Stop,
-            true => PayloadGate::Count,
-            false => PayloadGate::Ignore,
+            true if limits.on_payload_bomb.evicts() && !is_whole => {
+                let share = FIRST_SPARED_SHARE << pilot.map_or(0, |pilot| pilot.acquittals);
+                let spared_share = if u64::from(share) > limits.tasks { 0 } else { share };
+                ForkGate { payloads: PayloadGate::Stop, spared_share, ..gate }
+            }
+            true => ForkGate { payloads: PayloadGate::Count, ..gate },
+            false => gate,
         }
     }
 
@@ -118,8 +130,9 @@ impl Pilot {
         let (now, mut is_noted) = (out.now.uptime, false);
         let closure = job.members.iter().find_map(|member| {
             let shape = member.sample()?.shape?;
-            Some((member.id(), shape.payload_bomb?, shape.brood))
+            Some((member.id(), shape.payload_bomb?, shape))
         });
+        let limit = job.sample.forks.limit.map_or(gate.task_limit, |found| found.min(gate.task_limit));
         let whole = Stage::Whole { until: now + WHOLE_FOR };
         let next = match (&mut self.stage, closure) {
             (Stage::Whole { until }, _)
@@ -127,10 +140,19 @@ impl Pilot {
             {
                 None
             }
+            (Stage::Open, None) if self.acquittals > 0 && job.sample.forks.live <= Some(limit / 2) => {
+                self.acquittals = 0;
+                Some(Stage::Open)
+            }
             (Stage::Open, None) => None,
             (Stage::Whole { .. }, _) | (_, None) => Some(Stage::Open),
             (Stage::Open, Some(_)) => Some(Stage::Closed { since: now }),
             (Stage::Closed { since }, _) if self.read_at < *since + EVIDENCE_TAKES => None,
+            (Stage::Closed { .. }, Some((holder, _, shape))) if !asks_for(limit, &self.payloads, holder, shape) => {
+                self.acquittals += u32::from(gate.spared_share != 0);
+                cgroups.open_gate(holder);
+                Some(Stage::Open)
+            }
             (Stage::Closed { .. }, Some((holder, bomb, _))) => Some(match culprit(&self.payloads, holder, bomb) {
                 Some(payload) if gate.payloads == PayloadGate::Stop => {
                     cgroups.kill_payload(holder, Some(payload.cgroup));
@@ -141,7 +163,7 @@ impl Pilot {
                         job.key,
                         Event::Payload,
                         OURSELVES,
-                        in_words(payload, bomb, "would be killed in enforce mode"),
+                        in_words(payload, bomb, limit, "would be killed in enforce mode"),
                     );
                     is_noted = true;
                     Stage::Told
@@ -151,7 +173,7 @@ impl Pilot {
             (Stage::Killing { payload, since, is_journalled }, Some((holder, bomb, _))) => {
                 let is_killed = cgroups.has_killed_payload(holder, payload.cgroup);
                 if is_killed && !std::mem::replace(is_journalled, true) {
-                    out.note(job.key, Event::Payload, OURSELVES, in_words(payload, bomb, "was killed"));
+                    out.note(job.key, Event::Payload, OURSELVES, in_words(payload, bomb, limit, "was killed"));
                     is_noted = true;
                 }
                 let is_gone = self.payloads.iter().all(|other| other.cgroup != payload.cgroup);
@@ -164,7 +186,7 @@ impl Pilot {
                     false => None,
                 }
             }
-            (Stage::Told, Some((holder, _, brood))) => (brood == 0).then(|| {
+            (Stage::Told, Some((holder, _, shape))) => (shape.brood == 0).then(|| {
                 cgroups.open_gate(holder);
                 Stage::Open
             }),
@@ -177,6 +199,16 @@ impl Pilot {
     }
 }
 
+/// Whether the pilot has reached a limit, or would be at its task `limit` now had the gate let the waiting forks through.
+/// A tree that stays below the limit never comes to that, whatever its shape.
+fn asks_for(limit: u64, payloads: &[Payload], holder: CgroupId, shape: Shape) -> bool {
+    // Not the kernel's count, which has the children that their stopped parents cannot reap.
+    let living: u64 = payloads.iter().filter(|payload| payload.holder == holder).map(|payload| payload.tasks).sum();
+    let is_at_a_limit =
+        shape.payload_bomb.is_some_and(|bomb| bomb.limit != BombLimit::Tasks || u64::from(bomb.tasks) >= limit);
+    is_at_a_limit || living + u64::from(shape.waiting_forks) >= limit
+}
+
 /// The payload that has tried hardest to grow since the gate closed, if it is large. A small one may be an honest tree
 /// that has only tipped the pilot over.
 fn culprit(payloads: &[Payload], holder: CgroupId, bomb: Bomb) -> Option<&Payload> {
@@ -187,14 +219,14 @@ fn culprit(payloads: &[Payload], holder: CgroupId, bomb: Bomb) -> Option<&Payloa
     (keenest.barred_forks > 0 && keenest.tasks * shares >= bomb.tasks.into() && !keenest.is_pilot).then_some(keenest)
 }
 
-fn in_words(payload: &Payload, bomb: Bomb, outcome: &str) -> String {
+fn in_words(payload: &Payload, bomb: Bomb, task_limit: u64, outcome: &str) -> String {
     let limit = match bomb.limit {
-        BombLimit::Tasks => "three quarters of its task limit",
-        BombLimit::Memory => "its memory limit",
-        BombLimit::Swarm => "its limit on multiplying copies",
+        BombLimit::Tasks => format!("had forks under way that would take it to its limit of {task_limit} tasks,"),
+        BombLimit::Memory => "had reached its memory limit".into(),
+        BombLimit::Swarm => "had reached its limit on multiplying copies".into(),
     };
     format!(
-        "fork_bomb: the payload {}, with {} tasks, {outcome}. The pilot had reached {limit} with {} tasks, and {} of \
+        "fork_bomb: the payload {}, with {} tasks, {outcome}. The pilot {limit} with {} tasks, and {} of \
          them were multiplying copies of one program.",
         payload.name, payload.tasks, bomb.tasks, bomb.copies
     )

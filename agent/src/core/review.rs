@@ -77,8 +77,7 @@ fn set_gate(state: &mut State, key: JobKey, limits: &Limits) -> ForkGate {
     let job = &mut state.jobs[key];
     // A job that ran before the agent may be a pilot with payloads under way, so its gate may not stop it yet.
     let gate = action::fork_gate(limits, job.is_named() || !job.past.is_adopted);
-    let gate =
-        watch_mode::restrict_gate(state.config.mode, ForkGate { payloads: state.payloads.gate(job, limits), ..gate });
+    let gate = watch_mode::restrict_gate(state.config.mode, state.payloads.gate(job, limits, gate));
     for member in &mut job.members {
         member.gate_since = state.cgroups.set_gate(member.id(), gate);
         // A gate that only tells gives a verdict that lasts as long as its cause.
@@ -110,8 +109,8 @@ fn observe(state: &mut State, key: JobKey) {
     // Totals that stand still for any other reason than the job's own would make it look idle.
     seen.paused |= !job.is_read()
         || job.members.iter().any(|member| member.last_arrival().is_some())
-        || state.listings.activity(job) == Activity::Suspended
-        || state.permits.is_waiting(key);
+        || state.listings.activity(job) == Activity::Suspended;
+    seen.awaits_a_permit = state.permits.is_waiting(key);
     seen.gpu_read_at = job.gpu_read_at.map(|time| time.as_secs_f64());
     seen.storm_cap = state.verdicts.of(key).storm_cap().filter(|_| watch_mode::changes_jobs(state.config.mode));
     let storm_rate = state.config.for_job(&job.spec.identity).rules.io_storm.rate.get().into();

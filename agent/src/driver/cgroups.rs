@@ -9,7 +9,7 @@ use std::{
 use super::schedulers::Schedulers;
 use crate::{
     model::{CgroupId, Depth, Found, Load, Occupancy, Reading, Watch},
-    sensors::{Cgroup, CgroupTree, Meter, Probes},
+    sensors::{Cgroup, CgroupTree, HostMounts, Meter, Probes},
 };
 
 pub struct Cgroups {
@@ -49,9 +49,9 @@ impl Cgroups {
     }
 
     /// Its readings start afresh either way.
-    pub fn set_registered(&mut self, id: CgroupId, is_registered: bool) {
+    pub fn set_registered(&mut self, id: CgroupId, is_registered: bool, probes: &Probes) {
         if let Some(open) = self.open.get_mut(&id) {
-            **open = Open { handle: open.handle.take(), is_registered, ..Open::default() };
+            **open = Open { handle: open.handle.take(), is_registered, meter: Meter::new(probes), openings: 0 };
         }
     }
 
@@ -67,9 +67,27 @@ impl Cgroups {
         self.open.get_mut(&id).map(|open| &mut open.openings)
     }
 
-    pub fn read(&mut self, id: CgroupId, depth: Depth, probes: &Probes, now: Duration) -> Option<Box<Reading>> {
+    pub fn read(
+        &mut self,
+        id: CgroupId,
+        depth: Depth,
+        probes: &Probes,
+        host: &HostMounts,
+        now: Duration,
+    ) -> Option<Box<Reading>> {
         let Open { handle, meter, .. } = &mut **self.open.get_mut(&id)?;
-        Some(meter.read(probes, id, handle.as_ref(), depth, now))
+        Some(meter.read(probes, host, id, handle.as_ref(), depth, now))
+    }
+
+    /// For a file system that has gone.
+    pub fn retire_volumes(&mut self, device: u32, probes: &mut Probes, host: &HostMounts) {
+        for id in probes.registered() {
+            // One that the agent has not opened yet has no meter to keep the name.
+            match self.open.get_mut(&id) {
+                Some(open) => open.meter.retire_volume(id, device, probes, host),
+                None => drop(probes.retire_volume(id, device)),
+            }
+        }
     }
 
     pub fn load(&self, ids: &[CgroupId], at: Duration) -> Option<Load> {

@@ -89,8 +89,9 @@ impl Outside {
             return Some(input);
         }
         if !self.queue.reads.is_empty() {
-            let reads = std::mem::take(&mut self.queue.reads).into_iter();
-            let read = |(id, depth)| Some((id, self.cgroups.read(id, depth, &self.probes, clock::uptime())?));
+            self.probes.read_skipped_io_calls();
+            let (reads, host) = (std::mem::take(&mut self.queue.reads).into_iter(), &self.mount_table.names);
+            let read = |(id, depth)| Some((id, self.cgroups.read(id, depth, &self.probes, host, clock::uptime())?));
             return Some(Input::Readings(reads.filter_map(read).collect()));
         }
         if let Some(with_memory) = self.queue.machine.take() {
@@ -98,6 +99,7 @@ impl Outside {
         }
         std::mem::take(&mut self.queue.node).then(|| {
             self.probes.detach_if_needless();
+            self.probes.review_clocks();
             self.probes.review_io_hooks();
             let watches = self.schedulers.watches();
             self.schedulers.hold_starts(&mut self.probes);
@@ -121,12 +123,26 @@ impl Outside {
     }
 
     pub fn take_kernel_events(&mut self) {
+        let mut gone = BTreeSet::new();
         for event in self.probes.take_events() {
             match event {
-                JobEvent::Registered { cgroup, path } => self.describe(cgroup, path),
+                JobEvent::Registered { cgroup, path } => {
+                    // Calls that were skipped before it was born are none of its own.
+                    self.probes.read_skipped_io_calls();
+                    self.describe(cgroup, path);
+                }
                 JobEvent::Other { cgroup, event } => self.queue.push(Input::Kernel { cgroup, event }),
                 JobEvent::NewKind => self.probes.review_io_hooks(),
+                JobEvent::DeviceGone(device) => _ = gone.insert(device),
             }
+        }
+        for &device in &gone {
+            self.cgroups.retire_volumes(device, &mut self.probes, &self.mount_table.names);
+            self.mount_table.names.forget(device);
+        }
+        if !gone.is_empty() {
+            // A new file system may have one of those numbers already.
+            self.read_mounts();
         }
     }
 
@@ -148,7 +164,7 @@ impl Outside {
             Effect::Open { cgroup, path } => self.cgroups.open(cgroup, &path),
             Effect::Close(cgroup) => self.cgroups.close(cgroup),
             Effect::Register { cgroup, from_birth } => {
-                self.cgroups.set_registered(cgroup, true);
+                self.cgroups.set_registered(cgroup, true, &self.probes);
                 if let Err(error) = self.probes.register(cgroup, from_birth) {
                     let (cgroup, most) = (self.cgroups.handle(cgroup).map(|cgroup| &cgroup.path), self.probes.max_jobs);
                     warn!(
@@ -158,7 +174,7 @@ impl Outside {
                 }
             }
             Effect::Unregister(cgroup) => {
-                self.cgroups.set_registered(cgroup, false);
+                self.cgroups.set_registered(cgroup, false, &self.probes);
                 if self.probes.unregister(cgroup) {
                     self.queue.push(Input::Kernel { cgroup, event: KernelEvent::GateOpened });
                 }

@@ -109,8 +109,10 @@ impl Driver {
     /// Returns when the jobs that run already have their limits.
     pub async fn start(&mut self) {
         let (records, watches) = (std::mem::take(&mut self.recovered), self.outside.schedulers.watches());
-        self.tell(Input::Start { records, watches });
+        self.outside.queue.push(Input::Start { records, watches });
+        // Before the first reading, which needs the mounts' names.
         self.outside.read_mounts();
+        self.drain();
         self.settle().await;
     }
 

@@ -7,10 +7,11 @@ mod log;
 mod machine;
 mod mount_table;
 mod records;
-mod records_v1;
+
 mod schedulers;
 mod scratches;
 pub mod single;
+mod spare_records;
 mod workers;
 
 pub use event_loop::{Driver, Parts};

@@ -9,11 +9,12 @@ use crate::{
     config::Config,
     core::Input,
     model::WatchedMount,
-    sensors::{Probes, mounts},
+    sensors::{HostMounts, Probes, mounts},
 };
 
 pub struct MountTable {
     pub config: Arc<Config>,
+    pub names: HostMounts,
     /// The kernel signals each change on it, so an automounted folder is counted from its first moments.
     changes: AsyncFd<File>,
 }
@@ -24,7 +25,7 @@ impl MountTable {
         // SAFETY: a file owns its descriptor, and keeps the same one open until it is dropped.
         let changes =
             unsafe { AsyncFd::register_with_interest(table, Interest::PRIORITY) }.map_err(std::io::Error::from)?;
-        Ok(Self { config, changes })
+        Ok(Self { config, names: HostMounts::default(), changes })
     }
 
     /// Safe to cancel.
@@ -36,14 +37,15 @@ impl MountTable {
     }
 
     /// It asks no server, so a dead one cannot block it.
-    pub fn read(&self, probes: &mut Probes) -> Input {
+    pub fn read(&mut self, probes: &mut Probes) -> Input {
         let table = mounts::of("self");
+        self.names.update(&table);
         let chosen = table
             .iter()
             .filter(|mount| mount.kind != "autofs" && self.config.watches_mount(&mount.point, mount.is_shared()));
         let mut devices = BTreeSet::new();
         let watched = chosen.filter(|mount| devices.insert(mount.device)).map(|mount| WatchedMount {
-            mount: mounts::point_of(&table, mount.device).unwrap_or(&mount.point).to_string_lossy().into_owned(),
+            mount: self.names.get(mount.device).map(|known| known.name.clone()).unwrap_or_default(),
             source: mount.source.to_string_lossy().into_owned(),
             kind: mount.kind.clone(),
         });

@@ -1,6 +1,8 @@
 //! The files that hold the core's records. They live under `/run`, because all that they tell of ends with the boot.
 
 use std::{
+    cell::RefCell,
+    collections::BTreeMap,
     fs::{self, File},
     io::ErrorKind,
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
@@ -12,12 +14,13 @@ use serde::Deserialize;
 use serde_json::from_slice;
 use tracing::warn;
 
-use super::records_v1;
+use super::spare_records;
 use crate::{
     config::RUNTIME_DIR,
     core::record::{Record, RecordName, Records},
     export::journal,
     model::{CgroupId, JobKey, Stored},
+    sensors::{Cgroup, CgroupTree},
 };
 
 const VERSION: u32 = 2;
@@ -25,6 +28,10 @@ const VERSION: u32 = 2;
 /// Only one process has them at a time.
 pub struct RecordFiles {
     directory: PathBuf,
+    /// Where spare records are looked for.
+    tree: Option<CgroupTree>,
+    /// The cgroups that have one, which is then newer than their file.
+    spares: RefCell<BTreeMap<CgroupId, Cgroup>>,
     _lock: File,
 }
 
@@ -35,7 +42,7 @@ struct Header {
 
 impl RecordFiles {
     pub fn lock() -> Result<Self> {
-        Self::lock_in(Path::new(RUNTIME_DIR))
+        Ok(Self { tree: CgroupTree::find().ok(), ..Self::lock_in(Path::new(RUNTIME_DIR))? })
     }
 
     fn lock_in(runtime: &Path) -> Result<Self> {
@@ -46,7 +53,7 @@ impl RecordFiles {
         // Whoever can open the file can take the lock.
         let lock = File::options().create(true).append(true).mode(0o600).open(runtime.join("agent.lock"))?;
         ensure!(lock.try_lock().is_ok(), "another agent is running");
-        Ok(Self { directory, _lock: lock })
+        Ok(Self { directory, tree: None, spares: RefCell::default(), _lock: lock })
     }
 
     /// For the journal.
@@ -81,20 +88,31 @@ impl RecordFiles {
     /// With no `record`, it is removed.
     pub fn save(&self, name: RecordName, record: Option<&Record>) -> Result<()> {
         let file = self.file(name);
-        let Some(record) = record else {
-            return match fs::remove_file(&file) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-                outcome => outcome.with_context(|| format!("cannot remove {}", file.display())),
-            };
+        let bytes = record.map(|content| serde_json::to_vec(&Stored { version: VERSION, content })).transpose()?;
+        let partial = self.directory.join("partial");
+        let outcome = match &bytes {
+            Some(bytes) => fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, &file)),
+            None => fs::remove_file(&file)
+                .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }),
         };
-        let (partial, bytes) =
-            (self.directory.join("partial"), serde_json::to_vec(&Stored { version: VERSION, content: record })?);
-        fs::write(&partial, bytes)
-            .and_then(|()| fs::rename(&partial, &file))
-            .with_context(|| format!("cannot write {}", file.display()))
+        match (name, record, &outcome, &bytes) {
+            (RecordName::Cgroup(id), Some(Record::Cgroup(record)), Err(_), Some(bytes)) => {
+                self.save_spare(id, &record.path, bytes)
+            }
+            (RecordName::Cgroup(id), ..) => self.spares.borrow_mut().remove(&id).iter().for_each(spare_records::remove),
+            _ => {}
+        }
+        outcome.with_context(|| format!("cannot write {}", file.display()))
     }
 
-    /// Brings those of an earlier version up to this one. One that cannot be read is passed over.
+    fn save_spare(&self, id: CgroupId, path: &str, bytes: &[u8]) {
+        let cgroup = self.tree.as_ref().and_then(|tree| tree.reopen(path, id));
+        // The caller reports the first failure, and tries again.
+        let saved = cgroup.filter(|cgroup| spare_records::save(cgroup, bytes).is_ok());
+        self.spares.borrow_mut().extend(saved.map(|cgroup| (id, cgroup)));
+    }
+
+    /// One that cannot be read is passed over.
     pub fn load(&self) -> Records {
         for key in journal::spooled_ends(&self.spool()) {
             // If this fails, the job ends a second time.
@@ -102,38 +120,43 @@ impl RecordFiles {
         }
         let mut records = Records::default();
         for name in self.names() {
-            if let Err(error) = self.load_into(&mut records, name) {
+            if let Err(error) = fs::read(self.file(name))
+                .map_err(Into::into)
+                .and_then(|bytes| Self::load_into(&mut records, name, &bytes))
+            {
                 warn!("ignoring {}: {error:#}", self.file(name).display());
             }
+        }
+        for (cgroup, bytes) in self.tree.iter().flat_map(spare_records::find) {
+            if let Err(error) = Self::load_into(&mut records, RecordName::Cgroup(cgroup.id), &bytes) {
+                warn!("ignoring the spare record of {}: {error:#}", cgroup.path);
+            }
+            self.spares.borrow_mut().insert(cgroup.id, cgroup);
         }
         records
     }
 
-    fn load_into(&self, records: &mut Records, name: RecordName) -> Result<()> {
-        let bytes = fs::read(self.file(name))?;
-        match (from_slice::<Header>(&bytes)?.version, name) {
-            (VERSION, RecordName::Job(key)) => _ = records.jobs.insert(key, from_slice(&bytes)?),
-            (VERSION, RecordName::Cgroup(id)) => _ = records.cgroups.insert(id, from_slice(&bytes)?),
-            (VERSION, RecordName::Node) => records.node = from_slice(&bytes)?,
-            (1, RecordName::Node) => records.node = from_slice::<records_v1::Node>(&bytes)?.into(),
-            (1, RecordName::Cgroup(id)) => {
-                // The job is named after its cgroup and saved first, so a crash in between only makes this happen again.
-                let (key, (job, cgroup)) = (JobKey(id.0), from_slice::<records_v1::Job>(&bytes)?.split(id));
-                let saved = self.save(RecordName::Job(key), Some(&Record::Job(job.clone().into())));
-                let saved = saved.and_then(|()| self.save(name, Some(&Record::Cgroup(cgroup.clone().into()))));
-                saved.err().into_iter().for_each(|error| warn!("{error:#}"));
-                records.jobs.insert(key, job);
-                records.cgroups.insert(id, cgroup);
-            }
-            (other, _) => bail!("its format is version {other}, and this agent reads up to {VERSION}"),
+    fn load_into(records: &mut Records, name: RecordName, bytes: &[u8]) -> Result<()> {
+        match (from_slice::<Header>(bytes)?.version, name) {
+            (VERSION, RecordName::Job(key)) => _ = records.jobs.insert(key, from_slice(bytes)?),
+            (VERSION, RecordName::Cgroup(id)) => _ = records.cgroups.insert(id, from_slice(bytes)?),
+            (VERSION, RecordName::Node) => records.node = from_slice(bytes)?,
+            (other, _) => bail!(
+                "its format is version {other}, and this agent reads only {VERSION}. What it tells of stays in force until \
+                 its job ends, or `slotguard release` of the version that wrote it is run"
+            ),
         }
         Ok(())
     }
 
     /// `kept` are the cgroups whose limits are still to be lifted.
     pub fn remove_all_but(&self, kept: &[CgroupId]) -> Result<()> {
-        let mut names =
-            self.names().into_iter().filter(|name| !matches!(name, RecordName::Cgroup(id) if kept.contains(id)));
+        let spares: Vec<_> = self.spares.borrow().keys().copied().map(RecordName::Cgroup).collect();
+        let mut names = self
+            .names()
+            .into_iter()
+            .chain(spares)
+            .filter(|name| !matches!(name, RecordName::Cgroup(id) if kept.contains(id)));
         names.try_for_each(|name| self.save(name, None))
     }
 }
@@ -143,17 +166,12 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::model::{Action, Control, Rule};
+    use crate::model::Control;
 
-    /// In the form that 3af705a wrote.
-    const JOB_V1: &str = r#"{"version":1,"cgroup":"/jobs/a","identity":{"id":"a","global_id":"/jobs/a","slot":"jobs/*",
-        "owner":"ada","group":null,"source":"pattern","started_at":null},"first_seen":1798546139,"mode":"enforce",
-        "verdicts":[{"rule":"fork_bomb","action":"hold","reason":"why"}],"by_admin":false,"at_once":false,
-        "evicting_since":70,"pardoned":false,"cpuset":{"cpus":"1","mems":"0-1"},"anchored":true,"moved_at":null,
-        "throttled_tasks":null,"frozen_at":7000,"marks":{"touched":["tasks","cpuset"],"task_limits":[300],
-        "first_weight":null},"claims":[],"inherited":[1,2.5,3,4,null,null,null],"peak_disk_bytes":45056}"#;
-    const NODE_V1: &str = r#"{"version":1,"breaker":{"evictions":[],"open_until":0},"hangs":{"jobs":0,"latest":0},
-        "moves":3,"actions":[[["admin","requeue","enforce"],2]]}"#;
+    /// In the form that 6552acd wrote.
+    const CGROUP: &str = r#"{"version":2,"path":"/jobs/a","limits":["tasks"],"originals":{"own_task_limits":[300],
+        "weight":null},"frozen_at":{"secs":70,"nanos":0},"is_suspended":false,"kill_older":null,"must_open_gate":false,
+        "vacancy":null}"#;
 
     fn files_with(contents: &[(&str, &str)]) -> (tempfile::TempDir, RecordFiles) {
         let runtime = tempfile::tempdir().unwrap();
@@ -163,38 +181,13 @@ mod tests {
     }
 
     #[test]
-    fn version_1_is_read_whole_and_the_same_once_it_has_been_rewritten() {
-        let (_runtime, files) = files_with(&[("2058.json", JOB_V1), ("node.json", NODE_V1)]);
-        let records = files.load();
-        let (job, cgroup) = (&records.jobs[&JobKey(2058)], &records.cgroups[&CgroupId(2058)]);
-        assert_eq!(job.identity.as_ref().unwrap().owner.as_deref(), Some("ada"));
-        assert_eq!(
-            (job.judgement.verdicts[0].action, job.evicting_since),
-            (Action::Hold, Some(Duration::from_secs(70)))
-        );
-        assert!(job.placement.is_immovable && job.placement.cpuset.as_ref().unwrap().cpus.to_string() == "1");
-        assert_eq!(
-            (job.members[0].baseline.as_ref().unwrap().cpu_seconds, job.peak_disk_bytes),
-            (Some(2.5), Some(45056))
-        );
-        assert_eq!((&cgroup.limits, cgroup.frozen_at), (&[Control::Tasks, Control::Cpuset].into(), job.evicting_since));
-        assert_eq!(cgroup.originals.own_task_limits, [300].into());
-        let action = &records.node.actions[0];
-        assert_eq!((records.node.moves, &action.rule, action.count), (3, &Rule::ADMIN, 2));
-
-        files.save(RecordName::Node, Some(&Record::Node(records.node.clone().into()))).unwrap();
-        for name in files.names() {
-            assert!(fs::read_to_string(files.file(name)).unwrap().starts_with(r#"{"version":2,"#), "{name:?}");
-        }
-        assert_eq!(files.load(), records);
-    }
-
-    #[test]
-    fn a_cut_record_and_one_of_a_later_version_cost_only_themselves_and_stay() {
-        let (_runtime, files) =
-            files_with(&[("1.json", &JOB_V1[..90]), ("2.json", r#"{"version":3}"#), ("3.json", JOB_V1)]);
-        assert_eq!(files.load().cgroups.into_keys().collect::<Vec<_>>(), [CgroupId(3)]);
-        assert!([1, 2].iter().all(|&id| files.file(RecordName::Cgroup(CgroupId(id))).exists()));
+    fn a_cut_record_and_those_of_other_versions_cost_only_themselves_and_stay() {
+        let others = [("1.json", &CGROUP[..90]), ("2.json", r#"{"version":3}"#), ("3.json", r#"{"version":1}"#)];
+        let (_runtime, files) = files_with(&[&others[..], &[("4.json", CGROUP)]].concat());
+        let cgroups: Vec<_> = files.load().cgroups.into_iter().collect();
+        let [(CgroupId(4), record)] = &cgroups[..] else { panic!("{cgroups:?}") };
+        assert_eq!((&record.limits, record.frozen_at), (&[Control::Tasks].into(), Some(Duration::from_secs(70))));
+        assert!([1, 2, 3].iter().all(|&id| files.file(RecordName::Cgroup(CgroupId(id))).exists()));
     }
 
     #[test]

@@ -5,10 +5,13 @@ use std::{collections::HashSet, fs, io::Write, path::Path};
 use anyhow::{Context, Result, ensure};
 use cgroups_rs::fs::{MaxValue, cpuset::CpuSetController, freezer::FreezerController, pid::PidController};
 use procfs::process::Process;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::{
+    io::Errno,
+    process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
+};
 
 use crate::{
-    model::{Assignment, CpuLimits, IdSet, IoLimits},
+    model::{Assignment, CgroupId, CpuLimits, IdSet, IoLimits, Occupancy},
     sensors::Cgroup,
 };
 
@@ -124,29 +127,50 @@ pub fn kill(job: &Cgroup) -> Result<()> {
     }
     // Before Linux 5.14. Frozen processes cannot fork, and still die.
     freeze(job)?;
-    signal(job, Signal::KILL, |_| true);
-    thaw(job)
+    signal(job, Signal::KILL, |_| true).and(thaw(job))
 }
 
 /// Each process is pinned and then found in the job again, so a reused process id is never signalled.
-pub fn signal(job: &Cgroup, signal: Signal, chosen: impl Fn(&Process) -> bool) {
-    for batch in job.processes().chunks(256) {
-        let pin = |&pid: &i32| Some((pid, pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?));
-        let pinned: Vec<_> = batch.iter().filter_map(pin).collect();
-        let members: HashSet<i32> = job.processes().into_iter().collect();
+pub fn signal(job: &Cgroup, signal: Signal, chosen: impl Fn(&Process) -> bool) -> Result<()> {
+    let list = || job.every_process().context("cannot list the job's processes");
+    for batch in list()?.chunks(256) {
+        let mut pinned = Vec::new();
+        for pid in batch.iter().copied().filter_map(Pid::from_raw) {
+            match pidfd_open(pid, PidfdFlags::empty()) {
+                // It has exited since, and its id may be a thread's by now.
+                Err(Errno::SRCH | Errno::NOENT | Errno::INVAL) => {}
+                handle => pinned.push((pid.as_raw_pid(), handle.context("cannot pin a process")?)),
+            }
+        }
+        let members: HashSet<i32> = list()?.into_iter().collect();
         for (pid, handle) in pinned {
             if members.contains(&pid) && Process::new(pid).is_ok_and(|process| chosen(&process)) {
-                // It may have exited since.
-                let _ = pidfd_send_signal(handle, signal);
+                match pidfd_send_signal(handle, signal) {
+                    Err(Errno::SRCH) => {}
+                    outcome => outcome.with_context(|| format!("cannot signal process {pid}"))?,
+                }
             }
         }
     }
+    Ok(())
+}
+
+/// Kills the processes of the sub-cgroup with that id, if it is still there.
+pub fn kill_sub_cgroup(job: &Cgroup, id: CgroupId) -> Result<()> {
+    let mut outcome = Ok(());
+    job.visit_all(|cgroup, _| {
+        if cgroup.id == id {
+            outcome = kill(cgroup)
+                .or_else(|error| if cgroup.occupancy() == Occupancy::Removed { Ok(()) } else { Err(error) });
+        }
+        Ok(())
+    })?;
+    outcome
 }
 
 /// Removes an empty cgroup of our own making, with the sub-cgroups that its job made.
 pub fn remove(job: &Cgroup, directory: &Path) -> Result<()> {
-    job.directories().iter().skip(1).rev().try_for_each(fs::remove_dir)?;
-    Ok(fs::remove_dir(directory)?)
+    Ok(job.visit_all(|_, path| fs::remove_dir(path.unwrap_or(directory)))?)
 }
 
 pub fn limit_memory(job: &Cgroup, bytes: u64) -> Result<()> {

@@ -8,18 +8,19 @@ use crate::{
     sensors::Probes,
 };
 
-fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed, payloads }: ForkGate) -> Gate {
+fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed, payloads, spared_share }: ForkGate) -> Gate {
     Gate {
         task_limit: task_limit as i32,
         swarm_limit: swarm_limit.unwrap_or(0) as i32,
         armed: is_armed.into(),
-        serial: 0,
+        spared_share,
         payloads: match payloads {
             PayloadGate::Ignore => payloads::IGNORE,
             PayloadGate::Count => payloads::COUNT,
             PayloadGate::Tell => payloads::TELL,
             PayloadGate::Stop => payloads::STOP,
         },
+        ..Gate::default()
     }
 }
 

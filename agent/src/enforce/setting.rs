@@ -23,31 +23,25 @@ pub fn apply(job: &Cgroup, setting: &Setting, originals: &Originals) -> Result<(
 
 fn write(job: &Cgroup, setting: &Setting, originals: &Originals) -> Result<()> {
     match *setting {
-        Setting::Tasks(limit) => return cap_tasks(job, limit, originals),
-        Setting::Cpuset(ref assignment) => return cgroup::bind(job, assignment.as_ref()),
-        Setting::Io(limits) => return cgroup::limit_io(job, limits),
-        Setting::Cpu(limits) => return cgroup::limit_cpu(job, limits, originals.weight),
-        Setting::Memory(bytes) => return cgroup::slow_memory_at(job, bytes),
-        Setting::SubCgroups(are_forbidden) => return cgroup::forbid_sub_cgroups(job, are_forbidden),
-        Setting::Freeze(true) => return cgroup::freeze(job),
-        Setting::Freeze(false) => return cgroup::thaw(job),
-        Setting::Kill => return cgroup::kill(job),
-        Setting::KillPayload(id) => {
-            let payload = job.sub_cgroups().find(|payload| payload.id == id);
-            return payload.map_or(Ok(()), |payload| apply(&payload, &Setting::Kill, originals));
-        }
+        Setting::Tasks(limit) => cap_tasks(job, limit, originals),
+        Setting::Cpuset(ref assignment) => cgroup::bind(job, assignment.as_ref()),
+        Setting::Io(limits) => cgroup::limit_io(job, limits),
+        Setting::Cpu(limits) => cgroup::limit_cpu(job, limits, originals.weight),
+        Setting::Memory(bytes) => cgroup::slow_memory_at(job, bytes),
+        Setting::SubCgroups(are_forbidden) => cgroup::forbid_sub_cgroups(job, are_forbidden),
+        Setting::Freeze(true) => cgroup::freeze(job),
+        Setting::Freeze(false) => cgroup::thaw(job),
+        Setting::Kill => cgroup::kill(job),
+        Setting::KillPayload(id) => cgroup::kill_sub_cgroup(job, id),
         Setting::ForkGate { .. } => bail!("a fork gate is no file of the cgroup's"),
         Setting::Continue => cgroup::signal(job, Signal::CONT, census::is_stopped_in_a_fork),
         Setting::Terminate => {
-            [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| cgroup::signal(job, signal, |_| true))
+            [Signal::TERM, Signal::CONT].into_iter().try_for_each(|signal| cgroup::signal(job, signal, |_| true))
         }
-        Setting::KillOlder(time) => {
-            cgroup::signal(job, Signal::KILL, |process| {
-                process.stat().is_ok_and(|stat| stat.starttime <= clock::ticks(time))
-            });
-        }
+        Setting::KillOlder(time) => cgroup::signal(job, Signal::KILL, |process| {
+            process.stat().is_ok_and(|stat| stat.starttime <= clock::ticks(time))
+        }),
     }
-    Ok(())
 }
 
 /// A lower limit that someone else set is never raised.

@@ -47,6 +47,10 @@ const HELP: &[(&str, &str)] = &[
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
     ("job_info", "Who the job is."),
     ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
+    (
+        "job_io_lower_bound",
+        "1 if the kernel skipped calls of the probes while the job ran, so that its bytes may be too low.",
+    ),
     ("job_io_operations_total", "Opens, stats, creations, removals, renames and folder listings on a watched mount."),
     ("job_io_wait_seconds_total", "Time for which the job's threads slept in calls to a watched mount."),
     ("job_memory_cache_bytes", "The job's memory that the kernel can drop."),
@@ -205,6 +209,7 @@ impl Families {
             add("job_io_operations_total", &[("mount", &volume.mount)], count(volume.operations));
             add("job_io_wait_seconds_total", &[("mount", &volume.mount)], volume.wait_seconds);
         }
+        add("job_io_lower_bound", &[], sample.io.lower_bound.then_some(1.0));
         add("job_block_io_bytes_total", &[("direction", "read")], count(sample.block.read_bytes));
         add("job_block_io_bytes_total", &[("direction", "write")], count(sample.block.write_bytes));
         add("job_disk_usage_bytes", &[], count(sample.disk.bytes));

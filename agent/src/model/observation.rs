@@ -7,8 +7,11 @@ use super::Sample;
 pub struct Observation {
     /// Seconds, on a clock that never jumps.
     pub at: f64,
-    /// It is suspended, frozen or waiting for a permit.
+    /// It is suspended or frozen.
     pub paused: bool,
+    /// One of its processes waits in `slotguard claim`.
+    #[serde(default)]
+    pub awaits_a_permit: bool,
     /// It waits for a mount that is slow for all.
     #[serde(default)]
     pub on_slow_mount: bool,

@@ -32,8 +32,8 @@ pub enum PayloadGate {
     #[default]
     Ignore,
     Count,
-    /// A bomb in one of them closes it early.
+    /// A bomb in one of them closes it for that one.
     Tell,
-    /// It then stops only those that are multiplying.
+    /// It then stops only those that are multiplying, and early.
     Stop,
 }

@@ -12,6 +12,7 @@ pub enum Probe {
     Io,
     Aio,
     IoUring,
+    KernelWrites,
     Files,
     Mmap,
     Growth,
@@ -45,6 +46,9 @@ impl Probe {
             Self::Io => "file I/O is null",
             Self::Aio => "AIO is left out of file I/O",
             Self::IoUring => "io_uring is left out of file I/O",
+            Self::KernelWrites => {
+                "core dumps are left out of file I/O, and show in disk usage only after the slow check"
+            }
             Self::Files => "disk usage comes from paced walks",
             Self::Mmap => "space taken through mmap shows only after the slow check",
             Self::Growth => "growth on shared volumes is null",

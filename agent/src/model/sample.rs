@@ -44,6 +44,7 @@ impl Sample {
         sign.merge(&mut self.memory.oom_kills, other.memory.oom_kills);
         sign.merge(&mut self.io.read_bytes, other.io.read_bytes);
         sign.merge(&mut self.io.write_bytes, other.io.write_bytes);
+        self.io.lower_bound |= other.io.lower_bound && sign == Sign::Plus;
         if let Some(others) = &other.io.volumes {
             sign.merge_volumes(self.io.volumes.get_or_insert_default(), others);
         }
@@ -217,6 +218,8 @@ pub struct Shape {
     pub bomb: Option<Bomb>,
     /// In its place, where a fork in one of a pilot's sub-cgroups closed the gate.
     pub payload_bomb: Option<Bomb>,
+    /// The payloads' forks that the closed gate keeps waiting.
+    pub waiting_forks: u32,
 }
 
 /// A job at the moment that it multiplied into a limit.
@@ -240,6 +243,9 @@ pub struct Io {
     pub write_bytes: Option<u64>,
     /// In the order of their mounts.
     pub volumes: Option<Vec<VolumeIo>>,
+    /// The kernel skipped calls of the probes while the job ran, and some of them may have been the job's.
+    #[serde(default)]
+    pub lower_bound: bool,
 }
 
 /// What the job's scratch directory holds.
@@ -253,6 +259,9 @@ pub struct Disk {
     /// What the slow check has had to correct.
     pub drift_bytes: Option<u64>,
     pub walks: Option<u64>,
+    /// The file system counts holes or shared blocks as used, so the job may take less than `bytes`.
+    #[serde(default)]
+    pub upper_bound: bool,
     /// The part of `bytes` that may be held against the job.
     #[serde(skip)]
     pub sure_bytes: Option<u64>,

@@ -76,6 +76,8 @@ pub struct ForkGate {
     /// Once closed, it stops whoever forks. Otherwise it only tells.
     pub is_armed: bool,
     pub payloads: PayloadGate,
+    /// Where it stops payloads, it closes with one in this many of the task limit to spare. 0 spares none.
+    pub spared_share: u32,
 }
 
 /// What tells slotguard's values in a cgroup from those of others.

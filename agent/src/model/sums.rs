@@ -4,6 +4,11 @@ use std::ops::{Add, Sub};
 
 use serde::{Deserialize, Serialize};
 
+/// The name for the mounts that are not counted apart.
+pub const OTHER_MOUNTS: &str = "other";
+/// A job can mount file systems under ever new names.
+const MOST_MOUNTS: usize = 128;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct VolumeIo {
     pub mount: String,
@@ -54,8 +59,11 @@ impl Sign {
 
     pub fn merge_volumes(self, volumes: &mut Vec<VolumeIo>, others: &[VolumeIo]) {
         for other in others {
-            let index = volumes.binary_search_by(|own| own.mount.cmp(&other.mount)).unwrap_or_else(|index| {
-                volumes.insert(index, VolumeIo { mount: other.mount.clone(), ..VolumeIo::default() });
+            let find = |mount: &str| volumes.binary_search_by(|own| own.mount.as_str().cmp(mount));
+            let has_room = volumes.len() < MOST_MOUNTS || find(&other.mount).is_ok();
+            let mount = if has_room { &other.mount } else { OTHER_MOUNTS };
+            let index = find(mount).unwrap_or_else(|index| {
+                volumes.insert(index, VolumeIo { mount: mount.into(), ..VolumeIo::default() });
                 index
             });
             let own = &mut volumes[index];
@@ -70,5 +78,23 @@ impl Sign {
             volume.read_bytes + volume.write_bytes + volume.operations.unwrap_or(0) > 0
                 || volume.wait_seconds > Some(0.0)
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mounts_past_the_most_add_up_as_others() {
+        let mut volumes = Vec::new();
+        for number in 0..1000 {
+            let volume = VolumeIo { mount: format!("/{number}"), read_bytes: 1, ..VolumeIo::default() };
+            Sign::Plus.merge_volumes(&mut volumes, &[volume]);
+        }
+        assert_eq!(
+            (volumes.len(), volumes.iter().map(|volume| volume.read_bytes).sum::<u64>()),
+            (MOST_MOUNTS + 1, 1000)
+        );
     }
 }

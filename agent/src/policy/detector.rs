@@ -46,6 +46,8 @@ pub trait Detector: Default {
     const IS_URGENT: bool = false;
     /// Something outside the job, such as a dead file server, can make it break the rule.
     const OBEYS_BREAKER: bool = false;
+    /// It looks for a lack of progress, which a wait for a permit explains.
+    const IS_ABOUT_PROGRESS: bool = false;
     const THROTTLE: Throttle = Throttle::Nothing;
 
     fn observe(&mut self, _seen: &Arc<Observation>, _settings: &Self::Settings, _limits: &Limits) {}

@@ -142,6 +142,20 @@ fn a_check_that_keeps_failing_beside_real_work_is_no_crash_loop() {
     assert_eq!(first_verdict(|_| slow_to_fail), verdict("crash_loop", Action::Report, 10));
 }
 
+#[test]
+fn a_dip_in_a_steady_storm_does_not_lift_the_throttle() {
+    let mut run = Run::new("rules.io_storm = { action = 'throttle', throttle_rate = 500 }");
+    for second in 0..1500 {
+        let share = run.seen.storm_cap.map_or(1.0, |cap| cap.min(1.0));
+        // Its server does not answer for a while.
+        let share = if (600..670).contains(&second) { 0.0 } else { share };
+        let verdict = run.live(Second { cpu: share, operations: 5000.0 * share, ..COMPUTING });
+        run.seen.storm_cap = verdict.and(run.history.io_storm.cap());
+        assert!(second < 340 || run.seen.storm_cap.is_some(), "{second}");
+    }
+    assert_eq!((0..340).fold(None, |_, _| run.live(COMPUTING)), None);
+}
+
 proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 32, ..crate::seeded() })]
     #[test]

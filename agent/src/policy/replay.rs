@@ -123,6 +123,15 @@ fn each_runaway_is_evicted_by_the_rule_in_its_name() {
 }
 
 #[test]
+fn a_wait_for_a_permit_excuses_only_a_lack_of_progress() {
+    each_trace("runaway", |name, trace, config| {
+        let verdict = replay(trace, config, |seen| Observation { awaits_a_permit: true, ..seen });
+        let is_about_progress = ["hung", "spinning", "crash_loop"].iter().any(|rule| name.starts_with(rule));
+        assert_eq!(verdict.is_none(), is_about_progress, "{name}");
+    });
+}
+
+#[test]
 fn no_rule_fires_on_a_paused_job_or_on_unknown_readings() {
     each_trace("runaway", |name, trace, config| {
         assert_eq!(replay(trace, config, |seen| Observation { paused: true, ..seen }), None, "{name}");

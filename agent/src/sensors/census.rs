@@ -27,7 +27,10 @@ const WRITING: u32 = 0o200;
 /// `alarms` is from [`super::Probes::list_alarms`].
 pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
     let mut waits = Waits::default();
-    let processes: Vec<i32> = job.iter().flat_map(|cgroup| cgroup.processes()).collect();
+    let lists: Vec<_> = job.iter().map(|cgroup| cgroup.every_process()).collect();
+    // Processes that cannot be listed may be at work.
+    waits.outside += lists.iter().filter(|list| list.is_err()).count() as u32;
+    let processes: Vec<i32> = lists.into_iter().flatten().flatten().collect();
     let locks = LazyCell::new(|| fs::read_to_string("/proc/locks").unwrap_or_default());
     let open_files =
         LazyCell::new(|| open_files(&job.iter().flat_map(|cgroup| cgroup.living_threads()).collect::<Vec<_>>()));
@@ -39,27 +42,36 @@ pub fn take(job: &[Arc<Cgroup>], alarms: Option<File>) -> Waits {
         let text = |file| String::from_utf8_lossy(&read(file)).into_owned();
         let has_other_end = |descriptor, access| {
             fs::read_link(thread.join(format!("fd/{descriptor}")))
-                .is_ok_and(|pipe| open_files.contains(&(pipe, access)))
+                // A FIFO has a path, by which anyone may yet open it.
+                .is_ok_and(|pipe| pipe.is_relative() && open_files.contains(&(pipe, access)))
         };
         let holds_its_lock = || waiting::lock_holder(&locks, pid).is_some_and(|holder| processes.contains(&holder));
         waits.memory += u32::from(state == Some(&b'D') && text("wchan").contains("over_high"));
         let locks_before = waits.lock;
         *match state {
             Some(b'R') => &mut waits.runnable,
-            Some(b'D') => &mut waits.uninterruptible,
+            // The second is the same wait, left out of the load average, as Lustre's are.
+            Some(b'D' | b'I') => &mut waits.uninterruptible,
             Some(b'T' | b't') => &mut waits.stopped,
             Some(b'S') => match waiting::classify(&text("syscall"), &text("wchan")) {
                 Wait::Timer => &mut waits.timer,
                 Wait::Lock => &mut waits.lock,
                 Wait::FileLock if holds_its_lock() => &mut waits.lock,
-                Wait::FifoOpen => &mut waits.pipe,
+                // As a thread does that joins another.
+                Wait::SharedFutex { address } if waiting::is_private_memory(&text("maps"), address) => &mut waits.lock,
                 Wait::PipeRead { descriptor } if has_other_end(descriptor, WRITING) => &mut waits.pipe,
                 Wait::PipeWrite { descriptor } if has_other_end(descriptor, READING) => &mut waits.pipe,
                 Wait::Child => &mut waits.child,
                 Wait::Signal => &mut waits.other,
-                Wait::Outside | Wait::FileLock | Wait::PipeRead { .. } | Wait::PipeWrite { .. } => &mut waits.outside,
+                Wait::Outside
+                | Wait::SharedFutex { .. }
+                | Wait::FileLock
+                | Wait::PipeRead { .. }
+                | Wait::PipeWrite { .. } => &mut waits.outside,
             },
-            _ => continue,
+            // It has exited.
+            None | Some(b'Z' | b'X') => continue,
+            Some(_) => &mut waits.outside,
         } += 1;
         if waits.lock > locks_before {
             let status = text("status");

@@ -10,7 +10,7 @@ use std::{
 
 use crate::model::{CgroupId, IdSet, Load, Occupancy};
 
-/// A job can make any number of sub-cgroups; a listing visits no more than this.
+/// A job can make any number of sub-cgroups; a listing that need not be whole visits no more than this.
 const MAX_SUB_CGROUPS: usize = 4096;
 
 /// A held directory. A slot's path passes to its next job, but this handle never does.
@@ -110,7 +110,7 @@ impl Cgroup {
     }
 
     /// This cgroup's directory and those below it, parents first. The job decides how long this and what follows take.
-    pub fn directories(&self) -> Vec<PathBuf> {
+    fn directories(&self) -> Vec<PathBuf> {
         let mut directories = vec![self.held_path()];
         let mut visited = 0;
         while let Some(directory) = directories.get(visited) {
@@ -128,6 +128,56 @@ impl Cgroup {
             let below = directory.strip_prefix(self.held_path()).ok()?;
             Self::open(&directory, &format!("{}/{}", self.path, below.display())).ok()
         })
+    }
+
+    /// Visits this cgroup and every one below it, each after those below it, and with a path to it through its parent.
+    /// It fails rather than leave one out. The job decides how long it takes.
+    pub fn visit_all(&self, mut visit: impl FnMut(&Self, Option<&Path>) -> io::Result<()>) -> io::Result<()> {
+        // Each is opened through its parent, since a job can nest them deeper than a path reaches.
+        let (mut names, mut opened) = (vec![self.children()?], Vec::<(Self, PathBuf)>::new());
+        while let Some(siblings) = names.last_mut() {
+            match siblings.pop() {
+                Some(path) => match Self::open(&path, "") {
+                    Err(error) if has_gone(&error) => {}
+                    child => {
+                        let child = child?;
+                        names.push(child.children()?);
+                        opened.push((child, path));
+                    }
+                },
+                None => {
+                    names.pop();
+                    match opened.pop() {
+                        Some((child, path)) => visit(&child, Some(&path))?,
+                        None => visit(self, None)?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn children(&self) -> io::Result<Vec<PathBuf>> {
+        let list = || fs::read_dir(self.held_path())?.collect::<io::Result<Vec<_>>>();
+        let entries = list().or_else(|error| if has_gone(&error) { Ok(Vec::new()) } else { Err(error) })?;
+        Ok(entries
+            .into_iter()
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.path())
+            .collect())
+    }
+
+    /// As [`Self::processes`], but whole or not at all.
+    pub fn every_process(&self) -> io::Result<Vec<i32>> {
+        let mut processes = Vec::new();
+        self.visit_all(|cgroup, _| {
+            match fs::read_to_string(cgroup.held_path().join("cgroup.procs")) {
+                Err(error) if has_gone(&error) || error.raw_os_error() == Some(libc::EOPNOTSUPP) => {}
+                list => processes.extend(list?.lines().filter_map(|id| id.parse::<i32>().ok())),
+            }
+            Ok(())
+        })?;
+        Ok(processes)
     }
 
     /// Sub-cgroups included. A threaded sub-cgroup's processes are listed by its parent.
@@ -162,6 +212,11 @@ impl Cgroup {
             self.directories().into_iter().filter_map(|directory| fs::read_to_string(directory.join(file)).ok());
         lists.flat_map(|list| list.lines().filter_map(|id| id.parse().ok()).collect::<Vec<_>>()).collect()
     }
+}
+
+/// Of a cgroup that has been removed while it was read.
+fn has_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
 }
 
 /// From the key of that name in `cgroup.events`.
@@ -241,5 +296,22 @@ mod tests {
         fs::create_dir(root.path().join("job")).unwrap();
         fs::write(root.path().join("job/pids.current"), "2\n").unwrap();
         assert_eq!(cgroup.number("pids.current"), None);
+    }
+
+    #[test]
+    fn every_process_is_found_below_more_and_deeper_sub_cgroups_than_a_listing_visits() {
+        let root = tempfile::tempdir().unwrap();
+        let job = Cgroup::open(root.path(), "/job").unwrap();
+        let add = |parent: &Cgroup, pid: usize| {
+            let directory = parent.held_path().join(format!("{pid:0200}"));
+            fs::create_dir(&directory).unwrap();
+            fs::write(directory.join("cgroup.procs"), pid.to_string()).unwrap();
+            Cgroup::open(&directory, "").unwrap()
+        };
+        (0..MAX_SUB_CGROUPS).for_each(|pid| drop(add(&job, pid)));
+        (1..30).fold(add(&job, MAX_SUB_CGROUPS), |parent, depth| add(&parent, MAX_SUB_CGROUPS + depth));
+        let mut found = job.every_process().unwrap();
+        found.sort_unstable();
+        assert!(found.into_iter().eq(0..MAX_SUB_CGROUPS as i32 + 30));
     }
 }

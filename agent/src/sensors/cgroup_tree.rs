@@ -51,7 +51,7 @@ impl CgroupTree {
         found
     }
 
-    fn children(&self, path: &str) -> Vec<(String, CgroupId)> {
+    pub fn children(&self, path: &str) -> Vec<(String, CgroupId)> {
         let entries = fs::read_dir(self.directory(path)).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
 
 use procfs::process::Process;
-use slotguard_common::MemoryCounters;
+use slotguard_common::{JobCounters, MemoryCounters};
 
 use super::{Cgroup, background::Background, census::process_name};
 use crate::model::{Sample, Victim};
@@ -33,6 +33,8 @@ pub struct MemoryMeter {
     /// The job has read back lost pages between its last two readings.
     pub is_refaulting: bool,
     last: Option<Last>,
+    /// The most that the watermark allows for, if all of the job's reads came from a cache that others had filled.
+    ceiling: Option<u64>,
     files: Background<u64>,
     next_files: Duration,
 }
@@ -43,6 +45,8 @@ struct Last {
     cache: u64,
     /// The bytes that had passed through the cache.
     moved: u64,
+    /// Those of them that were written, or read from a disk, and so were surely charged to the job.
+    charged: u64,
 }
 
 /// What has been read of a cgroup that may have vanished meanwhile.
@@ -76,14 +80,27 @@ impl MemoryMeter {
 
         let used = anonymous + shared + stacks + tables + slab;
         let counts = [sample.io.read_bytes, sample.io.write_bytes, sample.block.read_bytes];
-        let now = Last { watermark, cache: current.saturating_sub(used), moved: counts.into_iter().flatten().sum() };
+        let [moved, charged] = [&counts[..], &counts[1..]].map(|counts| counts.iter().flatten().sum());
+        let now = Last { watermark, cache: current.saturating_sub(used), moved, charged };
         let last = self.last.replace(now);
-        let (memory, unseen_peak) = (&mut sample.memory, last.and_then(|last| peak_between(last, now)));
+        let (memory, unseen_peak) =
+            (&mut sample.memory, last.and_then(|last| peak_between(last, now, |then| then.moved)));
+        self.ceiling = self.ceiling.max(last.and_then(|last| peak_between(last, now, |then| then.charged)));
         memory.peak_bytes = memory.peak_bytes.max(Some(current)).max(last.and_then(|last| risen_watermark(last, now)));
         (memory.used_bytes, memory.cache_bytes) = (Some(used), Some(now.cache));
         memory.peak_used_bytes = memory.peak_used_bytes.max(Some(used)).max(unseen_peak);
         let reused = active.max(mapped.saturating_sub(shared));
         memory.peak_reused_cache_bytes = memory.peak_reused_cache_bytes.max(Some(reused));
+    }
+
+    /// A process's own watermark takes in the files that it once had mapped, and the cgroup's the cache that has gone since.
+    /// What both allow for is taken to be the job's own memory.
+    pub fn take_peak(&self, counters: &JobCounters, sample: &mut Sample) {
+        let bytes =
+            |pages: i64| u64::try_from(pages).ok().filter(|&pages| pages > 0).map(|pages| pages * procfs::page_size());
+        let before_exit = bytes(counters.largest_before_exit).min(self.ceiling);
+        sample.memory.peak_used_bytes =
+            sample.memory.peak_used_bytes.max(bytes(counters.memory.largest)).max(before_exit);
     }
 
     /// Off the loop, since a job's files can hang.
@@ -103,14 +120,9 @@ fn risen_watermark(last: Last, now: Last) -> Option<u64> {
 }
 
 /// The kernel's watermark takes in the cache, so it shows a peak only beyond what the cache can have held.
-fn peak_between(last: Last, now: Last) -> Option<u64> {
-    let most_cache = now.cache.max(last.cache + now.moved.saturating_sub(last.moved));
+fn peak_between(last: Last, now: Last, passed: fn(Last) -> u64) -> Option<u64> {
+    let most_cache = now.cache.max(last.cache + passed(now).saturating_sub(passed(last)));
     risen_watermark(last, now)?.checked_sub(most_cache)
-}
-
-pub fn take_peak(counters: &MemoryCounters, sample: &mut Sample) {
-    let largest = counters.largest.max(0) as u64 * procfs::page_size();
-    sample.memory.peak_used_bytes = sample.memory.peak_used_bytes.max(Some(largest).filter(|&bytes| bytes > 0));
 }
 
 pub fn take_kills(counters: &MemoryCounters, sample: &mut Sample) {
@@ -143,11 +155,24 @@ mod tests {
 
     #[test]
     fn a_watermark_is_a_peak_only_if_it_has_risen_and_cache_cannot_explain_it() {
-        let last = Last { watermark: Some(100), cache: 20, moved: 1000 };
-        let peak = |watermark, cache, moved| peak_between(last, Last { watermark: Some(watermark), cache, moved });
+        let last = Last { watermark: Some(100), cache: 20, moved: 1000, charged: 0 };
+        let peak = |watermark, cache, moved| {
+            peak_between(last, Last { watermark: Some(watermark), cache, moved, ..last }, |then| then.moved)
+        };
         assert_eq!(peak(320, 20, 1000), Some(300));
         assert_eq!(peak(100, 0, 1000), None, "an earlier job's");
         assert_eq!(peak(320, 20, 1290), Some(10), "a file that was written and deleted");
         assert_eq!(peak(320, 310, 1000), Some(10), "a file that was mapped");
+    }
+
+    #[test]
+    fn memory_given_back_before_an_exit_counts_only_as_far_as_the_cgroup_was_charged() {
+        let peak = |ceiling| {
+            let (meter, mut sample) = (MemoryMeter { ceiling, ..MemoryMeter::default() }, Sample::default());
+            meter.take_peak(&JobCounters { largest_before_exit: 200, ..JobCounters::ZERO }, &mut sample);
+            sample.memory.peak_used_bytes.map(|bytes| bytes / procfs::page_size())
+        };
+        let pages = |count| Some(count * procfs::page_size());
+        assert_eq!([pages(210), pages(3), None].map(peak), [Some(200), Some(3), None]);
     }
 }

@@ -9,13 +9,14 @@ use super::{
     background::Background,
     block::Stacks,
     census::process_name,
-    cgroup, clock,
+    cgroup,
+    host_mounts::HostMounts,
     locality::RecentCpu,
     memory::{self, MemoryFiles, MemoryMeter},
-    mount_names::MountNames,
-    probes::{SAMPLES_PER_SECOND, Volume},
+    probes::SAMPLES_PER_SECOND,
+    volumes::VolumeMeter,
 };
-use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Io, Occupancy, Probe, Reading, Shape, Sign, VolumeIo};
+use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Occupancy, Probe, Reading, Shape};
 
 /// What one cgroup's readings need to remember.
 #[derive(Default)]
@@ -26,16 +27,23 @@ pub struct Meter {
     stacks: Stacks,
     recent_cpu: RecentCpu,
     memory: MemoryMeter,
-    mount_names: MountNames,
+    volumes: VolumeMeter,
+    /// The calls that the kernel had withheld from the I/O probes when the cgroup's CPU time was last read.
+    skipped_io_calls: u64,
     /// For a cgroup without the pids controller, whose threads must be listed.
     thread_count: Background<u64>,
 }
 
 impl Meter {
+    pub fn new(probes: &Probes) -> Self {
+        Self { skipped_io_calls: probes.skipped_io_calls(), ..Self::default() }
+    }
+
     /// With no `cgroup`, it was removed before it could be opened.
     pub fn read(
         &mut self,
         probes: &Probes,
+        host: &HostMounts,
         id: CgroupId,
         cgroup: Option<&Arc<Cgroup>>,
         depth: Depth,
@@ -52,6 +60,12 @@ impl Meter {
             let cpu_before = self.reading.sample.cpu_seconds;
             self.read_totals(cgroup, depth >= Depth::Everything, probes);
             let has_run = self.reading.sample.cpu_seconds != cpu_before;
+            // The kernel does not say whose calls it has skipped, so they may be those of any job that has run.
+            let has_skipped =
+                std::mem::replace(&mut self.skipped_io_calls, probes.skipped_io_calls()) != self.skipped_io_calls;
+            // A cgroup that has been removed does not tell whether it has run.
+            let may_have_run = has_run || (has_skipped && cgroup.occupancy() == Occupancy::Removed);
+            self.reading.sample.io.lower_bound |= has_skipped && may_have_run;
             let was_watched = probes.has_watched_sockets_since(std::mem::replace(&mut self.cpu_read_at, now));
             *self.reading.sample.details.unwatched_runs.get_or_insert(0) += u64::from(has_run && !was_watched);
             memory_files = self.read_levels(cgroup, depth, has_run);
@@ -61,7 +75,8 @@ impl Meter {
         self.reading.is_registered = counters.is_some();
         if let Some(counters) = counters.as_ref().filter(|_| probes.is_up(Probe::Io)) {
             let volumes = probes.volumes(id, counters.volumes);
-            self.read_io(&volumes, probes, cgroup.filter(|_| self.reading.occupancy == Occupancy::Populated));
+            let populated = cgroup.filter(|_| self.reading.occupancy == Occupancy::Populated);
+            self.volumes.read(&volumes, probes, host, populated, &mut self.reading.sample);
         }
         if let Some(files) = memory_files {
             self.memory.take_files(files, &mut self.reading.sample);
@@ -71,7 +86,7 @@ impl Meter {
             sample.details.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
             sample.details.has_set_affinity = counters.has_set_affinity == 1;
             if probes.is_up(Probe::MemoryPeak) {
-                memory::take_peak(&counters.memory, sample);
+                self.memory.take_peak(&counters, sample);
             }
             if probes.is_up(Probe::Oom) {
                 memory::take_kills(&counters.memory, sample);
@@ -170,13 +185,14 @@ impl Meter {
             details.chain =
                 (length > 0).then(|| Chain { length, may_be_longer: length == MAX_CHAIN, name: process_name(name) });
             let (family, closure, count) = (&counters.family, &counters.closure, |count: i32| count.max(0) as u32);
-            let is_closed = closure.cause != 0 && probes.gate(id).is_some_and(|gate| closure.closes(&gate));
+            let closed_gate =
+                (closure.cause != 0).then(|| probes.gate(id)).flatten().filter(|gate| closure.closes(gate));
             let limit = match closure.cause & !closure_cause::IN_A_PAYLOAD {
                 closure_cause::TASKS => BombLimit::Tasks,
                 closure_cause::MEMORY => BombLimit::Memory,
                 _ => BombLimit::Swarm,
             };
-            let bomb = is_closed.then_some(Bomb { limit, tasks: count(closure.tasks), copies: count(closure.copies) });
+            let bomb = closed_gate.map(|_| Bomb { limit, tasks: count(closure.tasks), copies: count(closure.copies) });
             let in_a_payload = closure.cause & closure_cause::IN_A_PAYLOAD != 0;
             self.reading.sample.shape = Some(Shape {
                 swarm: count(family.swarm),
@@ -184,6 +200,7 @@ impl Meter {
                 generations: count(family.generations),
                 bomb: bomb.filter(|_| !in_a_payload),
                 payload_bomb: bomb.filter(|_| in_a_payload),
+                waiting_forks: closed_gate.map_or(0, |gate| gate.forks_waiting),
             });
         }
     }
@@ -198,37 +215,10 @@ impl Meter {
         }
     }
 
-    fn read_io(&mut self, volumes: &[Volume], probes: &Probes, cgroup: Option<&Arc<Cgroup>>) {
-        let (sample, mut by_mount) = (&mut self.reading.sample, Vec::new());
-        for &Volume { device, bytes, calls } in volumes {
-            let Some(mount) = self.mount_names.of(device, cgroup).map(String::from) else { continue };
-            // Its counts outlast the mount.
-            let is_watched = probes.watches_mount(device) || calls.half_operations != 0 || calls.waits.0 != 0;
-            let waited = || calls.waits.seconds(clock::monotonic_nanoseconds());
-            let volume = VolumeIo {
-                read_bytes: bytes.read,
-                write_bytes: bytes.written,
-                operations: is_watched.then_some(calls.half_operations.div_ceil(2)),
-                wait_seconds: is_watched.then(waited),
-                outside_scratch: (calls.outside_scratch != 0).then_some(true),
-                host_device: self.mount_names.is_of_host(device).then_some(device),
-                mount,
-            };
-            Sign::Plus.merge_volumes(&mut by_mount, &[volume]);
+    /// For a file system that has gone, before its device number can be another's.
+    pub fn retire_volume(&mut self, id: CgroupId, device: u32, probes: &mut Probes, host: &HostMounts) {
+        if let Some(volume) = probes.retire_volume(id, device) {
+            self.volumes.retire(&volume, probes, host);
         }
-        // A wait that ends while it is read can seem a moment longer, and a counter must not fall.
-        for (volume, earlier) in by_mount.iter_mut().zip(sample.io.volumes.iter().flatten()) {
-            if volume.mount == earlier.mount && volume.wait_seconds < earlier.wait_seconds {
-                volume.wait_seconds = earlier.wait_seconds;
-            }
-        }
-        sample.io = Io {
-            read_bytes: Some(volumes.iter().map(|volume| volume.bytes.read).sum()),
-            write_bytes: Some(volumes.iter().map(|volume| volume.bytes.written).sum()),
-            volumes: Some(by_mount),
-        };
-        let grown =
-            |shared: u32| volumes.iter().find(|volume| volume.device == shared).map_or(0, |volume| volume.bytes.grown);
-        sample.growth = probes.shared_volumes.iter().map(|(name, device)| (name.clone(), grown(*device))).collect();
     }
 }

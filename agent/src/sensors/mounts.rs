@@ -91,12 +91,31 @@ pub fn of(process: impl Display) -> Vec<Mount> {
     }
 }
 
-/// Where a file system is mounted, preferring the whole of it to a bind mount of a part.
-pub fn point_of(mounts: &[Mount], device: u32) -> Option<&Path> {
-    let candidates = mounts.iter().filter(|mount| mount.device == device);
-    candidates
-        .min_by_key(|mount| (mount.root.as_os_str().len(), mount.point.as_os_str().len()))
-        .map(|mount| &*mount.point)
+/// A name that is true of all these mounts of one file system: where the whole of it is mounted, or else the folder that
+/// holds its parts, or else their source. Automounts from one export are such parts.
+pub fn name_for(mounts: &[&Mount]) -> PathBuf {
+    // NFS gives the part in its source, and other kinds in their root.
+    let part = |mount: &Mount| mount.source.join(mount.root.strip_prefix("/").unwrap_or(&mount.root));
+    let parts: Vec<PathBuf> = mounts.iter().map(|mount| part(mount)).collect();
+    let Some(whole) = common_part(parts.iter().map(PathBuf::as_path)) else { return PathBuf::new() };
+    let of_the_whole = mounts.iter().zip(&parts).filter(|(_, part)| **part == whole).map(|(mount, _)| &mount.point);
+    let holds_them = |folder: &PathBuf| folder.parent().is_some() || mounts.iter().any(|mount| mount.point == *folder);
+    let folder = || common_part(mounts.iter().map(|mount| &*mount.point)).filter(holds_them);
+    let source = || Some(whole.clone()).filter(|source| !source.as_os_str().is_empty());
+    let name = of_the_whole.min_by_key(|point| point.as_os_str().len()).cloned().or_else(folder).or_else(source);
+    name.unwrap_or_else(|| mounts[0].point.clone())
+}
+
+/// The longest path with which they all start, which may be empty. `None` if there are none.
+pub fn common_part<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Option<PathBuf> {
+    let common = |a: &'a Path, b: &Path| a.ancestors().find(|part| b.starts_with(part)).unwrap_or(Path::new(""));
+    paths.into_iter().reduce(|a, b| common(a, b)).map(PathBuf::from)
+}
+
+/// As [`name_for`] gives it, if the table has that device.
+pub fn name_of(table: &[Mount], device: u32) -> Option<String> {
+    let mounts: Vec<_> = table.iter().filter(|mount| mount.device == device).collect();
+    (!mounts.is_empty()).then(|| name_for(&mounts).to_string_lossy().into_owned())
 }
 
 /// The file system mounted at exactly this path. It asks no server, so a dead one cannot block it.
@@ -118,7 +137,7 @@ pub fn device_label(device: u32) -> String {
     format!("{}:{}", device >> 20, device & 0xf_ffff)
 }
 
-fn parse(table: &[u8]) -> Vec<Mount> {
+pub(super) fn parse(table: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
@@ -162,9 +181,8 @@ mod tests {
               31 1 8:1 / /mnt/my\\040disk rw - ext4 /dev/sda1 rw\n\
               32 1 0:40 / /\xff rw - tmpfs none rw\n",
         );
-        assert_eq!(point_of(&mounts, 8 << 20 | 1), Some(Path::new("/mnt/my disk")));
-        assert_eq!(point_of(&mounts, 40).unwrap().as_os_str().as_encoded_bytes(), b"/\xff");
-        assert_eq!(point_of(&mounts, 41), None);
+        let names = [8 << 20 | 1, 40, 41].map(|device| name_of(&mounts, device));
+        assert_eq!(names.each_ref().map(Option::as_deref), [Some("/mnt/my disk"), Some("/\u{fffd}"), None]);
         assert_eq!(inner_path(&mounts, 30, Path::new("/tmp/a")), Some("/execute/dir_7/tmp/a".into()));
         assert_eq!(["/tmp/", "/tmp/a"].map(|path| device_at(&mounts, Path::new(path))), [Some(device(8, 1)), None]);
     }
@@ -203,5 +221,14 @@ mod tests {
             let mounts = parse(&line);
             prop_assert_eq!(&mounts[0].point.as_os_str().as_encoded_bytes()[1..], name);
         }
+    }
+
+    #[test]
+    fn subvolumes_are_named_by_the_mount_that_holds_the_others_or_else_by_their_disk() {
+        let mounts = parse(
+            b"1 0 0:30 /@ / rw - btrfs /dev/sda2 rw\n2 1 0:30 /@home /home rw - btrfs /dev/sda2 rw\n\
+            3 1 0:31 /a /a rw - btrfs /dev/sdb rw\n4 1 0:31 /b /b rw - btrfs /dev/sdb rw\n",
+        );
+        assert_eq!([30, 31].map(|device| name_of(&mounts, device).unwrap()), ["/", "/dev/sdb"]);
     }
 }

@@ -4,10 +4,13 @@
 pub enum Wait {
     /// Any wait that ends by itself, or may.
     Timer,
+    /// On a futex that only the threads of its own process can wake.
     Lock,
+    /// On one that any process can wake, if it has that memory mapped.
+    SharedFutex {
+        address: u64,
+    },
     FileLock,
-    /// For a FIFO's other end to be opened.
-    FifoOpen,
     PipeRead {
         descriptor: u64,
     },
@@ -27,13 +30,14 @@ pub fn classify(call: &str, channel: &str) -> Wait {
     let no_time_at = |index: usize| arguments.get(index) == Some(&0);
     let (is_pipe, descriptor) = (channel.contains("pipe"), arguments.first().copied().unwrap_or(u64::MAX));
     match number {
-        _ if channel == "fifo_open" || channel == "wait_for_partner" => Wait::FifoOpen,
-        // For a FUSE server.
-        _ if channel == "request_wait_answer" => Wait::Outside,
+        // For a FIFO's other end, which anyone may yet open, and for a FUSE server.
+        _ if ["fifo_open", "wait_for_partner", "request_wait_answer"].contains(&channel) => Wait::Outside,
         libc::SYS_read | libc::SYS_readv if is_pipe => Wait::PipeRead { descriptor },
         libc::SYS_write | libc::SYS_writev if is_pipe => Wait::PipeWrite { descriptor },
-        libc::SYS_futex | libc::SYS_semtimedop if no_time_at(3) => Wait::Lock,
-        libc::SYS_semop => Wait::Lock,
+        libc::SYS_futex if no_time_at(3) && arguments[1] & libc::FUTEX_PRIVATE_FLAG as u64 != 0 => Wait::Lock,
+        libc::SYS_futex if no_time_at(3) => Wait::SharedFutex { address: arguments[0] },
+        libc::SYS_semtimedop if no_time_at(3) => Wait::Outside,
+        libc::SYS_semop => Wait::Outside,
         libc::SYS_flock | libc::SYS_fcntl => Wait::FileLock,
         libc::SYS_wait4 | libc::SYS_waitid => Wait::Child,
         libc::SYS_rt_sigsuspend => Wait::Signal,
@@ -50,6 +54,17 @@ pub fn classify(call: &str, channel: &str) -> Wait {
         _ if is_pipe => Wait::Outside,
         _ => Wait::Timer,
     }
+}
+
+/// `maps` is the text of that file in `/proc`. False for an address that it does not list.
+pub fn is_private_memory(maps: &str, address: u64) -> bool {
+    let is_private_there = |line: &str| {
+        let (start, rest) = line.split_once('-')?;
+        let (end, permissions) = rest.split_once(' ')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then(|| permissions.get(3..4) == Some("p"))
+    };
+    maps.lines().find_map(is_private_there).unwrap_or(false)
 }
 
 /// The process that holds the file lock which `waiter` wants. `/proc/locks` lists the waiters below each holder.
@@ -100,5 +115,15 @@ mod tests {
         let locks = "1: POSIX  ADVISORY  WRITE 5 08:01:1 0 EOF\n2: FLOCK  ADVISORY  WRITE 7 08:01:2 0 EOF\n\
                      2: -> FLOCK  ADVISORY  WRITE 8 08:01:2 0 EOF\n2:  -> FLOCK  ADVISORY  WRITE 9 08:01:2 0 EOF\n";
         assert_eq!([5, 8, 9].map(|waiter| lock_holder(locks, waiter)), [None, Some(7), Some(7)]);
+    }
+
+    #[test]
+    fn a_fifo_a_semaphore_and_a_futex_in_shared_memory_can_be_served_from_outside() {
+        assert_eq!(classify(&libc::SYS_openat.to_string(), "wait_for_partner"), Wait::Outside);
+        assert_eq!(classify(&libc::SYS_semop.to_string(), "do_semtimedop"), Wait::Outside);
+        let shared = classify(&format!("{} 0x2010 0x109 0x0 0x0", libc::SYS_futex), "futex_wait");
+        assert_eq!(shared, Wait::SharedFutex { address: 0x2010 });
+        let maps = "1000-2000 rw-p 00000000 00:00 0\n2000-3000 rw-s 00000000 00:1a 5 /dev/shm/a-b rw-p\n";
+        assert_eq!([0x1fff, 0x2010, 0x3000].map(|address| is_private_memory(maps, address)), [true, false, false]);
     }
 }

@@ -51,6 +51,8 @@ pub struct World {
     /// The runs that a signal of the agent's has ended, for the simulation to check and to stop.
     pub signalled: Vec<usize>,
     pub faults: Faults,
+    /// Scratch is on a file system that counts holes as used.
+    pub overstates_disk: bool,
     pub random: fastrand::Rng,
     pub now: Duration,
 }
@@ -361,6 +363,7 @@ impl Agent {
                     sure_bytes: bytes,
                     peak_bytes: bytes,
                     method: Some(DiskMethod::Events),
+                    upper_bound: world.overstates_disk,
                     ..Disk::default()
                 };
                 let readings =

@@ -3,7 +3,7 @@
 use super::{
     scenarios::{node, rule, start},
     simulation::Simulation,
-    workload::{Program, Stage},
+    workload::{DISK_REQUEST, Program, Stage},
 };
 use crate::model::{Event, JobState, Probe, ProblemKind};
 
@@ -57,4 +57,18 @@ fn health_goes_with_the_scheduler_or_a_probe_and_comes_back_with_them() {
     assert_eq!(problems(&mut node), [ProblemKind::Scheduler, ProblemKind::Probe]);
     (node.world.faults.probe_down, node.world.pool.is_silent) = (None, false);
     assert_eq!(problems(&mut node), []);
+}
+
+#[test]
+fn where_holes_count_as_used_a_job_is_held_only_for_what_it_has_written() {
+    let mut node = node("");
+    node.world.overstates_disk = true;
+    let sparse = start(&mut node, Program::Computes, 1, 0);
+    node.run(sparse).disk_bytes = 10 * DISK_REQUEST;
+    let filler = start(&mut node, Program::FillsTheDisk, 1, 1);
+    let cgroup = node.run(filler).cgroup.unwrap();
+    node.world.kernel.counters.get_mut(&cgroup).unwrap().written_bytes = 2 * DISK_REQUEST;
+    node.pass(15);
+    assert_eq!((rule(&node, sparse), node.view(sparse).sample.disk.upper_bound), (None, true));
+    assert_eq!(node.run(filler).stage, Stage::Done);
 }

@@ -107,6 +107,26 @@ fn a_small_payload_that_tips_the_pilot_over_costs_no_large_tree_its_life() {
 }
 
 #[test]
+fn finite_trees_that_all_but_fill_their_pilot_are_only_paused_and_a_later_bomb_is_stopped_early_again() {
+    let mut node = node("pilots.slots = ['slot0']");
+    let pilot = start(&mut node, Program::Computes, 4, 0);
+    add_payloads(&mut node, pilot, &[Program::Sleeps, Program::Tree, Program::Tree]);
+    let cgroup = node.run(pilot).cgroup.unwrap();
+    node.world.kernel.cgroups.get_mut(&cgroup).unwrap().families[1].tasks = 70;
+    node.checks.has_had_faults = true;
+    node.pass(30);
+    assert_eq!(payloads(&node, pilot), [(Program::Sleeps, false), (Program::Tree, false), (Program::Tree, false)]);
+    assert_eq!((node.cgroup(pilot).tasks(), node.view(pilot).payload_bombs, rule(&node, pilot)), (391, 0, None));
+
+    node.world.kernel.end(|_, family| family.role == Role::Payload(Program::Tree));
+    node.pass(3);
+    node.world.kernel.cgroups.get_mut(&cgroup).unwrap().peak = 0;
+    add_payloads(&mut node, pilot, &[Program::Bomb]);
+    node.pass(10);
+    assert_eq!((node.cgroup(pilot).peak, node.view(pilot).payload_bombs), (300, 1));
+}
+
+#[test]
 fn a_short_job_with_a_long_transfer_of_its_output_keeps_its_name() {
     for has_long_input in [false, true] {
         let mut node = node("");

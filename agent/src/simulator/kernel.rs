@@ -309,7 +309,10 @@ impl Kernel {
             let copies = cgroup.map_or(0, |cgroup| cgroup.copies(runs)) as u32;
             let [bomb, payload_bomb] =
                 [false, true].map(|by| counters.closure.filter(|_| counters.is_closed_by_a_payload == by));
-            sample.shape = Some(Shape { swarm: copies, brood: copies, generations: 5, bomb, payload_bomb });
+            let waiting_forks =
+                cgroup.into_iter().flat_map(|cgroup| &cgroup.families).map(|family| family.barred_forks).sum();
+            sample.shape =
+                Some(Shape { swarm: copies, brood: copies, generations: 5, bomb, payload_bomb, waiting_forks });
         }
         if depth >= Depth::Usage {
             reading.occupancy = self.occupancy(id);
@@ -363,11 +366,11 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     };
     let (gate, room) = (counters.gate, cgroup.task_limit().map_or(u64::MAX, |limit| limit.saturating_sub(tasks)));
     let limit = cgroup.task_limit().unwrap_or(u64::MAX).min(gate.task_limit);
-    let closes_early = is_a_payload && gate.payloads >= PayloadGate::Tell;
-    let limit = if closes_early { limit - limit / 4 } else { limit };
+    let closes_early = is_a_payload && gate.payloads == PayloadGate::Stop && gate.spared_share != 0;
+    let limit = if closes_early { limit - limit / u64::from(gate.spared_share) } else { limit };
     if lasting > 0 && gate.task_limit > 0 && tasks >= limit && copies * 4 >= tasks && counters.closure.is_none() {
         counters.closure = Some(Bomb { limit: BombLimit::Tasks, tasks: tasks as u32, copies: copies as u32 });
-        counters.is_closed_by_a_payload = closes_early;
+        counters.is_closed_by_a_payload = is_a_payload && gate.payloads >= PayloadGate::Tell;
     }
     let family = &mut cgroup.families[index];
     let is_barred =

@@ -1,6 +1,6 @@
 //! The fork gate: stops a bomb at its task limit or its memory limit, with no help from the agent.
 //!
-//! Hooks: entry to and exit from `kernel_clone`, and entry to `mem_cgroup_out_of_memory`.
+//! Hooks: entry to and exit from `kernel_clone`, and entry to `mem_cgroup_out_of_memory` and to `out_of_memory`.
 
 use aya_ebpf::{
     helpers::generated::bpf_send_signal,
@@ -21,7 +21,7 @@ use slotguard_ebpf::{
 use crate::{
     failures,
     forks::{Processes, process_key},
-    jobs::{GATES, Job, cgroup_id, current_job, is_unified, tell_agent},
+    jobs::{GATES, Job, SETTINGS, cgroup_id, current_job, is_unified, likely_job, tell_agent},
     kernel::{Address, SIGKILL, SIGSTOP, Struct, atomic_add, current_task, entry, offset},
     payloads,
 };
@@ -121,11 +121,12 @@ pub fn stop_if_a_bomb(job: &mut Job) -> bool {
 /// is ever continued. The process sees no error, so it cannot exit on one and pass for a completed job.
 #[fentry]
 fn fork_entered(_: FEntryContext) -> i32 {
-    if let Some(mut job) = current_job()
-        && stop_if_a_bomb(&mut job)
-    {
+    let Some(mut job) = current_job() else { return 0 };
+    let is_stopped = stop_if_a_bomb(&mut job);
+    if is_stopped {
         atomic_add(&mut job.counters.turned_back, 1);
     }
+    count_a_payloads_fork(1, is_stopped.into());
     0
 }
 
@@ -136,18 +137,46 @@ fn fork_returned(ctx: FExitContext) -> i32 {
     {
         failures::note_refusal(job.counters);
     }
+    count_a_payloads_fork(-1, 0);
     0
 }
 
+/// Does nothing for a process that is in no payload.
+#[inline(never)]
+fn count_a_payloads_fork(under_way: i32, waiting: u32) {
+    if SETTINGS.get(0).is_some_and(|settings| likely_job(settings).is_in_a_payload())
+        && let Some(job) = current_job()
+        && let Some(gate) = entry(&GATES, &job.id)
+        // A fork can have begun under the last serial.
+        && gate.forks_under_way + under_way >= 0
+    {
+        atomic_add(&mut gate.forks_under_way, under_way);
+        atomic_add(&mut gate.forks_waiting, waiting);
+    }
+}
+
 /// The OOM killer would end the whole job, with no word of a bomb. It stands down for a process that is dying already.
-#[fentry]
-fn memory_exhausted(ctx: FEntryContext) -> i32 {
+#[inline(always)]
+fn forestall_the_oom_killer(exhausted: Address) -> i32 {
     if let Some(mut job) = current_job()
-        && is_of_job(Address(ctx.arg(0)), job.id)
+        && is_of_job(exhausted, job.id)
         && is_barred(&mut job, |gate, job, _| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
         && lineage::is_one_of_many(&Processes, process_key(current_task(), job.id))
     {
         signal_current_process(SIGKILL);
     }
     0
+}
+
+/// From here the kernel spares every dying process, or drops its wait for the OOM killer's lock.
+#[fentry]
+fn memory_exhausted(ctx: FEntryContext) -> i32 {
+    forestall_the_oom_killer(Address(ctx.arg(0)))
+}
+
+/// A kernel that preempts probes can skip the one above. This one runs under the OOM killer's lock, so no other call of
+/// it is ever under way.
+#[fentry]
+fn victim_sought(ctx: FEntryContext) -> i32 {
+    forestall_the_oom_killer(Address(ctx.arg(0)).follow(offset!(memory.exhausted_cgroup)))
 }

@@ -1,18 +1,19 @@
 //! Adds up the bytes that each job moves to and from regular files, by file system.
 //!
-//! Hooks: the exits of `do_splice`, `do_sendfile`, `vfs_copy_file_range`, `aio_read` and `aio_write`, and the tracepoint
-//! `io_uring_complete`. Plain reads and writes come from `own_io`, or else from the general hooks: the exits of
-//! `vfs_read`, `vfs_write`, `vfs_readv` and `vfs_writev`. None of these calls another, but for a copy on overlayfs.
+//! Hooks: the exits of `do_splice`, `do_sendfile`, `vfs_copy_file_range`, `aio_read`, `aio_write` and
+//! `__kernel_write_iter`, and the tracepoint `io_uring_complete`. Plain reads and writes come from `own_io`, or else from
+//! the general hooks: the exits of `vfs_read`, `vfs_write`, `vfs_readv` and `vfs_writev`. None of these calls another, but
+//! for a copy on overlayfs.
 
 use aya_ebpf::{
     helpers::bpf_probe_read_user,
     macros::{btf_tracepoint, fexit},
     programs::{BtfTracePointContext, FExitContext},
 };
-use slotguard_common::{FileKey, VolumeKey};
+use slotguard_common::{FileKey, Settings, VolumeKey};
 
 use crate::{
-    files, fuse, growth, handover,
+    failures, files, fuse, growth, handover,
     jobs::{SETTINGS, likely_job},
     kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, file_type, offset, open_file},
     volumes::{
@@ -42,16 +43,23 @@ pub fn is_the_kernels(file: impl Struct) -> bool {
 
 #[inline(always)]
 fn count(file: impl Struct, direction: Total, bytes: i64) {
-    count_and_route(file, direction, bytes, |_| {});
+    if bytes > 0
+        && let Some(settings) = SETTINGS.get(0)
+    {
+        count_and_route(settings, file, direction, bytes, |_| {});
+    }
 }
 
 /// `counted` gets a [`route`] before a write is reported. If it were returned, the verifier would go through the
 /// report once for each kind of route.
 #[inline(always)]
-pub fn count_and_route(file: impl Struct, direction: Total, bytes: i64, counted: impl FnOnce(u32)) {
-    if bytes <= 0 {
-        return;
-    }
+pub fn count_and_route(
+    settings: &Settings,
+    file: impl Struct,
+    direction: Total,
+    bytes: i64,
+    counted: impl FnOnce(u32),
+) {
     let inode = file.follow(offset!(file.inode));
     let kind = file_type(inode);
     if kind != REGULAR_FILE {
@@ -62,7 +70,6 @@ pub fn count_and_route(file: impl Struct, direction: Total, bytes: i64, counted:
         }
         return;
     }
-    let Some(settings) = SETTINGS.get(0) else { return };
     let file_system = inode.follow(offset!(file.inode_super));
     let device = file_system.get(offset!(file.super_device));
     let owner = likely_job(settings);
@@ -71,6 +78,9 @@ pub fn count_and_route(file: impl Struct, direction: Total, bytes: i64, counted:
         && !fuse::is_a_server(settings, owner.job())
         && let Some(stripe) = volumes::stripe(owner.job(), file_system, device)
     {
+        if direction == Read {
+            failures::note_input(stripe, inode);
+        }
         next = match volumes::add(stripe, VolumeKey { job: owner.job(), device }, direction, bytes as u64) {
             0 => route::UNKNOWN,
             slot => slot,
@@ -92,8 +102,11 @@ pub fn count_and_route(file: impl Struct, direction: Total, bytes: i64, counted:
 
 #[inline(always)]
 fn count_plain(file: Typed, direction: Total, bytes: i64) {
-    if bytes > 0 && !handover::was_counted(file) {
-        count(file, direction, bytes);
+    if bytes > 0
+        && let Some(settings) = SETTINGS.get(0)
+        && !handover::is_left_to_own_hook(settings.io_hooks, file)
+    {
+        count_and_route(settings, file, direction, bytes, |_| {});
     }
 }
 
@@ -118,6 +131,13 @@ fn vector_read(ctx: FExitContext) -> i32 {
 #[fexit]
 fn vector_written(ctx: FExitContext) -> i32 {
     count_plain(Typed(ctx.arg(0)), Written, ctx.arg(5));
+    0
+}
+
+/// The kernel writes a core dump itself, in the crashing process and past every hook on system calls.
+#[fexit]
+fn kernel_wrote(ctx: FExitContext) -> i32 {
+    count(Typed(ctx.arg(0)), Written, ctx.arg(3));
     0
 }
 

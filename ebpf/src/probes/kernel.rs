@@ -113,6 +113,7 @@ pub const SIGSTOP: u32 = 19;
 
 pub const REGULAR_FILE: u16 = 0o100_000;
 pub const DIRECTORY: u16 = 0o040_000;
+pub const PIPE: u16 = 0o010_000;
 pub const CHARACTER_DEVICE: u16 = 0o020_000;
 
 #[inline(always)]

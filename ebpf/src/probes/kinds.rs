@@ -1,6 +1,8 @@
-//! Tells the agent of a kind of file system that it has not provided for, as early as the kernel hears of it.
+//! Tells the agent of a kind of file system that it has not provided for, as early as the kernel hears of it,
+//! and of each file system that goes.
 //!
-//! Hooks: entry to `get_fs_type`, with which a mount begins, and to `register_filesystem`; and the exit of `vfs_get_tree`.
+//! Hooks: entry to `get_fs_type`, with which a mount begins, to `register_filesystem` and to
+//! `generic_shutdown_super`; and the exit of `vfs_get_tree`.
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
@@ -58,6 +60,15 @@ fn kind_mounted(ctx: FExitContext) -> i32 {
     let file_system = context.follow(offset!(kind.context_root)).follow(offset!(kind.dentry_super));
     if ctx.arg::<i32>(1) == 0 && volumes::stores_files(file_system) {
         note(context.follow(offset!(kind.context_kind)).follow(offset!(kind.name)), true);
+    }
+    0
+}
+
+#[fentry]
+fn device_freed(ctx: FEntryContext) -> i32 {
+    let file_system = Address(ctx.arg(0));
+    if volumes::stores_files(file_system) {
+        tell_agent(job_event::DEVICE_GONE, 0, file_system.get(offset!(file.super_device)), Address(0));
     }
     0
 }

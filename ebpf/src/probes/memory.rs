@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::HashMap,
     programs::{FEntryContext, PerfEventContext},
 };
-use slotguard_common::{MemoryCounters, job_event};
+use slotguard_common::{JobCounters, MemoryCounters, job_event};
 
 use crate::{
     jobs::{JOBS, current_job, job_of_task, tell_agent},
@@ -43,17 +43,23 @@ fn measure(memory: &mut MemoryCounters, space: Address) -> i64 {
     pages
 }
 
+/// Until its exec, the job's first process has the memory of whoever started it. It can be in the job's cgroup a moment
+/// before the probes have its id.
+#[inline(always)]
+fn is_the_launcher(job: &JobCounters, task: Address) -> bool {
+    (job.first_pid == 0 || task.get::<u32>(offset!(task.tgid)) == job.first_pid)
+        && task.get::<u32>(offset!(task.flags)) & FORKED_WITHOUT_EXEC != 0
+}
+
 #[perf_event]
 fn memory_sampled(_: PerfEventContext) -> u32 {
     let Some(job) = current_job() else { return 0 };
-    let (task, memory) = (current_task(), &mut job.counters.memory);
-    // Until its exec, the job's first process has the memory of whoever started it.
-    let is_launcher = task.get::<u32>(offset!(task.tgid)) == job.counters.first_pid
-        && task.get::<u32>(offset!(task.flags)) & FORKED_WITHOUT_EXEC != 0;
+    let task = current_task();
     let space = task.follow(offset!(task.mm));
-    if space.0 == 0 || is_launcher {
+    if space.0 == 0 || is_the_launcher(job.counters, task) {
         return 0;
     }
+    let memory = &mut job.counters.memory;
     let pages = measure(memory, space);
     let rise = match entry(&ADDRESS_SPACES, &space.0) {
         Some(sampled) => pages - core::mem::replace(&mut sampled.pages, pages),
@@ -81,8 +87,14 @@ fn memory_freed(ctx: FEntryContext) -> i32 {
     // The last to let go of it may be a reader of `/proc`, in a job of its own, which has its own memory still.
     if current_task().follow(offset!(task.mm)).0 == 0
         && let Some(job) = current_job()
+        && !is_the_launcher(job.counters, current_task())
     {
         measure(&mut job.counters.memory, space);
+        // It may have given back most of its memory on the way out.
+        let pages = space.get::<i64>(offset!(memory.most_pages)) - space.get::<i64>(offset!(memory.file_pages));
+        if pages > job.counters.largest_before_exit {
+            job.counters.largest_before_exit = pages;
+        }
     }
     if let Some(sampled) = entry(&ADDRESS_SPACES, &space.0) {
         if let Some(job) = entry(&JOBS, &sampled.job) {

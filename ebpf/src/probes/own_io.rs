@@ -13,11 +13,12 @@ use aya_ebpf::{
     maps::PerCpuArray,
     programs::FExitContext,
 };
-use slotguard_common::{Layout, PLACEHOLDERS, Settings};
+use slotguard_common::{Layout, PLACEHOLDERS, Settings, io_hooks};
 
 use crate::{
     fuse, handover,
     io::{self, route},
+    jobs::SETTINGS,
     kernel::{Struct, Typed, offset},
     volumes::{
         self,
@@ -108,12 +109,16 @@ fn returned<const WRITES: bool, const IS_GENERIC: bool>(ctx: &FExitContext) -> O
 #[inline(never)]
 fn count_in_full<const WRITES: bool, const IS_GENERIC: bool>(file: Typed, bytes: i64, entry: &mut u64, tag: u64) {
     let direction: Total = if WRITES { Written } else { Read };
-    if io::is_the_kernels(file) || (IS_GENERIC && !is_simple(file)) {
+    let Some(settings) = SETTINGS.get(0) else { return };
+    let hooks = settings.io_hooks;
+    if io::is_the_kernels(file) || (IS_GENERIC && !is_simple(file)) || hooks & io_hooks::OWN_ARE_SILENT != 0 {
         *entry = tag;
         return;
     }
-    io::count_and_route(file, direction, bytes, |next| {
-        if !handover::note_counted(file) && next != route::UNKNOWN {
+    io::count_and_route(settings, file, direction, bytes, |next| {
+        if hooks & io_hooks::BOTH != 0 {
+            handover::note_counted(file);
+        } else if next != route::UNKNOWN {
             *entry = tag | u64::from(next);
         }
     });

@@ -129,7 +129,10 @@ fn writes(job: &JobView) -> String {
     });
     let written = |is_outside: Option<bool>| {
         let volumes = volumes().filter(|volume| volume.write_bytes > 0 && volume.outside_scratch == is_outside);
-        volumes.map(|volume| format!("{} ({} written there)", volume.mount, round_size(volume.write_bytes))).collect()
+        let at_least = if job.sample.io.lower_bound { "at least " } else { "" };
+        volumes
+            .map(|volume| format!("{} ({at_least}{} written there)", volume.mount, round_size(volume.write_bytes)))
+            .collect()
     };
     list("File operations", operations.collect())
         + &list("It wrote outside scratch on", written(Some(true)))

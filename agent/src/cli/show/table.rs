@@ -128,6 +128,7 @@ fn row(job: &JobView) -> [String; 13] {
     let (identity, sample) = (&job.identity, &job.sample);
     let count = |count: Option<u64>| count.map(|count| count.to_string());
     let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
+    let moved = |bytes| size(bytes).map(|text| if sample.io.lower_bound { text + "+" } else { text });
     [
         identity.id.clone(),
         identity.slot.as_ref().and_then(|slot| slot.split('@').next()).map(String::from),
@@ -136,8 +137,8 @@ fn row(job: &JobView) -> [String; 13] {
         count(sample.forks.processes),
         count(sample.forks.live),
         count(sample.forks.peak),
-        size(sample.io.read_bytes),
-        size(sample.io.write_bytes),
+        moved(sample.io.read_bytes),
+        moved(sample.io.write_bytes),
         size(sample.disk.bytes),
         sample.numa.cpus.as_ref().map(ToString::to_string),
         sample.numa.locality.map(|locality| format!("{locality:.2}")),

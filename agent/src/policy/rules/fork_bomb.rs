@@ -138,7 +138,7 @@ mod tests {
     fn reason(limit: Option<BombLimit>) -> Option<String> {
         let bomb = limit.map(|limit| Bomb { limit, tasks: 600, copies: 590 });
         let mut sample = Sample {
-            shape: Some(Shape { swarm: 2000, brood: 4000, generations: 9, bomb, payload_bomb: None }),
+            shape: Some(Shape { swarm: 2000, brood: 4000, generations: 9, bomb, payload_bomb: None, waiting_forks: 0 }),
             ..Sample::default()
         };
         sample.details.memory_max = Some(64 << 20);
@@ -165,7 +165,7 @@ mod tests {
     fn a_count_past_the_task_limit_is_not_given_as_the_limit() {
         let limit = limits().tasks as u32;
         let bomb = Some(Bomb { limit: BombLimit::Tasks, tasks: limit + 2, copies: limit - 5 });
-        let shape = Some(Shape { swarm: 0, brood: 0, generations: 9, bomb, payload_bomb: None });
+        let shape = Some(Shape { swarm: 0, brood: 0, generations: 9, bomb, payload_bomb: None, waiting_forks: 0 });
         let reason = judge(&Sample { shape, ..Sample::default() }).unwrap().reason;
         assert!(reason.contains(&format!("its limit of {limit} tasks, and {} of them", limit - 5)), "{reason}");
     }

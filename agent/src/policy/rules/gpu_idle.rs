@@ -49,6 +49,7 @@ pub struct State {
 
 impl Detector for State {
     type Settings = Settings;
+    const IS_ABOUT_PROGRESS: bool = true;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, _: &Limits) {
         // Between two answers of the scheduler, the GPUs' total stands still whatever they do.

@@ -62,6 +62,7 @@ impl State {
 
 impl Detector for State {
     type Settings = Settings;
+    const IS_ABOUT_PROGRESS: bool = true;
 
     const OBEYS_BREAKER: bool = true;
     const THROTTLE: Throttle = Throttle::HalfACpu;

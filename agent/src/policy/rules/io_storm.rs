@@ -55,6 +55,8 @@ const LEAST_CAP: f64 = 0.001;
 #[derive(Clone, Debug, Default)]
 pub struct State {
     storming: Streak,
+    /// Under `throttle`, the storm that gave the verdict, and when the job last stormed or pressed against its cap.
+    throttled: Option<(Span, f64)>,
     corrected_at: Option<Arc<Observation>>,
     cap: Option<f64>,
 }
@@ -75,7 +77,10 @@ impl State {
             Some((settings.throttled() * span.change(|seen| seen.cpu)? / operations).max(LEAST_CAP))
         };
         let is_close = |wanted: f64| self.cap.is_some_and(|cap| (wanted / cap - 1.0).abs() < 0.05);
-        if !wanted().is_some_and(is_close) {
+        // A job that has stood still, as for its server, has shown nothing new.
+        let has_stood_still = span.change(|seen| seen.operations) == Some(0.0)
+            && self.cap.is_some_and(|cap| span.rate(|seen| seen.cpu) < Some(cap / 2.0));
+        if !has_stood_still && !wanted().is_some_and(is_close) {
             self.cap = wanted();
         }
         self.corrected_at = Some(seen.clone());
@@ -88,6 +93,13 @@ impl Detector for State {
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, _: &Limits) {
         self.storming.observe(seen, step(settings.after, 10).max(CORRECTED_EVERY), |span| holds(span, settings));
+        let storm =
+            self.storming.lasting(settings.after).cloned().or(self.throttled.as_ref().map(|(storm, _)| storm.clone()));
+        let stormed_at =
+            if self.storming.seconds() > 0.0 { Some(seen.at) } else { self.throttled.as_ref().map(|(_, at)| *at) };
+        // The cap holds back nothing but a storm, so it stays until the job has been calm for as long as a verdict takes.
+        let is_recent = |(_, at): &(_, f64)| seen.at < at + settings.after.as_secs_f64();
+        self.throttled = storm.zip(stormed_at).filter(is_recent).filter(|_| settings.action == Action::Throttle);
         if settings.action == Action::Throttle {
             self.correct(seen, settings);
         }
@@ -95,7 +107,7 @@ impl Detector for State {
 
     /// A search through a large tree looks the same, so this never evicts.
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
-        let span = self.storming.lasting(settings.after)?;
+        let span = self.storming.lasting(settings.after).or(self.throttled.as_ref().map(|(storm, _)| storm))?;
         let reason = format!(
             "io_storm: the job made {:.0} file operations a second on {} for {}; the limit is {}. \
              Work on a copy in scratch, or pack small files into one.",

@@ -38,7 +38,11 @@ macro_rules! rules {
 
         impl History {
             pub fn observe(&mut self, seen: &Arc<Observation>, rules: &Rules, limits: &Limits) {
-                $(self.$name.observe(seen, &rules.$name, limits);)*
+                let waiting = seen.awaits_a_permit.then(|| Arc::new(Observation { paused: true, ..**seen }));
+                $(
+                    let excused = waiting.as_ref().filter(|_| $name::State::IS_ABOUT_PROGRESS);
+                    self.$name.observe(excused.unwrap_or(seen), &rules.$name, limits);
+                )*
             }
 
             pub fn census_interval(&self, rules: &Rules, case: &Case) -> Option<f64> {

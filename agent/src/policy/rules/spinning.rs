@@ -42,6 +42,7 @@ pub struct State {
 
 impl Detector for State {
     type Settings = Settings;
+    const IS_ABOUT_PROGRESS: bool = true;
 
     const OBEYS_BREAKER: bool = true;
     const THROTTLE: Throttle = Throttle::HalfACpu;

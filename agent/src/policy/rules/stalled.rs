@@ -45,6 +45,7 @@ pub struct State {
 
 impl Detector for State {
     type Settings = Settings;
+    const IS_ABOUT_PROGRESS: bool = true;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, limits: &Limits) {
         self.quiet.observe(seen, step(settings.after, 4), |span| is_quiet(span, settings, limits));

@@ -40,7 +40,7 @@ pub const EVICTION: &str = "SlotguardEviction";
 pub const AT_ONCE: &str = "SlotguardAtOnce";
 pub const RETIRED: &str = "SlotguardRetired";
 pub const DISK_USAGE: &str = "SlotguardDiskUsage";
-pub const SLOT_ATTRIBUTES: [&str; 17] = [
+pub const SLOT_ATTRIBUTES: [&str; 18] = [
     "SlotguardJob",
     "SlotguardJobStart",
     "SlotguardVerdict",
@@ -53,6 +53,7 @@ pub const SLOT_ATTRIBUTES: [&str; 17] = [
     "SlotguardTasks",
     "SlotguardReadBytes",
     "SlotguardWriteBytes",
+    "SlotguardIoLowerBound",
     "SlotguardNumaLocality",
     "SlotguardMemoryPeak",
     "SlotguardOomKills",
@@ -118,6 +119,7 @@ pub fn of_slot(job: &JobView) -> Attributes {
         count(sample.forks.live, 1.0),
         count(sample.io.read_bytes, MEBIBYTE),
         count(sample.io.write_bytes, MEBIBYTE),
+        sample.io.lower_bound.then(|| reading(1.0, 0.0, 1.0)),
         sample.numa.locality.map(|locality| reading(locality, 0.0, 0.05)),
         sample.memory.peak_used_bytes.map(|bytes| reading(bytes.div_ceil(1 << 20) as f64, 0.05, 16.0)),
         count(sample.memory.oom_kills, 1.0),

@@ -92,6 +92,7 @@ impl Places {
             bytes: sum(|part| part.bytes),
             sure_bytes: sum(|part| part.sure_bytes),
             peak_bytes: self.peak_bytes,
+            upper_bound: parts().any(|part| part.upper_bound),
             files: sum(|part| part.files),
             drift_bytes: parts().filter_map(|part| part.drift_bytes).reduce(u64::saturating_add),
             walks: parts().filter_map(|part| part.walks).max(),

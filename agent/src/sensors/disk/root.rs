@@ -19,6 +19,8 @@ const EXT4: u32 = 0xef53;
 const XFS: u32 = 0x5846_5342;
 const TMPFS: u32 = 0x0102_1994;
 const BTRFS: u32 = 0x9123_683e;
+const CEPH: u32 = 0x00c3_6400;
+const ZFS: u32 = 0x2fc1_2fc1;
 
 pub enum Location {
     /// With no symbolic link in it.
@@ -34,12 +36,16 @@ pub struct Root {
     pub inode: u64,
     /// In the kernel's own numbering.
     pub device: u32,
+    /// The same as the mount table and the probes have it. A Btrfs subvolume gives its files a number of its own.
+    mount_device: u32,
     /// Its path within its file system, which is the same in every mount namespace.
     pub inner_path: Option<PathBuf>,
     /// Elsewhere, files change with no event on this machine, or inode numbers do not name them.
     pub suits_a_ledger: bool,
     pub preallocates: bool,
     pub has_reflinks: bool,
+    /// CephFS counts a sparse file's holes as blocks, and ZFS a clone's shared ones, and neither tells which those are.
+    pub overstates: bool,
 }
 
 impl Root {
@@ -57,14 +63,17 @@ impl Root {
         let status = directory::status(&handle, c"", AtFlags::EMPTY_PATH).context("cannot read its status")?;
         let seen_at = std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
         let kind = fs::fstatfs(&handle)?.f_type as u32;
+        let (device, table) = (mounts::device(status.stx_dev_major, status.stx_dev_minor), mounts::of(namespace_of));
         Ok(Self {
             handle,
             inode: status.stx_ino,
-            device: mounts::device(status.stx_dev_major, status.stx_dev_minor),
-            inner_path: mounts::inner_path(&mounts::of(namespace_of), status.stx_mnt_id, &seen_at),
+            device,
+            mount_device: table.iter().find(|mount| mount.id == status.stx_mnt_id).map_or(device, |mount| mount.device),
+            inner_path: mounts::inner_path(&table, status.stx_mnt_id, &seen_at),
             suits_a_ledger: [EXT4, XFS, TMPFS].contains(&kind),
             preallocates: kind == XFS,
             has_reflinks: [XFS, BTRFS].contains(&kind),
+            overstates: [CEPH, ZFS].contains(&kind),
         })
     }
 
@@ -84,7 +93,7 @@ impl Root {
         let volume = fs::fstatvfs(&self.handle).ok().filter(|volume| volume.f_blocks > 0)?;
         let bytes = |blocks: u64| blocks.saturating_mul(volume.f_frsize);
         let usable = volume.f_blocks.saturating_sub(volume.f_bfree).saturating_add(volume.f_bavail);
-        Some(Space { device: self.device, size_bytes: bytes(usable), free_bytes: bytes(volume.f_bavail) })
+        Some(Space { device: self.mount_device, size_bytes: bytes(usable), free_bytes: bytes(volume.f_bavail) })
     }
 
     /// XFS sets aside up to twice the size of a growing file, past its end. The job did not ask for that.

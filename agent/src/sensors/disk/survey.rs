@@ -56,6 +56,8 @@ pub struct Survey {
     next_check: Instant,
     /// The last two whole readings. After a blurred one, only what both saw is held against the job.
     wholes: [u64; 2],
+    /// That its file system has had since the survey began.
+    most_free_bytes: u64,
     pub reading: Disk,
 }
 
@@ -77,6 +79,7 @@ impl Survey {
             sharing: Sharing::default(),
             next_check: Instant::now() + config.check_interval,
             wholes: [0; 2],
+            most_free_bytes: 0,
             reading: Disk::default(),
         }
     }
@@ -190,6 +193,13 @@ impl Survey {
         (reading.bytes, reading.files) =
             (Some(total.bytes.saturating_sub(self.sharing.repeated_bytes)), Some(total.files));
         reading.sure_bytes = Some(self.sharing.confirm(asked_for.min(self.wholes[0]).min(self.wholes[1])));
+        reading.upper_bound = self.root.overstates;
+        if reading.upper_bound {
+            // Space that the job takes is missing from its file system.
+            let free_bytes = reading.space.map(|space| space.free_bytes);
+            self.most_free_bytes = self.most_free_bytes.max(free_bytes.unwrap_or(0));
+            reading.sure_bytes = reading.sure_bytes.min(free_bytes.map(|bytes| self.most_free_bytes - bytes));
+        }
     }
 
     fn choose_means(&mut self) {

@@ -62,6 +62,15 @@ pub fn is_on_demand(probe: Probe) -> bool {
     matches!(probe, Probe::Mounts | Probe::Sockets | Probe::Starts)
 }
 
+/// The programs that a probe has besides its [`programs`]. They are attached anew whenever the CPUs change.
+pub fn clocks(probe: Probe) -> Programs {
+    match probe {
+        Probe::Numa => &[("cpu_sampled", CpuClock)],
+        Probe::MemoryPeak => &[("memory_sampled", CpuClock)],
+        _ => &[],
+    }
+}
+
 /// A probe with only some of its programs would count wrongly, so it has all or none.
 pub fn programs(probe: Probe) -> Programs {
     match probe {
@@ -80,17 +89,21 @@ pub fn programs(probe: Probe) -> Programs {
             ("payload_removed", Tracepoint("cgroup_rmdir")),
         ],
         Probe::ForkGate => &[("fork_entered", Entry("kernel_clone", 1)), ("fork_returned", Exit("kernel_clone", 1))],
-        Probe::MemoryGate => &[("memory_exhausted", Entry("mem_cgroup_out_of_memory", 3))],
+        Probe::MemoryGate => {
+            &[("memory_exhausted", Entry("mem_cgroup_out_of_memory", 3)), ("victim_sought", Entry("out_of_memory", 1))]
+        }
         Probe::Io => &[
             ("kind_sought", Entry("get_fs_type", 1)),
             ("kind_registered", Entry("register_filesystem", 1)),
             ("kind_mounted", Exit("vfs_get_tree", 1)),
+            ("device_freed", Entry("generic_shutdown_super", 1)),
             ("file_spliced", Exit("do_splice", 6)),
             ("file_sent", Exit("do_sendfile", 5)),
             ("range_copied", Exit("vfs_copy_file_range", 6)),
         ],
         Probe::Aio => &[("aio_read_submitted", Exit("aio_read", 4)), ("aio_write_submitted", Exit("aio_write", 4))],
         Probe::IoUring => &[("uring_completed", Tracepoint("io_uring_complete"))],
+        Probe::KernelWrites => &[("kernel_wrote", Exit("__kernel_write_iter", 3))],
         Probe::Files => &[
             ("creating", Entry("security_inode_create", 3)),
             ("linking", Entry("security_inode_link", 3)),
@@ -108,12 +121,12 @@ pub fn programs(probe: Probe) -> Programs {
             &[("page_dirtied", Entry("fault_dirty_shared_page", 1)), ("tmpfs_faulted", Exit("shmem_fault", 1))]
         }
         Probe::Growth => &[("opening", Entry("security_file_open", 1))],
-        Probe::Numa => &[("cpu_sampled", CpuClock)],
+        Probe::Numa => &[],
         Probe::Sockets => {
             &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
         }
         Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
-        Probe::MemoryPeak => &[("memory_freed", Entry("exit_mmap", 1)), ("memory_sampled", CpuClock)],
+        Probe::MemoryPeak => &[("memory_freed", Entry("exit_mmap", 1))],
         Probe::Oom => &[("oom_killing", Entry("__oom_kill_process", 2))],
         Probe::Mounts => &[
             ("thread_switched", Tracepoint("sched_switch")),
@@ -128,7 +141,7 @@ pub fn programs(probe: Probe) -> Programs {
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
         Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom | Probe::Starts => Some(Probe::Forks),
-        Probe::Aio | Probe::IoUring | Probe::Files | Probe::Mounts => Some(Probe::Io),
+        Probe::Aio | Probe::IoUring | Probe::KernelWrites | Probe::Files | Probe::Mounts => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
         Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity | Probe::Alarms => None,
     }

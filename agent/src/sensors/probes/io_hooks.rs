@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::Ebpf;
-use slotguard_common::Layout;
+use slotguard_common::{
+    Layout,
+    io_hooks::{BOTH, GENERAL_ARE_SILENT, OWN_ARE_SILENT},
+};
 use tracing::info;
 
 use super::{
@@ -29,14 +32,15 @@ const GENERAL: &str = "general_io";
 /// Before the name of its function.
 const OWN: &str = "own_io-";
 const OVERLAP: Duration = Duration::from_secs(10);
-/// The kernel detaches a program a while after it is unpinned.
-const DETACHED_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 enum Stage {
     Steady,
-    Both { until: Instant },
-    Detaching { until: Instant },
+    Both {
+        until: Instant,
+    },
+    /// The own hooks are silent, and the general ones take the last marks that those have left.
+    LeavingOwn,
 }
 
 pub struct IoHooks {
@@ -91,6 +95,9 @@ impl IoHooks {
         hooks.attach_own(kernel);
         if hooks.cause_of_general().is_some() {
             hooks.overlap(kernel)?;
+        } else if hooks.general.is_none() {
+            // An earlier agent may have died between two stages.
+            kernel.maps.set_io_hooks(GENERAL_ARE_SILENT)?;
         }
         Ok(hooks)
     }
@@ -120,21 +127,21 @@ impl IoHooks {
                 if self.own.len() > attached {
                     self.overlap(kernel)?;
                 } else if Instant::now() >= until {
-                    self.detach_one_sort(kernel.pins);
+                    self.detach_one_sort(kernel)?;
                 }
             }
-            Stage::Detaching { until } if Instant::now() >= until => {
-                kernel.maps.set_both_io_hooks(false)?;
+            Stage::LeavingOwn => {
+                kernel.maps.set_io_hooks(OWN_ARE_SILENT)?;
                 self.stage = Stage::Steady;
             }
-            _ => {}
+            Stage::Steady => {}
         }
         Ok(())
     }
 
     /// Attaches the general hooks, for the next `OVERLAP` at least.
     pub fn overlap(&mut self, kernel: &mut Kernel) -> Result<()> {
-        kernel.maps.set_both_io_hooks(true)?;
+        kernel.maps.set_io_hooks(BOTH)?;
         if self.general.is_none() {
             self.general = Some(loader::attach_all(kernel.ebpf, GENERAL, GENERAL_IO, kernel.pins)?);
         }
@@ -142,18 +149,25 @@ impl IoHooks {
         Ok(())
     }
 
-    fn detach_one_sort(&mut self, pins: Option<&Pins>) {
-        let groups = match self.cause_of_general() {
+    /// The kernel detaches a program at some time after it is unpinned, so the program is silenced first.
+    fn detach_one_sort(&mut self, kernel: &mut Kernel) -> Result<()> {
+        let groups: Vec<String> = match self.cause_of_general() {
             Some(cause) => {
                 if !self.own.is_empty() {
                     info!("every read and write on the node now passes the general hooks: {cause}");
                 }
+                kernel.maps.set_io_hooks(OWN_ARE_SILENT | BOTH)?;
+                self.stage = Stage::LeavingOwn;
                 std::mem::take(&mut self.own).into_keys().map(|function| format!("{OWN}{function}")).collect()
             }
-            None => self.general.take().map(|_| GENERAL.into()).into_iter().collect::<Vec<String>>(),
+            None => {
+                kernel.maps.set_io_hooks(GENERAL_ARE_SILENT)?;
+                self.stage = Stage::Steady;
+                self.general.take().map(|_| GENERAL.into()).into_iter().collect()
+            }
         };
-        pins.inspect(|pins| groups.iter().for_each(|group| pins.detach(group)));
-        self.stage = Stage::Detaching { until: Instant::now() + DETACHED_WITHIN };
+        kernel.pins.inspect(|pins| groups.iter().for_each(|group| pins.detach(group)));
+        Ok(())
     }
 
     /// For every kind that the kernel has, so that its first mount finds them there. One that makes other kinds dearer

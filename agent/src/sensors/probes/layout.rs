@@ -59,10 +59,15 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
                 area_file: btf.offset("vm_area_struct", "vm_file")?,
             }
         }
-        Probe::MemoryPeak => layout.memory.anonymous_pages = anonymous_pages(btf)?,
+        Probe::MemoryPeak => {
+            layout.memory.file_pages = resident_pages(btf, 0)?;
+            layout.memory.anonymous_pages = resident_pages(btf, 1)?;
+            layout.memory.most_pages = btf.offset("mm_struct", "hiwater_rss")?;
+        }
+        Probe::MemoryGate => layout.memory.exhausted_cgroup = btf.offset("oom_control", "memcg")?,
         Probe::Mounts => layout.calls = calls(btf)?,
         Probe::ForkGate
-        | Probe::MemoryGate
+        | Probe::KernelWrites
         | Probe::Oom
         | Probe::Growth
         | Probe::Numa
@@ -139,6 +144,10 @@ fn file(btf: &Btf) -> Result<FileLayout> {
         inode_number: btf.offset("inode", "i_ino")?,
         inode_links: btf.offset("inode", "i_nlink")?,
         inode_size: btf.offset("inode", "i_size")?,
+        inode_changed: btf
+            .offset("inode", "i_ctime_sec")
+            .or_else(|_| btf.offset("inode", "__i_ctime.tv_sec"))
+            .or_else(|_| btf.offset("inode", "i_ctime.tv_sec"))?,
         inode_mode: btf.offset("inode", "i_mode")?,
         inode_super: btf.offset("inode", "i_sb")?,
         inode_special_device: btf.offset("inode", "i_rdev")?,
@@ -177,14 +186,14 @@ fn names(btf: &Btf) -> Result<NameLayout> {
     })
 }
 
-/// The second of a process's counts of resident pages.
-fn anonymous_pages(btf: &Btf) -> Result<u32> {
+/// One of a process's counts of resident pages.
+fn resident_pages(btf: &Btf, index: u32) -> Result<u32> {
     let counts = btf.offset("mm_struct", "rss_stat")?;
     // Up to Linux 6.1 they are plain numbers.
     if btf.size("mm_rss_stat").is_ok() {
-        return Ok(counts + 8);
+        return Ok(counts + 8 * index);
     }
-    Ok(counts + btf.size("percpu_counter")? + btf.offset("percpu_counter", "count")?)
+    Ok(counts + index * btf.size("percpu_counter")? + btf.offset("percpu_counter", "count")?)
 }
 
 fn calls(btf: &Btf) -> Result<CallLayout> {

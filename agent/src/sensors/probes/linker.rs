@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
     Object,
-    generated::{bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_type},
+    generated::{bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type},
 };
 use slotguard_common::{Layout, PLACEHOLDERS};
 
@@ -101,6 +101,20 @@ pub fn attach_loaded(program: BorrowedFd) -> io::Result<OwnedFd> {
     call_for_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attributes| {
         attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
     })
+}
+
+/// How often the kernel has not run a program because it was running on that CPU already. aya does not pass this on.
+pub fn skipped_calls(program: BorrowedFd) -> Option<u64> {
+    // SAFETY: it is plain integers.
+    let mut facts: bpf_prog_info = unsafe { std::mem::zeroed() };
+    let (_, answer) = call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
+        attributes.info.bpf_fd = program.as_raw_fd() as u32;
+        (attributes.info.info, attributes.info.info_len) = (&raw mut facts as u64, size_of_val(&facts) as u32);
+    })
+    .ok()?;
+    // SAFETY: every member of the union is plain integers.
+    let filled = unsafe { answer.info.info_len } as usize;
+    (filled > std::mem::offset_of!(bpf_prog_info, recursion_misses)).then_some(facts.recursion_misses)
 }
 
 impl Pin for Link {

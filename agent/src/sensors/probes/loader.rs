@@ -107,7 +107,7 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
             let is_on_demand = hooks::is_on_demand(probe);
             let is_attached = !is_on_demand && pins.is_some_and(|pins| pins.has(probe.name()));
             let own = if is_attached { &[] } else { hooks::programs(probe) };
-            let mut programs = own.iter().chain(if probe == Probe::Io { GENERAL_IO } else { &[] });
+            let mut programs = own.iter().chain(if probe == Probe::Io { GENERAL_IO } else { hooks::clocks(probe) });
             resolved
                 .and_then(|()| {
                     programs.try_for_each(|&(name, hook)| {
@@ -124,12 +124,22 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
         };
         if let (Err(_), Some(pins)) = (&outcome, pins) {
             pins.detach(probe.name());
+            pins.detach(&group_of_clocks(probe));
         }
         if wanted.contains(&probe) {
             statuses.push(ProbeStatus { probe, failure: outcome.err().map(|error| format!("{error:#}")) });
         }
     }
     Ok(Outcome { ebpf, layout, unpinned, statuses })
+}
+
+fn group_of_clocks(probe: Probe) -> String {
+    format!("{}-clocks", probe.name())
+}
+
+/// Attaches the probe's clocks to the CPUs that are online now, in place of any earlier ones.
+pub fn restart_clocks(ebpf: &mut Ebpf, probe: Probe, pins: Option<&Pins>) -> Result<Links> {
+    attach_all(ebpf, &group_of_clocks(probe), hooks::clocks(probe), pins)
 }
 
 /// The programs must be loaded. Gives the links that were not pinned; on failure, none stays attached.

@@ -37,6 +37,8 @@ pub enum JobEvent {
     },
     /// Of file system.
     NewKind,
+    /// The file system with this device number has gone.
+    DeviceGone(u32),
 }
 
 /// One job's totals on one file system.
@@ -47,6 +49,11 @@ pub struct Volume {
 }
 
 impl Volume {
+    /// As an entry is after its file system has gone.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.read | self.bytes.written | self.calls.half_operations | self.calls.waits.0 == 0
+    }
+
     fn of(device: u32, Stripes(stripes): &Stripes) -> Self {
         let stripes = || stripes.iter();
         Self {
@@ -131,8 +138,9 @@ impl Maps {
         self.change_settings(|settings| (settings.epoch, settings.shared_devices) = (epoch, devices))
     }
 
-    pub fn set_both_io_hooks(&mut self, has_both: bool) -> Result<()> {
-        self.change_settings(|settings| settings.has_both_io_hooks = has_both.into())
+    /// `hooks` is of [`slotguard_common::io_hooks`].
+    pub fn set_io_hooks(&mut self, hooks: u32) -> Result<()> {
+        self.change_settings(|settings| settings.io_hooks = hooks)
     }
 
     fn change_settings(&mut self, change: impl FnOnce(&mut Settings)) -> Result<()> {
@@ -165,8 +173,9 @@ impl Maps {
     /// A gate that differs from the job's present one starts open, so nothing is held against the job under new terms.
     pub fn set_gate(&mut self, job: u64, gate: Gate, must_open: bool) -> Result<bool> {
         let old = self.gate(job).unwrap_or_default();
+        let terms = Gate { serial: 0, forks_under_way: 0, forks_waiting: 0, ..old };
         // A job that the probes have no room for has no gate, and is counted as unprobed.
-        if (old == (Gate { serial: old.serial, ..gate }) && !must_open) || self.counters(job).is_none() {
+        if (terms == gate && !must_open) || self.counters(job).is_none() {
             return Ok(false);
         }
         self.gates.insert(job, Gate { serial: old.serial.wrapping_add(1), ..gate }, 0)?;
@@ -194,6 +203,25 @@ impl Maps {
     fn volume(&self, cgroup: u64, device: u32) -> Option<Volume> {
         let stripes = self.volumes.get(&VolumeKey { job: cgroup as u32, device }, 0).ok()?;
         Some(Volume::of(device, &self.slots.gathered(stripes).ok()?))
+    }
+
+    /// Moves the job's totals on a file system that has gone to [`OTHER_DEVICES`], so that the next one with its device
+    /// number starts from zero. Gives what was moved.
+    pub fn retire_volume(&mut self, job: u64, device: u32) -> Result<Option<Volume>> {
+        let [key, others] = [device, OTHER_DEVICES].map(|device| VolumeKey { job: job as u32, device });
+        let Ok(stripes) = self.volumes.get(&key, 0) else { return Ok(None) };
+        let moved = Volume::of(device, &self.slots.gathered(stripes)?);
+        let mut sum = self.volumes.get(&others, 0).unwrap_or(Stripes::ZERO);
+        let first = &mut sum.0[0];
+        first.bytes = [first.bytes, moved.bytes].iter().sum();
+        first.calls = [first.calls, VolumeCalls { outside_scratch: 0, ..moved.calls }].iter().sum();
+        self.volumes.insert(others, sum, 0)?;
+        // The entry stays, since the job's count of its entries is the probes' to write.
+        self.volumes.insert(key, Stripes::ZERO, 0)?;
+        self.devices.get_mut().remove(&key.job);
+        self.start_generation()?;
+        self.slots.free(&stripes)?;
+        Ok(Some(moved))
     }
 
     /// Whether some thread sleeps in a call to a mount.
@@ -261,6 +289,7 @@ impl Maps {
                 return Some(JobEvent::Registered { cgroup: CgroupId(job), path: components.join("/") });
             }
             job_event::NEW_KIND => return Some(JobEvent::NewKind),
+            job_event::DEVICE_GONE => return Some(JobEvent::DeviceGone(number)),
             job_event::REMOVED => KernelEvent::Removed,
             job_event::EMPTIED => KernelEvent::Emptied,
             job_event::GREW => KernelEvent::Grew,

@@ -1,6 +1,7 @@
 //! The probes, as the rest of the agent sees them. Where the kernel refuses them, every reading is unknown.
 
 mod btf;
+mod cpu_changes;
 mod cpu_totals;
 mod file_maps;
 mod hooks;
@@ -24,19 +25,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
 use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, PayloadCounters, VolumeBytes, lost};
 
-pub use self::{
-    file_maps::Change,
-    hooks::SAMPLES_PER_SECOND,
-    maps::{JobEvent, Volume},
-    pins::detach_all,
-    starts::{HeldStarts, StartHook},
-};
 use self::{
+    cpu_changes::CpuChanges,
     file_maps::FileMaps,
     io_hooks::{IoHooks, Kernel},
     loader::{Links, Outcome},
@@ -44,6 +39,14 @@ use self::{
     pins::Pins,
     skips::Skips,
     watched_mounts::WatchedMounts,
+};
+
+pub use self::{
+    file_maps::Change,
+    hooks::SAMPLES_PER_SECOND,
+    maps::{JobEvent, Volume},
+    pins::detach_all,
+    starts::{HeldStarts, StartHook},
 };
 use crate::{
     config,
@@ -72,6 +75,10 @@ struct Loaded {
     /// Since when that probe has been attached.
     sockets: Option<(Duration, Links)>,
     skips: Skips,
+    skipped_io_calls: u64,
+    cpus: CpuChanges,
+    /// By probe, where they are not pinned.
+    clocks: BTreeMap<&'static str, Links>,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     _unpinned: Links,
     programs: Ebpf,
@@ -88,7 +95,23 @@ impl Loaded {
         pins.filter(|_| io.is_none()).map(io_hooks::unpin);
         let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
         let mounts = WatchedMounts::take(&mut ebpf, pins)?;
-        Ok((Self { maps, files, mounts, io, sockets: None, skips, log, _unpinned: unpinned, programs: ebpf }, statuses))
+        Ok((
+            Self {
+                maps,
+                files,
+                mounts,
+                io,
+                sockets: None,
+                skips,
+                skipped_io_calls: 0,
+                cpus: CpuChanges::default(),
+                clocks: BTreeMap::new(),
+                log,
+                _unpinned: unpinned,
+                programs: ebpf,
+            },
+            statuses,
+        ))
     }
 }
 
@@ -118,7 +141,7 @@ impl Probes {
         });
         let online = std::fs::read_to_string("/sys/devices/system/node/online").unwrap_or_default();
         let last_node = online.parse::<IdSet>().ok().and_then(|nodes| nodes.last().copied()).unwrap_or(0);
-        Self {
+        let mut probes = Self {
             loaded,
             pins,
             has_replaced_other_builds: false,
@@ -126,7 +149,9 @@ impl Probes {
             max_jobs: config.max_jobs.get(),
             numa_nodes: (last_node as usize + 1).min(MAX_NUMA_NODES),
             shared_volumes: BTreeMap::new(),
-        }
+        };
+        probes.review_clocks();
+        probes
     }
 
     pub fn is_up(&self, probe: Probe) -> bool {
@@ -199,6 +224,12 @@ impl Probes {
         self.maps().map(|maps| maps.volumes(cgroup.0, count)).unwrap_or_default()
     }
 
+    /// Gives the job's totals on a file system that has gone. They count among its other devices from now on.
+    pub fn retire_volume(&mut self, cgroup: CgroupId, device: u32) -> Option<Volume> {
+        let warn = |error: &anyhow::Error| tracing::warn!("a job's I/O may show under the wrong mount: {error:#}");
+        self.change(|maps| maps.retire_volume(cgroup.0, device)).inspect_err(warn).ok()?
+    }
+
     pub fn payload(&self, cgroup: CgroupId) -> Option<(PayloadCounters, VolumeBytes)> {
         self.maps()?.payload(cgroup.0)
     }
@@ -218,6 +249,40 @@ impl Probes {
     /// The calls that the kernel has withheld from each probe.
     pub fn skipped(&self) -> BTreeMap<&'static str, u64> {
         self.loaded.as_ref().map(|loaded| loaded.skips.read()).unwrap_or_default()
+    }
+
+    /// Before a round of readings.
+    pub fn read_skipped_io_calls(&mut self) {
+        if let Some(loaded) = &mut self.loaded {
+            loaded.skipped_io_calls = loaded.skips.of_io();
+        }
+    }
+
+    /// As last read. Only a change means anything.
+    pub fn skipped_io_calls(&self) -> u64 {
+        self.loaded.as_ref().map_or(0, |loaded| loaded.skipped_io_calls)
+    }
+
+    /// Once a second. A CPU that goes offline loses its clocks, and does not get them back.
+    pub fn review_clocks(&mut self) {
+        let Some(loaded) = self.loaded.as_mut() else { return };
+        if !loaded.cpus.have_changed() {
+            return;
+        }
+        for probe in [Probe::Numa, Probe::MemoryPeak] {
+            if is_up(&self.statuses, probe) {
+                let outcome = match loaded.clocks.contains_key(probe.name()) && !aya::features().bpf_perf_link() {
+                    true => {
+                        Err(anyhow!("the CPUs have changed, and before Linux 5.15 that needs a restart of the agent"))
+                    }
+                    false => loader::restart_clocks(&mut loaded.programs, probe, self.pins.as_ref()),
+                };
+                match outcome {
+                    Ok(links) => drop(loaded.clocks.insert(probe.name(), links)),
+                    Err(error) => note_failure(&mut self.statuses, probe, &error),
+                }
+            }
+        }
     }
 
     /// Waits until [`Self::take_events`] may have something.

@@ -2,16 +2,12 @@
 //!
 //! While a program is preempted, the kernel does not start it again on that CPU. It counts those calls for each program.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    os::fd::{AsFd, AsRawFd},
-};
+use std::{collections::BTreeMap, os::fd::AsFd};
 
 use aya::programs::{ProgramFd, loaded_programs};
 use strum::VariantArray;
 
-use super::hooks;
+use super::{hooks, linker::skipped_calls};
 use crate::model::Probe;
 
 /// The kernel keeps this much of a program's name.
@@ -25,7 +21,10 @@ impl Skips {
         let ours = loaded_programs().flatten().filter_map(|program| {
             program.map_ids().ok()??.iter().find(|map| maps.contains(map))?;
             let is_it = |&(name, _): &(&str, _)| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
-            let probe = Probe::VARIANTS.iter().copied().find(|&probe| hooks::programs(probe).iter().any(is_it));
+            let probe = Probe::VARIANTS
+                .iter()
+                .copied()
+                .find(|&probe| hooks::programs(probe).iter().chain(hooks::clocks(probe)).any(is_it));
             // Only that one has programs which come and go.
             let probe = probe.unwrap_or(Probe::Io);
             Some((probe, program.fd().ok()?))
@@ -36,14 +35,21 @@ impl Skips {
     /// Empty before Linux 5.12, which does not count them.
     pub fn read(&self) -> BTreeMap<&'static str, u64> {
         let mut totals = BTreeMap::new();
-        for (probe, count) in self.0.iter().filter_map(|(probe, program)| Some((probe, skipped_calls(program)?))) {
+        for (probe, count) in
+            self.0.iter().filter_map(|(probe, program)| Some((probe, skipped_calls(program.as_fd())?)))
+        {
             *totals.entry(probe.name()).or_default() += count;
         }
         totals
     }
-}
 
-fn skipped_calls(program: &ProgramFd) -> Option<u64> {
-    let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd())).ok()?;
-    facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"))?.trim().parse().ok()
+    /// Of the programs that count bytes.
+    pub fn of_io(&self) -> u64 {
+        let counts_bytes = |probe| matches!(probe, Probe::Io | Probe::Aio | Probe::IoUring | Probe::KernelWrites);
+        self.0
+            .iter()
+            .filter(|(probe, _)| counts_bytes(*probe))
+            .filter_map(|(_, program)| skipped_calls(program.as_fd()))
+            .sum()
+    }
 }
