@@ -8,13 +8,14 @@ SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
 in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
 	--test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
+GUEST_SUITES := $(addprefix --test ,guest kinds outcomes programs soak)
 # CONDOR=25 takes the guest with current HTCondor.
 export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
-.PHONY: machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
+.PHONY: node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
@@ -34,9 +35,11 @@ test:
 	@tests/guest/build-image > /dev/null 2>&1 &
 	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
 
-test-all: test simulate slow-test
-	@$(MAKE) --no-print-directory pool-test kinds-test CONDOR=25 GUEST_IMAGE=condor25
-	@$(MAKE) --no-print-directory kinds-test machine-test upgrade-test programs-test kernel-test soak-test
+# SUITES="soak kinds-25" runs only those. What the suites share is built first, since they run side by side.
+test-all:
+	@scripts/setup guest lint
+	@$(MAKE) --no-print-directory package ALSO_BUILD='--bins $(GUEST_SUITES)'
+	@scripts/test-all $(SUITES)
 
 lint:
 	@scripts/setup build lint
@@ -46,7 +49,7 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
-	cargo clippy --locked --release --workspace --all-targets --test guest --test kinds --test programs --test soak -- -D warnings
+	cargo clippy --locked --release --workspace --all-targets $(GUEST_SUITES) -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 	cargo run --quiet --locked --package slotguard-lint
@@ -70,12 +73,13 @@ simulate:
 guest: build
 	@scripts/setup guest
 
-POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_lives:: pool_monitoring:: pool_placement:: pool_policy:: \
-	pool_relay:: pool_reports::
+POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_health:: pool_lives:: pool_monitoring:: pool_placement:: \
+	pool_policy:: pool_relay:: pool_reports:: pool_starts::
 # These take long, and each varies what a quicker test shows. They are left to test-all.
 SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs honest::deep_recursion honest::thousands_of_short \
 	honest::wide_xargs package:: pool::requeue_sends pool::a_job_is_unguarded pool_disk::a_shared_volume
 IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
+NODE_TESTS = GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) package:: upgrade::)
 
 # TEST=name runs only the tests whose names contain it. Otherwise the pool's tests, which take as long as the rest, get a
 # second guest.
@@ -85,13 +89,21 @@ ifdef TEST
 	GUEST_QUICK=1 $(call in_guest,guest) $(TEST)
 else
 	$(IN_POOL_GUEST) $(POOL_TESTS) $(addprefix --skip=,$(SLOW_TESTS)) > $(TARGET)/pool-tests.log 2>&1 & pool=$$!; \
-	GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) $(SLOW_TESTS) upgrade::); rest=$$?; \
+	$(NODE_TESTS) $(addprefix --skip=,$(SLOW_TESTS)); rest=$$?; \
 	wait $$pool; pool=$$?; cat $(TARGET)/pool-tests.log; [ $$rest$$pool = 00 ]
 endif
 
+node-test: guest
+	$(call say,running the tests that need no HTCondor in the guest)
+	$(NODE_TESTS)
+
 slow-test: guest package
 	$(call say,running the slow end-to-end tests in the guest)
-	GUEST_QUICK=1 $(call in_guest,guest) $(SLOW_TESTS)
+	GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest) $(SLOW_TESTS)
+
+outcomes-test: guest
+	$(call say,running the same jobs with and without slotguard in the guest)
+	GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,outcomes)
 
 pool-test: guest package
 	$(call say,running the tests that need HTCondor in the guest)
@@ -108,12 +120,9 @@ machine-test: guest
 	GUEST_KERNEL=$$(tests/guest/fetch-kernel bookworm) GUEST_BOOT='possible_cpus=512 psi=0' \
 		$(call in_guest,kinds) --show-output machines::
 
-# From a release with each earlier format of the records and the maps.
 upgrade-test: guest
-	$(call say,upgrading from an earlier release in the guest)
-	for release in 3af705a 2660f34 b655558 bfcd747; do \
-		GUEST_INPUT=$$(tests/guest/build-release $$release) $(IN_POOL_GUEST) upgrade:: || exit; \
-	done
+	$(call say,upgrading from the last release in the guest)
+	GUEST_INPUT=$$(tests/guest/build-release 6552acd) $(IN_POOL_GUEST) upgrade::
 
 programs-test: guest
 	$(call say,running real programs as jobs in the guest)
@@ -155,8 +164,8 @@ else
 	$(if $(filter ads,$(CASES)),PATH=$(abspath $(TARGET))/release:$$PATH bench ads)
 	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
 	$(foreach node,$(NODES),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
-	$(if $(TIMED),tests/guest/run $(TARGET)/release/bench $(TIMED))
-	$(if $(filter bomb,$(CASES)),GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
+	$(if $(TIMED),GUEST_PARALLEL=1 tests/guest/run $(TARGET)/release/bench $(TIMED))
+	$(if $(filter bomb,$(CASES)),GUEST_PARALLEL=1 GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
 endif
 
 # TRACE=name records only those whose names contain it.

@@ -78,5 +78,8 @@ fn a_probe_that_is_down_leaves_nulls() {
         json!({"processes": null, "threads": null, "refused": 0, "live": 0, "peak": 4, "limit": 4096})
     );
     assert_eq!((&job["io"]["read_bytes"], &job["numa"]["locality"]), (&Value::Null, &Value::Null));
-    assert!(sh("slotguard doctor --config /tmp/bare.toml").contains("NO  probe aio           it needs the io probe"));
+    assert!(
+        sh("slotguard doctor --config /tmp/bare.toml || true")
+            .contains("NO  probe aio           it needs the io probe")
+    );
 }

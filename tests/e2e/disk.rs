@@ -183,3 +183,17 @@ fn a_deleted_file_counts_after_the_main_thread_has_exited() {
     let run = run("--disk 10MiB", "exec timeout 100 workload headless 20");
     assert_eq!((run.code, &run.job["verdict"]["rule"]), (137, &"disk_limit".into()), "{}", run.job);
 }
+
+#[test]
+fn core_dumps_count_as_written_and_in_disk_usage() {
+    sh("echo core.%p > /proc/sys/kernel/core_pattern");
+    let crash = "python3 -Sc 'import os; data = b\"x\" * (20 << 20); os.abort()'";
+    let run = run(
+        "--scratch /tmp/run --disk 1G",
+        &format!("ulimit -c unlimited; for _ in 1 2 3; do {crash}; done; du -sB1 | cut -f1"),
+    );
+    let (taken, number) =
+        (run.stdout.trim().parse::<u64>().unwrap(), |pointer| run.job.pointer(pointer).unwrap().as_u64().unwrap());
+    assert!(taken > 60 << 20 && number("/disk/bytes").abs_diff(taken) < 1 << 20, "{taken}: {}", run.job);
+    assert!(number("/io/write_bytes").abs_diff(taken) < 1 << 20, "{taken}: {}", run.job);
+}

@@ -117,3 +117,26 @@ fn a_restart_a_pardon_and_release_undo_only_what_slotguard_did() {
     assert_eq!([suspended.read("pids.max"), suspended.read("cgroup.freeze")], ["max", "1"]);
     assert_eq!(sh(&format!("ps -o state= -p {}", stopped.read("cgroup.procs"))), "T");
 }
+
+#[test]
+fn what_was_done_to_a_job_while_run_was_full_is_undone_by_release() {
+    // On a file system of its own, since the guest needs its own /run.
+    sh("mkdir -p /run/slotguard; mount -t tmpfs -o size=1M none /run/slotguard");
+    let agent = Agent::start(&config("tasks.max = 50"));
+    sh("cat /dev/zero > /run/slotguard/filler || true");
+    let job = Job::shell("job-unrecorded");
+    wait_until("its limit", || job.read("pids.max") == "50");
+    agent.wait_for_job(&job.id, |_| true);
+    assert_eq!(sh("ls /run/slotguard/jobs | grep -c '^[0-9]' || true"), "0");
+    agent.end_by(Signal::KILL);
+    sh("slotguard release; umount -l /run/slotguard");
+    assert_eq!(job.read("pids.max"), "max");
+}
+
+#[test]
+fn a_cpu_that_comes_back_is_sampled_again() {
+    let agent = Agent::start(&slotguard_tests::job::config(""));
+    sh("echo 0 > /sys/devices/system/cpu/cpu3/online; echo 1 > /sys/devices/system/cpu/cpu3/online");
+    let job = Job::start("job-returned", "taskset -p 8 $$ > /dev/null; while :; do :; done");
+    agent.wait_for_job(&job.id, |job| job["numa"]["cpu_seconds"][1].as_f64() > Some(1.0));
+}

@@ -37,7 +37,7 @@ fn the_general_hooks_count_the_same() {
     sh("echo 'probes.general_io_hooks = true' > /tmp/general.toml");
     let run = run_command(&format!("--config /tmp/general.toml workload every-call {}", mount.point));
     assert_eq!(bytes_on(&run.job, &mount.point), [2047, 67479]);
-    let report = sh("slotguard doctor --config /tmp/general.toml");
+    let report = sh("slotguard doctor --config /tmp/general.toml || true");
     assert!(report.contains("NO  io hooks            the general ones: probes.general_io_hooks"), "{report}");
 }
 
@@ -102,4 +102,23 @@ fn sockets_are_watched_only_for_a_quiet_job_that_still_runs() {
     assert!(is_watching());
     polling.ask("");
     wait_until("no watch", || !is_watching());
+}
+
+#[test]
+fn a_device_number_that_is_used_again_starts_from_zero_under_its_own_name() {
+    let (agent, mut job) = (Agent::start(&config("")), Job::shell("job-remounts"));
+    let mut devices = Vec::new();
+    for (name, bytes) in [("first", 1000), ("second", 50_000), ("first", 7)] {
+        let point = format!("/mnt/{name}");
+        sh(&format!("mkdir -p {point}; mount -t tmpfs none {point}"));
+        devices.push(job.ask(&format!("head -c {bytes} /dev/zero > {point}/file; stat -c %d {point}")));
+        sh(&format!("umount {point}"));
+    }
+    assert_eq!(devices, [&*devices[0]; 3]);
+    let view = agent.wait_for_job(&job.id, |view| bytes_on(view, "/mnt/first")[1] >= 1007);
+    assert_eq!(
+        ["/mnt/first", "/mnt/second", "other"].map(|mount| bytes_on(&view, mount)[1]),
+        [1007, 50_000, 0],
+        "{view}"
+    );
 }

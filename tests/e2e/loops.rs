@@ -35,3 +35,19 @@ fn a_program_that_starts_itself_until_it_is_refused_is_named_as_a_chain() {
     assert!(reason.contains("a chain of 64 or more processes") && reason.contains("last was workload"), "{job}");
     assert!(run("--tasks 80", "workload refusals 3").job["verdict"].is_null());
 }
+
+#[test]
+fn a_search_whose_input_changes_is_no_crash_loop() {
+    let agent = Agent::start(&config("rules.crash_loop.after = '6s'"));
+    let searches = [
+        Job::start("job-file", "cd /tmp; while :; do echo $((++i)) > in; grep -q x in || echo none >> out; done"),
+        Job::start("job-pipe", "cd /tmp; while :; do echo $((++i)) | grep -q x || echo none >> out; done"),
+    ];
+    for search in &searches {
+        agent.wait_for_job(&search.id, |job| job["run_seconds"].as_f64() > Some(6.0));
+    }
+    let same = Job::start("job-same", "cd /tmp; echo 1 > same; while :; do grep -q x same || echo none >> out; done");
+    agent.wait_for_job(&same.id, |job| job["verdict"]["rule"] == "crash_loop");
+    let history = sh("slotguard history");
+    assert!(searches.iter().all(|job| !history.contains(&job.id)), "{history}");
+}

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use slotguard_tests::{
-    agent::{Agent, run},
+    agent::{Agent, run, run_command},
     job::{Job, config},
     shell::{attempt, sh, wait_until},
 };
@@ -60,4 +60,14 @@ fn a_mapped_file_that_does_not_fit_is_thrashing_and_fits_in_what_is_advised() {
     assert!(again.code == 0 && again.job["memory"]["needed_bytes"].is_null(), "{}", again.job);
     assert!(again.job["block"]["read_bytes"].as_u64() < Some(110 << 20), "{}", again.job);
     sh("rm /var/tmp/table");
+}
+
+#[test]
+fn memory_that_is_given_back_just_before_the_exit_is_in_the_peak_and_the_launchers_is_not() {
+    let job = run("", "exec python3 -c 'bytearray(b\"x\") * (200 << 20)'").job;
+    assert!((200..220).contains(&mebibytes(&job, "peak_used_bytes")), "{job}");
+    for command in ["/bin/true", "/absent"] {
+        let memory = &run_command(command).job["memory"];
+        assert!(memory["peak_used_bytes"].as_u64() <= memory["peak_bytes"].as_u64().min(Some(2 << 20)), "{memory}");
+    }
 }

@@ -178,3 +178,22 @@ fn a_report_names_each_mount_that_was_written_outside_scratch() {
     assert!(report.contains("outside scratch on: /mnt/home (3 B") && report.contains("too short"), "{report}");
     assert_eq!(outside("echo a > /home/ada/left").0, [Some(true), None]);
 }
+
+#[test]
+fn folders_of_one_export_that_are_mounted_apart_are_named_by_the_folder_that_holds_them() {
+    let (mount, agent) = (Mount::nfs("homes"), Agent::start(&config("")));
+    sh(&format!(
+        "umount {}; for name in al bob; do mkdir -p /srv/homes/$name /homes/$name; \
+         mount -t nfs -o vers=3,nolock 127.0.0.1:/srv/homes/$name /homes/$name; done",
+        mount.point
+    ));
+    let mut job = Job::shell("job-bob");
+    job.ask("head -c 1000 /dev/zero > /homes/bob/file");
+    let names = |job: &Value| {
+        let volumes = job["io"]["volumes"].as_array().into_iter().flatten();
+        volumes.filter(|volume| volume["write_bytes"] == 1000).map(|volume| volume["mount"].clone()).collect::<Vec<_>>()
+    };
+    let view = agent.wait_for_job(&job.id, |job| !names(job).is_empty());
+    sh("umount /homes/{al,bob}");
+    assert_eq!(names(&view), ["/homes"]);
+}

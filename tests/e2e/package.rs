@@ -1,6 +1,7 @@
 //! The `.deb`, by way of the install page.
 
 use slotguard_tests::{
+    mounts::Mount,
     pool::Pool,
     shell::{attempt, sh, succeeds, wait_for, wait_until},
 };
@@ -23,7 +24,8 @@ impl Drop for Restore {
 #[test]
 fn the_install_page_leads_to_an_alert_and_a_job_outlives_upgrade_and_removal() {
     std::fs::write(slotguard_tests::agent::CONFIG, "").unwrap();
-    let (pool, _restore) = (Pool::start(""), Restore);
+    // As on an execute node under `use security:host_based`, which refuses `condor_reconfig` from the node itself.
+    let (pool, _restore) = (Pool::start("DENY_ADMINISTRATOR = root@*"), Restore);
     sh("rm /usr/bin/slotguard /etc/condor/config.d/99-slotguard.conf");
     let page = include_str!("../../docs/install.md");
     let steps = page.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap());
@@ -46,6 +48,17 @@ fn the_install_page_leads_to_an_alert_and_a_job_outlives_upgrade_and_removal() {
     assert_ne!(sh("systemctl show slotguard -p MainPID"), agent);
     assert_eq!((&after["own_cpus"], &after["adopted"]), (&before["own_cpus"], &false.into()));
     assert!(after["forks"]["processes"].as_u64() > before["forks"]["processes"].as_u64());
+
+    let dead = Mount::fuse("dead");
+    let points = "/home/dead /usr/local/dead";
+    sh(&format!(
+        "for point in {points}; do mkdir $point; mount --bind {} $point; done; pkill -STOP -x bindfs",
+        dead.point
+    ));
+    let restart = attempt("timeout 100 systemctl restart slotguard");
+    sh(&format!("pkill -CONT -x bindfs; umount {points}"));
+    assert!(restart.status.success());
+    job();
 
     sh("dpkg --remove slotguard");
     let limits = format!(

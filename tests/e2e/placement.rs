@@ -104,3 +104,13 @@ fn limits_follow_a_reload_and_release_lifts_them_all() {
     stands_at("0-3|100|max 100000|0|max|max|max");
     assert!(!succeeds("ls /sys/fs/bpf/slotguard"));
 }
+
+#[test]
+fn the_first_cpuset_leaves_the_affinity_of_other_processes_alone() {
+    let mut other = Job::shell("other");
+    sh("echo -cpuset > /sys/fs/cgroup/jobs/cgroup.subtree_control");
+    other.ask("taskset -pc 1 $$ > /dev/null");
+    let agent = Agent::start(&config(""));
+    let _first = placed(&agent, "one-a");
+    assert_eq!(other.ask("grep -oP 'Cpus_allowed_list:\\s*\\K.*' /proc/$$/status"), "1");
+}

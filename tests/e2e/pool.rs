@@ -13,7 +13,8 @@ const ENFORCE: &str = "mode = 'enforce'\ntasks = { max = 200, per_extra_cpu = 10
 #[test]
 fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     let agent = Agent::start(ENFORCE);
-    let pool = Pool::start("");
+    // So that the eviction waits for the relay.
+    let pool = Pool::around_drop_in("", "SLOTGUARD_UNRELAYED =");
     let relay =
         wait_for("the relay", || Some(sh("pgrep -u condor -f ads-per-minut[e] || true")).filter(|pid| !pid.is_empty()));
     sh(&format!("kill -STOP {relay}"));

@@ -1,14 +1,12 @@
-//! The job wrapper and placement under real HTCondor daemons.
+//! Placement under real HTCondor daemons.
 
-use rustix::process::Signal;
 use slotguard_tests::{
-    agent::{Agent, CONFIG, run},
+    agent::{Agent, run},
     job::{Job, pattern},
     pool::Pool,
     shell::{sh, succeeds, wait_until, write_script},
 };
 
-const OPEN_ANYWAY: &str = "/etc/condor/config.d/99-test.conf";
 const CPUS: &str = "grep Cpus_allowed_list /proc/$$/status | cut -f2";
 
 #[test]
@@ -35,17 +33,19 @@ fn open_mpi_starts_as_many_ranks_as_it_does_without_a_cpuset() {
 fn limits_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
     let agent = Agent::start("mode = 'enforce'\nplacement.self_managed = true");
     write_script("/usr/local/bin/site", "export SITE=wrapped; exec \"$@\"");
-    let pool = Pool::start("USER_JOB_WRAPPER = /usr/local/bin/site\nASSIGN_CPU_AFFINITY = true");
+    let pool = Pool::start(
+        "USER_JOB_WRAPPER = /usr/local/bin/site\nASSIGN_CPU_AFFINITY = true\nSTARTER_JOB_ENVIRONMENT = ONE=a b;TWO=c",
+    );
     let small = pool.submit("small", "", "sleep 600");
     let script = format!(
-        "{CPUS}; taskset -pc 0-3 $$ > /dev/null; {CPUS}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup | sed 's|/[^/]*[.]scope$||')/pids.max; echo $SITE $1"
+        "{CPUS}; taskset -pc 0-3 $$ > /dev/null; {CPUS}; cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup | sed 's|/[^/]*[.]scope$||')/pids.max; echo $SITE $1 $ONE $TWO"
     );
     let large = pool.submit("large", "request_cpus = 2\narguments = --help", &script);
     let spread = pool.submit("spread", "request_cpus = 2\n+SlotguardPlacement = \"spread\"", CPUS);
     let own = pool.submit("own", "+SlotguardPlacement = \"self\"", CPUS);
     [&large, &spread, &own].into_iter().for_each(|id| pool.wait_until_completed(id));
     let seen = pool.output("large");
-    assert!(["0-1", "2-3"].iter().any(|node| seen == format!("{node}\n{node}\n4608\nwrapped --help")), "{seen}");
+    assert!(["0-1", "2-3"].iter().any(|node| seen == format!("{node}\n{node}\n4608\nwrapped --help a b c")), "{seen}");
     assert!(["0,2", "0,3", "1-2", "1,3"].contains(&&*pool.output("spread")), "{}", pool.output("spread"));
     assert_eq!(pool.output("own"), "0-3");
     agent.wait_for_job(&small, |job| job["numa"]["mems"].as_str().is_some_and(|mems| mems.len() == 1));
@@ -56,19 +56,4 @@ fn limits_stand_before_the_first_command_and_the_sites_wrapper_still_runs() {
     });
     assert!(!sh("slotguard doctor --config /tmp/slotguard.toml").contains("NO "));
     assert!(!pool.job(&small, "AutoClusterAttrs").contains("GlobalJobId"));
-
-    agent.end_by(Signal::KILL);
-    pool.wait_until_completed(&pool.submit("unguarded", "", "true"));
-
-    sh(&format!("sed -i '1a wrapper.fail_closed = true' {CONFIG}"));
-    let _reconfigured = Pool::start("");
-    wait_until("the node to close", || succeeds("condor_status -af Start | grep false"));
-    // As for a job that was matched just before the agent died.
-    sh(&format!("echo 'START = true' > {OPEN_ANYWAY}; condor_reconfig"));
-    let once = "requirements = NumShadowStarts =!= 1";
-    let id = pool.submit("turned-away", &format!("{once}\nlog = turned-away.log"), "touch /home/ada/ran");
-    wait_until("the refusal", || succeeds("grep 'slotguard cannot guard the job' /home/ada/turned-away.log"));
-    wait_until("the job to be idle", || pool.job(&id, "JobStatus") == "1");
-    assert!(!succeeds("test -e /home/ada/ran"));
-    sh(&format!("rm {OPEN_ANYWAY}; slotguard release"));
 }

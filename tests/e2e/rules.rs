@@ -14,7 +14,7 @@ fn only_a_job_whose_tasks_wait_for_each_other_is_evicted_as_hung() {
     let deadlock = "lock = _thread.allocate_lock(); lock.acquire(); lock.acquire()";
     let outsider = std::fs::File::create("/tmp/shared.lock").unwrap();
     outsider.lock().unwrap();
-    sh("rm -f /tmp/fifo; mkfifo /tmp/fifo");
+    sh("rm -f /tmp/{,own.}fifo; mkfifo /tmp/{,own.}fifo");
     let waiting = [
         ("timeout", "timeout 600 cat /tmp/fifo".into()),
         ("alarm", python("signal.alarm(600); signal.pause()")),
@@ -23,10 +23,12 @@ fn only_a_job_whose_tasks_wait_for_each_other_is_evicted_as_hung() {
         ("input", "cat | wc".into()),
         ("shared-lock", "flock /tmp/shared.lock true | cat".into()),
         ("stopped", "kill -STOP $$".into()),
+        ("fifo", "cat /tmp/fifo | wc".into()),
+        ("own-fifo", "exec cat <> /tmp/own.fifo".into()),
+        ("shared-memory", "exec workload shared-lock".into()),
     ];
     let deadlocked = [
         ("cancelled-alarm", python(&format!("signal.alarm(600); signal.alarm(0); {deadlock}"))),
-        ("fifo", "cat /tmp/fifo | wc".into()),
         ("own-lock", "flock /tmp/own.lock flock /tmp/own.lock true".into()),
         ("full-pipe", python("os.write(os.pipe()[1], bytes(1 << 20))")),
     ];

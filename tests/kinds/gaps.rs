@@ -39,7 +39,14 @@ fn a_later_file_that_overrules_the_drop_in_for_one_slot_type_is_found_by_what_it
     let pool = Pool::around_drop_in(slots, "SLOT_TYPE_2_PREEMPT = ($(PREEMPT)) && TARGET.Owner =?= \"bob\"");
     let jobs =
         [1, 2].map(|slot| ShellJob::submit(&pool, &format!("on{slot}"), &format!("requirements = SlotID == {slot}")));
-    assert_shown_everywhere(&agent, &jobs[1].id, "eviction", "overrules slotguard in PREEMPT", "condor_reconfig");
+    assert_shown_everywhere(
+        &agent,
+        &jobs[1].id,
+        "eviction",
+        "overrules slotguard in PREEMPT",
+        "systemctl reload condor",
+    );
+    assert_eq!(agent.metric("problem", &["policy"]), Some(1.0));
     assert!(complaints().contains("missing from PREEMPT on slot2@localhost\n"));
     jobs[0].assert_guarded(&agent, 210);
 

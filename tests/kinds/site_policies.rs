@@ -67,8 +67,9 @@ fn a_sites_wrapper_still_runs_and_its_ban_on_preemption_spares_no_bomb() {
     job.assert_held_as_a_bomb();
 
     let pool = Pool::start(&format!("{GRID}\nSTARTER.USER_JOB_WRAPPER = /usr/local/bin/site-wrapper"));
-    assert_eq!(ShellJob::submit(&pool, "direct", "").output("echo $SITE"), "wrapped");
-    assert!(complaints().contains("STARTER.USER_JOB_WRAPPER puts /usr/local/bin/site-wrapper in its place"));
+    let job = ShellJob::submit(&pool, "direct", "request_disk = 100M");
+    job.assert_guarded(&agent, 200);
+    assert_eq!((&*job.output("echo $SITE"), &*complaints()), ("wrapped", ""));
 }
 
 #[test]

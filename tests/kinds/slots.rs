@@ -3,7 +3,7 @@
 use slotguard_tests::{
     agent::Agent,
     pool::Pool,
-    shell::{sh, wait_until},
+    shell::{sh, succeeds, wait_until},
 };
 
 use crate::{
@@ -98,4 +98,16 @@ fn a_job_on_a_mig_slice_is_guarded() {
     let card = if sh("condor_version").contains(": 23.") { "undefined" } else { "0000:40:00.0" };
     wait_until("the attributes that name its card", || sh(&slot) == format!("MIG- {card}"));
     job.finish(&agent);
+}
+
+#[test]
+fn a_slot_whose_name_has_a_hyphen_gets_its_attributes_and_holds_a_bomb() {
+    let slots = "SLOT_TYPE_1 = 100%\nNUM_SLOTS_TYPE_1 = 1\nSLOT_TYPE_1_PARTITIONABLE = true\nSLOT_TYPE_1_NAME_PREFIX = gpu-slot";
+    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(slots));
+    let job = ShellJob::submit(&pool, "prefixed", "request_disk = 100M");
+    job.assert_guarded(&agent, 200);
+    wait_until("its attributes", || {
+        succeeds("condor_status -af Name 'SlotguardTasks > 0' | grep '^gpu-slot1_1@.* true'")
+    });
+    job.assert_held_as_a_bomb();
 }

@@ -27,8 +27,11 @@ impl Agent {
     }
 
     pub fn start_program(program: &str, config: &str) -> Self {
-        let agent = Self::spawn_program(program, config);
-        wait_until("the agent", || agent.log().contains("agent ready"));
+        let mut agent = Self::spawn_program(program, config);
+        wait_until("the agent", || {
+            assert_eq!(agent.process.try_wait().unwrap(), None, "the agent has exited");
+            agent.log().contains("agent ready")
+        });
         agent
     }
 
@@ -92,6 +95,11 @@ impl Agent {
                 .inspect(|job| _ = last.replace(job.clone()))
                 .find(&ready)
         })
+    }
+
+    #[track_caller]
+    pub fn wait_until_healthy(&self) {
+        wait_until("a healthy node", || self.metric("healthy", &[]) == Some(1.0));
     }
 
     /// The job as the journal has it at its end.

@@ -13,7 +13,8 @@ const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATO
 const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 /// The starts of their names.
-const NEED_A_RESTART: [&str; 12] = [
+const NEED_A_RESTART: [&str; 13] = [
+    "use security",
     "SLOT_TYPE",
     "SLOT2_",
     "MACHINE_RESOURCE",
@@ -71,7 +72,7 @@ impl Pool {
         } else if old != new {
             let reconfigs = || sh("grep -c 'Got SIGHUP' /var/log/condor/StartLog || true");
             let before = reconfigs();
-            sh("condor_reconfig");
+            sh("systemctl reload condor");
             wait_until("the reconfig", || reconfigs() != before);
         }
         Self

@@ -30,6 +30,8 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
     let write_failures = job.members.iter().flat_map(|member| state.cgroups.failures(member.id()));
     let failures: Vec<_> = write_failures.chain(state.evictions.failure(key).filter(|_| runs)).collect();
     let (payloads, payload_count) = state.payloads.of(key);
+    let mut sample = Sample { details: Details::default(), ..Sample::clone(&job.sample) };
+    sample.io.lower_bound |= job.past.is_adopted;
     let view = JobView {
         identity: job.spec.identity.clone(),
         program: job.spec.program.clone(),
@@ -51,7 +53,7 @@ fn of_job(state: &State, job: &Job) -> Arc<JobView> {
         gang: state.placements.gang(key).map(String::from),
         swarming: runs && !assessment.has(&fork_bomb::RULE) && assessment.is_swarming(),
         request: if job.is_named() { job.spec.request.clone() } else { Default::default() },
-        sample: Sample { details: Details::default(), ..Sample::clone(&job.sample) },
+        sample,
         verdict: eviction.map(|eviction| &eviction.verdict).or(assessment.hardest()).cloned(),
         verdicts: assessment.judgement().verdicts.clone(),
         eviction: eviction.map(|eviction| eviction.verdict.action),

@@ -10,6 +10,7 @@ use rustix::{
     process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal},
 };
 
+use super::affinities;
 use crate::{
     model::{Assignment, CgroupId, CpuLimits, IdSet, IoLimits, Occupancy},
     sensors::Cgroup,
@@ -37,7 +38,8 @@ pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
         // The kernel would accept this for some controllers, and then let no process into the cgroups below.
         let is_empty = job.read(&format!("{ancestor}cgroup.procs")).is_some_and(|list| list.is_empty());
         ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own");
-        write(&job.held_path().join(ancestor), "cgroup.subtree_control", &format!("+{controller}"))?;
+        let turn_on = || write(&job.held_path().join(&ancestor), "cgroup.subtree_control", &format!("+{controller}"));
+        if controller == "cpuset" { affinities::keep_across(turn_on) } else { turn_on() }?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The only code that changes a job.
 
+mod affinities;
 pub mod cgroup;
 pub mod environment;
 pub mod gate;

@@ -92,19 +92,30 @@ fn when_enforcing(config: &Config) -> String {
     text + &config.classes.iter().map(class).collect::<String>()
 }
 
-/// HTCondor has two syntaxes for the site's own variables, which come last and so win.
+/// HTCondor has two syntaxes for the site's own variables, which come last and so win. Its config language cannot compare
+/// text, but `$F` strips a pair of quotes. That must never meet `""`, on which HTCondor crashes.
 fn job_environment() -> String {
     let assignments = OPEN_MPI.map(|(name, value)| format!("{name}={value}"));
     let (spaced, with_semicolons) = (assignments.join(" "), assignments.join(";"));
+    let tests = [("FIRST", 0), ("SECOND", 1), ("LAST", -1)].map(|(name, position)| {
+        format!(
+            "SLOTGUARD_{name}_PADDED = $SUBSTR({JOB_ENVIRONMENT},{position},1)01\"\n\
+             SLOTGUARD_{name} = $F(SLOTGUARD_{name}_PADDED)\n"
+        )
+    });
     format!(
-        "\n# These let Open MPI start in a cpuset. $F strips a pair of quotes, so the test holds for a value that is \
-         quoted or empty.\n\
-         SLOTGUARD_FIRST_TWICE = $SUBSTR({JOB_ENVIRONMENT},0,1)$SUBSTR({JOB_ENVIRONMENT},0,1)\n\
-         if defined SLOTGUARD$F(SLOTGUARD_FIRST_TWICE)\n  \
-         {JOB_ENVIRONMENT} = \"{spaced} $F({JOB_ENVIRONMENT})\"\n\
-         else\n  \
-         {JOB_ENVIRONMENT} = {with_semicolons};$({JOB_ENVIRONMENT})\n\
-         endif\n"
+        "\n# These let Open MPI start in a cpuset. Each test holds if that character of the site's value is a quote or absent.\n\
+         {}\
+         if $SUBSTR(SLOTGUARD_FIRST,1,1)\n  \
+           if $SUBSTR(SLOTGUARD_SECOND,1,1)\n    \
+             {JOB_ENVIRONMENT} = \"{spaced}\"\n  \
+           else\n    \
+             {JOB_ENVIRONMENT} = \"{spaced} $F({JOB_ENVIRONMENT})\"\n  \
+           endif\n\
+         elif ! $SUBSTR(SLOTGUARD_LAST,1,1)\n  \
+           {JOB_ENVIRONMENT} = {with_semicolons};$({JOB_ENVIRONMENT})\n\
+         endif\n",
+        tests.concat()
     )
 }
 

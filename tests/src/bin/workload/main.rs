@@ -56,6 +56,8 @@ enum Workload {
         /// Each writes a byte this often.
         seconds: Option<u64>,
     },
+    /// Waits on a lock in shared memory.
+    SharedLock,
     /// Computes in this many threads, without end.
     Threads { count: usize },
     /// Holds memory for a moment.
@@ -118,6 +120,7 @@ fn main() -> anyhow::Result<()> {
         Workload::IdleJobs { parent, first, count, seconds } => {
             jobs::start(&parent, first..first + count, Some(seconds.map_or(Duration::MAX, Duration::from_secs)))
         }
+        Workload::SharedLock => runaways::shared_lock(),
         Workload::Threads { count } => runaways::threads(count),
         Workload::Peak { mebibytes, milliseconds } => memory::peak(mebibytes, Duration::from_millis(milliseconds)),
         Workload::ReadMapped { file, pages } => memory::read_mapped(&file, pages),

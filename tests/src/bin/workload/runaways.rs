@@ -3,13 +3,16 @@
 use std::{
     hint::black_box,
     net::UdpSocket,
-    sync::{Barrier, Mutex},
+    sync::{Barrier, Mutex, atomic::AtomicU32},
     thread,
     time::Duration,
 };
 
 use anyhow::Result;
-use rustix::mm::{MlockAllFlags, mlockall};
+use rustix::{
+    mm::{MapFlags, MlockAllFlags, ProtFlags, mlockall, mmap_anonymous},
+    thread::futex,
+};
 
 pub fn threads(count: usize) -> ! {
     fn compute() -> ! {
@@ -74,4 +77,12 @@ pub fn pin() -> Result<()> {
     println!("pinned");
     thread::sleep(Duration::MAX);
     Ok(())
+}
+
+/// Waits on a futex that another process could wake.
+pub fn shared_lock() -> Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new, is filled with zeros and is never unmapped.
+    let word = unsafe { &*mmap_anonymous(std::ptr::null_mut(), 4, access, MapFlags::SHARED)?.cast::<AtomicU32>() };
+    Ok(futex::wait(word, futex::Flags::empty(), 0, None)?)
 }
