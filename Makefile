@@ -149,9 +149,9 @@ demo: guest
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
-CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk wrapper node48 node256 \
+CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk start node48 node256 \
 	lending storm pool bomb)
-COUNTED := $(filter calls fallbacks jobs tree mounts agent active disk wrapper,$(CASES))
+COUNTED := $(filter calls fallbacks jobs tree mounts agent active disk start,$(CASES))
 NODES := $(filter node48 node256,$(CASES))
 TIMED := $(filter lending storm pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \

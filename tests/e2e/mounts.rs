@@ -183,7 +183,7 @@ fn a_report_names_each_mount_that_was_written_outside_scratch() {
 fn folders_of_one_export_that_are_mounted_apart_are_named_by_the_folder_that_holds_them() {
     let (mount, agent) = (Mount::nfs("homes"), Agent::start(&config("")));
     sh(&format!(
-        "umount {}; for name in al bob; do mkdir -p /srv/homes/$name /homes/$name; \
+        "umount {}; for name in al bob; do mkdir -pm 777 /srv/homes/$name /homes/$name; \
          mount -t nfs -o vers=3,nolock 127.0.0.1:/srv/homes/$name /homes/$name; done",
         mount.point
     ));

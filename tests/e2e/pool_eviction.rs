@@ -24,7 +24,8 @@ fn a_deadlock_and_an_alert_each_requeue_a_job_and_explain_accounts_for_both() {
         "mode = 'enforce'\nhtcondor.poll_interval = '4s'\nrules.hung = { after = '10s', action = 'requeue' }\ngate.hung_jobs = 1\n\
          webhook.token_file = '/etc/prometheus/slotguard.token'",
     );
-    let pool = Pool::start("PREEMPT = TARGET.Doomed =?= true && time() - JobStart > 10");
+    // A job that ended with no verdict would open the gate again.
+    let pool = Pool::start("PREEMPT = TARGET.Doomed =?= true && isString(MY.SlotguardVerdict)");
     let _monitoring = Monitoring::start(EVICT_BOB).with_alertmanager();
     let soft = "trap 'touch /home/ada/soft; exit' TERM; workload deadlock & wait";
     let stuck =

@@ -75,7 +75,8 @@ pub fn all() -> Vec<Case> {
         dies("killed", libc::SIGKILL),
         dies("terminated", libc::SIGTERM),
         dies("fault", libc::SIGSEGV),
-        dies("broken-pipe", libc::SIGPIPE),
+        // HTCondor leaves this signal ignored.
+        script("broken-pipe", "kill -PIPE $$; echo survived", "", "survived"),
         dies("real-time-signal", 40),
         script("stops-itself", "(sleep 2; kill -CONT $$) & kill -STOP $$; echo continued", "", "continued"),
         script("leaves-an-orphan", "(setsid sleep 600 &); echo done", "", "ExitCode = 0\n"),

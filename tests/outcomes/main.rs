@@ -28,8 +28,7 @@ const ADDED_VARIABLES: [&str; 5] = [
     "PRTE_MCA_rmaps_default_mapping_policy=:hwtcpus:oversubscribe",
 ];
 /// Takes out what differs from run to run anyway: slots, process ids, and a sampled peak.
-const STEADY: &str =
-    r"sed -E 's/slot1_[0-9]+/SLOT/g; s/dir_[0-9]+/DIR/g; /^_CONDOR_(ANCESTOR|INHERIT)/d; s/([uU]sage:?) [0-9]+/\1 N/'";
+const STEADY: &str = r"sed -E 's/slot1_[0-9]+/SLOT/g; s/dir_[0-9]+/DIR/g; s/^ //; /^(_CONDOR_(ANCESTOR|INHERIT)|CONDOR_STARTER_PID)/d; s/([uU]sage:?) [0-9]+/\1 N/'";
 
 fn submit(case: &Case) -> String {
     let (folder, Case { set_up, commands, .. }) = (format!("{FOLDER}/{}", case.name), case);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::gpu_monitor::GpuMonitor;
 use super::{input::Now, member::Member, record::Past, turns::TICK};
 use crate::{
     config::Config,
@@ -65,6 +66,7 @@ pub struct Job {
     /// The time of that sample, unless the job ended unseen while no agent ran.
     pub read_at: Option<Duration>,
     pub gpu_read_at: Option<Duration>,
+    pub gpu_monitor: GpuMonitor,
 }
 
 impl Job {
@@ -156,7 +158,9 @@ impl Job {
     pub fn take_gpu_use(&mut self, gpu: Option<GpuUse>, at: Duration) {
         let Some(gpu) = gpu else { return };
         let utilization = gpu.utilization.or(self.sample.gpu.and_then(|last| last.utilization));
-        (self.sample.gpu, self.gpu_read_at) = (Some(GpuUse { utilization, ..gpu }), Some(at));
+        let is_alive = self.gpu_monitor.is_alive(gpu.utilization, at);
+        let busy_seconds = gpu.busy_seconds.filter(|_| is_alive);
+        (self.sample.gpu, self.gpu_read_at) = (Some(GpuUse { utilization, busy_seconds, ..gpu }), Some(at));
     }
 
     /// For as long as its totals have added up.

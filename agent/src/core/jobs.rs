@@ -42,6 +42,7 @@ impl Jobs {
             sample: Box::default(),
             read_at: None,
             gpu_read_at: None,
+            gpu_monitor: Default::default(),
         };
         self.jobs.insert(key, job.into());
     }

@@ -15,6 +15,7 @@ mod disks;
 mod effect;
 mod evictions;
 mod gaps;
+mod gpu_monitor;
 mod health;
 mod input;
 mod job;

@@ -147,7 +147,7 @@ fn take_permit(state: &mut State, cgroup: &str, permit: Permit) -> Result<Answer
     state.permits.request(key, Permit { name, ..permit }, &mut state.out).map(Answer::Permit)
 }
 
-/// Lets placement know of each job whose wrapper waits.
+/// Lets placement know of each job whose start waits.
 pub fn pass_on_hints(state: &mut State) {
     for reply in &state.replies {
         if let Wait::Wrapper { cgroup, hints } = reply.waits_for

@@ -43,7 +43,7 @@ pub struct Placements {
 #[derive(Default)]
 struct Entry {
     record: PlacementRecord,
-    /// From its wrapper.
+    /// From its held start.
     hints: Option<Hints>,
     /// The CPUs that the cgroups above it do not allow. `None` before its first turn.
     barred: Option<IdSet>,
@@ -274,7 +274,7 @@ impl Placements {
     /// False if it must wait.
     fn take_turn(&mut self, job: &Job, is_on: bool, config: &Config, out: &mut Outbox) -> bool {
         let entry = &self.jobs[&job.key];
-        // A scheduler takes longer to answer than a wrapper should wait, so a plain job is placed on the guess.
+        // A scheduler takes longer to answer than a start should wait, so a plain job is placed on the guess.
         let is_plain = entry.hints == Some(Hints { cpus: job.spec.request.cpus, has_preferences: false });
         let has_cpus = entry.record.cpuset.is_some();
         let (is_first_turn, ran_before) =

@@ -8,7 +8,7 @@ use std::{
 use slotguard_tests::{
     agent::Agent,
     job::{Job, pattern},
-    shell::{attempt, sh, wait_until},
+    shell::{attempt, sh, succeeds, wait_until},
 };
 
 use super::cpu_time;
@@ -108,14 +108,21 @@ pub fn with_many_files() {
     println!("bytes of memory for each file: {:.0}", (heap_bytes(&agent) - empty) / FILES as f64);
 }
 
-/// From the job's entry into its cgroup, so the agent's work of finding and placing it counts.
-pub fn wrapper() {
-    let _agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", "cpus = 1")));
-    for command in ["/bin/true", "slotguard condor wrap /bin/true"] {
+/// From the making of the job's cgroup, so the agent's work of finding and placing it counts. A shell stands in for the
+/// starter, whose children the kernel holds.
+pub fn start() {
+    sh("cp /bin/bash /tmp/condor_starter");
+    let _agent = Agent::start(&format!("mode = 'enforce'\n{}", pattern("job", "cpus = 1")));
+    wait_until("the start keeper", || succeeds("pgrep -x start-keeper"));
+    for (starter, command) in
+        [("bash", "/bin/true"), ("/tmp/condor_starter", "/bin/true"), ("bash", "slotguard condor wrap /bin/true")]
+    {
         let script = format!(
-            "read -r; start=${{EPOCHREALTIME/.}}; mkdir /sys/fs/cgroup/jobs/job-$$; echo $$ > /sys/fs/cgroup/jobs/job-$$/cgroup.procs; {command}; echo $((${{EPOCHREALTIME/.}} - start))"
+            "read -r; {starter} -c 'start=${{EPOCHREALTIME/.}}; job=/sys/fs/cgroup/jobs/job-$$; mkdir $job
+             (echo $BASHPID > $job/cgroup.procs; exec {command}); echo $((${{EPOCHREALTIME/.}} - start))'"
         );
         let microseconds = [(); 5].map(|()| Job::start("outside", &script).ask(""));
-        println!("{command}: {microseconds:?} microseconds");
+        println!("{command} under {starter}: {microseconds:?} microseconds");
     }
+    println!("the start keeper: {}", sh("grep RssAnon /proc/$(pgrep -x start-keeper)/status"));
 }
