@@ -45,11 +45,12 @@ fn submit(case: &Case) -> String {
     range.split(' ').next().unwrap().into()
 }
 
-/// Its attributes, the events in its log but for those on its size, and its files.
+/// Its attributes, the events in its log but for those on its size, and its files. The events are sorted, since even stock
+/// HTCondor logs the end of a transfer and the job's start in either order.
 fn outcome(case: &Case, id: &str) -> String {
     let in_order = if case.name == ENVIRONMENT { "sort" } else { "cat" };
     let files = sh(&format!(
-        "cd {FOLDER}/{}; echo events: $(grep -oP '^[0-9]{{3}}(?= \\()' log | grep -v 006)
+        "cd {FOLDER}/{}; echo events: $(grep -oP '^[0-9]{{3}}(?= \\()' log | grep -v 006 | sort)
          for file in out err caught; do echo $file:; [ ! -e $file ] || {in_order} $file; done",
         case.name
     ));
