@@ -37,7 +37,7 @@ mod tests {
     #[test]
     fn every_alert_has_a_runbook_and_tests() {
         let alerts: Vec<_> = RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
-        assert_eq!(alerts.len(), 17);
+        assert_eq!(alerts.len(), 18);
         for alert in alerts {
             assert!(include_str!("../../docs/alerts.md").contains(&format!("### {alert}\n")), "{alert}");
             assert_eq!(RULE_TESTS.matches(&format!("alertname: {alert}")).count(), 2, "{alert}");
