@@ -29,7 +29,7 @@ impl Monitoring {
                 "prometheus.yml",
                 PROMETHEUS_CONFIG.replace("15s", "3s").replace("/usr/share/slotguard/rules.yml", "\"*.rules\""),
             ),
-            ("slotguard.rules", RULES.replace("interval: 1m", "interval: 5s")),
+            ("slotguard.rules", RULES.replace("interval: 1m", "interval: 5s").replace("offset 5m", "offset 10s")),
             ("site.rules", site_rules.into()),
             ("alertmanager.yml", ALERTMANAGER_CONFIG.into()),
         ];

@@ -1,5 +1,6 @@
 //! Before Linux 6.2, turning the cpuset controller on gives every task below it all the CPUs, whatever it had chosen.
 
+use procfs::KernelVersion;
 use rustix::{
     process::Pid,
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -7,6 +8,9 @@ use rustix::{
 
 /// Gives each thread back the affinity that `change` takes from it.
 pub fn keep_across<T>(change: impl FnOnce() -> T) -> T {
+    if KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 2, 0)) {
+        return change();
+    }
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     let threads = processes.flat_map(|process| process.tasks()).flatten().flatten();
     let of = |thread| sched_getaffinity(Some(thread)).ok();
