@@ -76,10 +76,11 @@ guest: build
 POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_health:: pool_lives:: pool_monitoring:: pool_placement:: \
 	pool_policy:: pool_relay:: pool_reports:: pool_starts::
 # These take long, and most vary what a quicker test shows. They are left to test-all.
-SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs honest::deep_recursion honest::thousands_of_short \
-	honest::wide_xargs memory::a_mapped_file mounts::a_storm placement::a_borrowed package:: pool::requeue_sends \
-	pool::a_job_is_unguarded pool_disk::a_shared_volume pool_placement::open_mpi pool_policy::a_cla pool_relay:: \
-	pool_reports::an_ pool_starts::a_node_that_fails pool_starts::a_start_that
+SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs faults::a_cpuset honest::deep_recursion \
+	honest::thousands_of_short honest::wide_xargs hooks::sockets_are hooks::the_general memory::a_mapped_file \
+	memory::a_peak mounts::a_mount_that mounts::a_storm placement::a_borrowed package:: pool::requeue_sends \
+	pool::a_job_is_unguarded pool_disk::a_shared_volume pool_eviction::explain_names pool_placement::open_mpi \
+	pool_policy:: pool_relay:: pool_reports::an_ pool_starts::a_node_that_fails pool_starts::a_start_that
 IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
 NODE_TESTS = GUEST_QUICK=1 $(call in_guest,guest) $(addprefix --skip=,$(POOL_TESTS) package:: upgrade::)
 
