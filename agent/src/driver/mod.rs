@@ -7,7 +7,6 @@ mod log;
 mod machine;
 mod mount_table;
 mod records;
-
 mod schedulers;
 mod scratches;
 pub mod single;

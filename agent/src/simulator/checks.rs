@@ -71,9 +71,13 @@ impl Checks {
             self.resumed_at = world.now;
         }
         let Input::Listing(listing) = input else { return };
-        let is_its = |run: &Run| run.spec.identity.slot.as_ref().is_some_and(|slot| slot.ends_with(&listing.daemon));
-        for (number, run) in
-            world.pool.runs.iter().enumerate().filter(|(_, run)| run.stage != Stage::Done && is_its(run))
+
+        for (number, run) in world
+            .pool
+            .runs
+            .iter()
+            .enumerate()
+            .filter(|(_, run)| run.stage != Stage::Done && run.is_under(&listing.daemon))
         {
             let listed = listing.running.iter().find(|listed| listed.spec.identity == run.spec.identity);
             self.runs.entry(number).or_default().is_listed_as_suspended =

@@ -48,9 +48,12 @@ impl Pool {
     /// Of each startd that answers.
     pub fn listings(&self, asked: Duration, received: Duration) -> Vec<Listing> {
         let listing = |daemon: &str| {
-            let is_its = |run: &&Run| run.spec.identity.slot.as_ref().is_some_and(|slot| slot.ends_with(daemon));
-            let running =
-                self.runs.iter().filter(is_its).filter(|run| run.stage != Stage::Done).map(Self::listed).collect();
+            let running = self
+                .runs
+                .iter()
+                .filter(|run| run.is_under(daemon) && run.stage != Stage::Done)
+                .map(Self::listed)
+                .collect();
             Listing {
                 source: Source::Htcondor,
                 daemon: daemon.into(),

@@ -86,6 +86,10 @@ pub struct Run {
 }
 
 impl Run {
+    /// `daemon` is one of [`STARTDS`].
+    pub fn is_under(&self, daemon: &str) -> bool {
+        self.spec.identity.slot.as_ref().is_some_and(|slot| slot.ends_with(daemon))
+    }
     /// With no `slot`, it is a pattern's.
     pub fn new(
         number: usize,

@@ -14,7 +14,6 @@ const CHILDREN_TRIED: usize = 16;
 pub enum Work {
     /// It transfers files, or pulls or tests an image.
     Preparing,
-
     Running {
         has_a_cgroup: bool,
     },
