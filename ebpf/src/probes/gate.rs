@@ -4,8 +4,8 @@
 
 use aya_ebpf::{
     helpers::generated::bpf_send_signal,
-    macros::{fentry, fexit},
-    programs::{FEntryContext, FExitContext},
+    macros::{fentry, fexit, kprobe},
+    programs::{FEntryContext, FExitContext, ProbeContext},
 };
 use slotguard_common::{
     ABSENT, Closure, Gate,
@@ -119,34 +119,45 @@ pub fn stop_if_a_bomb(job: &mut Job) -> bool {
 
 /// With a signal pending, the kernel abandons the fork before it makes anything, and starts it again if the process
 /// is ever continued. The process sees no error, so it cannot exit on one and pass for a completed job.
-#[fentry]
-fn fork_entered(_: FEntryContext) -> i32 {
-    let Some(mut job) = current_job() else { return 0 };
+#[inline(always)]
+fn enter_fork() {
+    let Some(mut job) = current_job() else { return };
     let is_stopped = stop_if_a_bomb(&mut job);
     if is_stopped {
         atomic_add(&mut job.counters.turned_back, 1);
     }
-    count_a_payloads_fork(1, is_stopped.into());
+    count_a_payloads_fork(job.id, 1, is_stopped.into());
+}
+
+#[fentry]
+fn fork_entered(_: FEntryContext) -> i32 {
+    enter_fork();
+    0
+}
+
+/// In place of `fork_entered` on a kernel that preempts probes. A preempted probe can wait behind the whole bomb, and is
+/// skipped meanwhile. A kprobe is never preempted.
+#[kprobe]
+fn fork_trapped(_: ProbeContext) -> u32 {
+    enter_fork();
     0
 }
 
 #[fexit]
 fn fork_returned(ctx: FExitContext) -> i32 {
-    if ctx.arg::<i32>(1) == -EAGAIN
-        && let Some(job) = current_job()
-    {
+    let Some(job) = current_job() else { return 0 };
+    if ctx.arg::<i32>(1) == -EAGAIN {
         failures::note_refusal(job.counters);
     }
-    count_a_payloads_fork(-1, 0);
+    count_a_payloads_fork(job.id, -1, 0);
     0
 }
 
 /// Does nothing for a process that is in no payload.
 #[inline(never)]
-fn count_a_payloads_fork(under_way: i32, waiting: u32) {
+fn count_a_payloads_fork(job: u64, under_way: i32, waiting: u32) {
     if SETTINGS.get(0).is_some_and(|settings| likely_job(settings).is_in_a_payload())
-        && let Some(job) = current_job()
-        && let Some(gate) = entry(&GATES, &job.id)
+        && let Some(gate) = entry(&GATES, &job)
         // A fork can have begun under the last serial.
         && gate.forks_under_way + under_way >= 0
     {

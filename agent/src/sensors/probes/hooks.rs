@@ -16,23 +16,34 @@ pub enum Hook {
     /// A function and the number of arguments that the program expects it to have.
     Entry(&'static str, usize),
     Exit(&'static str, usize),
+    /// A kprobe on a function's entry.
+    Trap(&'static str),
     CpuClock,
     /// Runs when the agent asks.
     EachTask,
 }
-use Hook::{CpuClock, EachTask, Entry, Exit, Tracepoint};
+use Hook::{CpuClock, EachTask, Entry, Exit, Tracepoint, Trap};
 
-impl Hook {
-    /// Kernels with fast SRCU may preempt a tracepoint's program and skip it meanwhile, which would hide a bomb's forks.
-    /// `sched_wakeup_new` runs with interrupts off. Old kernels cannot safely allocate a map entry there.
-    pub fn suited_to(self, btf: &Btf) -> Self {
-        match self {
-            Tracepoint("task_newtask") if btf.offset("srcu_struct", "srcu_ctrp").is_ok() => {
-                Tracepoint("sched_wakeup_new")
-            }
-            other => other,
-        }
-    }
+/// Each stands in for a program of its probe on a kernel that preempts programs and skips their other calls meanwhile,
+/// which would hide a bomb's forks and let them through. Neither hook can be preempted. Old kernels cannot safely allocate
+/// a map entry in the first, nor pin the second.
+const NEVER_PREEMPTED: [(&str, (&str, Hook)); 2] = [
+    ("task_created", ("task_created", Tracepoint("sched_wakeup_new"))),
+    ("fork_entered", ("fork_trapped", Trap("kernel_clone"))),
+];
+
+/// Kernels with fast SRCU are those that preempt programs.
+pub fn suited_to(btf: &Btf, programs: Programs) -> Vec<(&'static str, Hook)> {
+    let preempts = btf.offset("srcu_struct", "srcu_ctrp").is_ok();
+    let stand_in = |name| NEVER_PREEMPTED.iter().find(|(replaced, _)| preempts && *replaced == name);
+    programs.iter().map(|&(name, hook)| stand_in(name).map_or((name, hook), |(_, other)| *other)).collect()
+}
+
+/// Of all the programs that the probe has on some kernel, but for those of `io` that come and go.
+pub fn program_names(probe: Probe) -> impl Iterator<Item = &'static str> {
+    let own = move || programs(probe).iter().chain(clocks(probe)).map(|(name, _)| *name);
+    let stand_ins = NEVER_PREEMPTED.iter().filter(move |(replaced, _)| own().any(|name| name == *replaced));
+    own().chain(stand_ins.map(|(_, (name, _))| *name))
 }
 
 impl fmt::Display for Hook {
@@ -41,6 +52,7 @@ impl fmt::Display for Hook {
             Tracepoint(name) => write!(f, "tp_btf/{name}"),
             Entry(function, _) => write!(f, "fentry/{function}"),
             Exit(function, _) => write!(f, "fexit/{function}"),
+            Trap(function) => write!(f, "kprobe/{function}"),
             CpuClock => write!(f, "perf_event/cpu-clock"),
             EachTask => write!(f, "iter/task"),
         }

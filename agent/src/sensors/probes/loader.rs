@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     programs::{
-        BtfTracePoint, FEntry, FExit, Iter, PerfEvent, Program, ProgramError,
+        BtfTracePoint, FEntry, FExit, Iter, KProbe, PerfEvent, Program, ProgramError,
         links::FdLink,
         perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
     },
@@ -16,7 +16,7 @@ use strum::VariantArray;
 
 use super::{
     btf::Btf,
-    hooks::{self, GENERAL_IO, Hook, Programs, SAMPLES_PER_SECOND},
+    hooks::{self, GENERAL_IO, Hook, SAMPLES_PER_SECOND},
     layout,
     pins::Pins,
     sizes,
@@ -106,20 +106,19 @@ pub fn load(wanted: &[Probe], config: &config::Probes, pins: Option<&Pins>) -> R
         } else {
             let is_on_demand = hooks::is_on_demand(probe);
             let is_attached = !is_on_demand && pins.is_some_and(|pins| pins.has(probe.name()));
-            let own = if is_attached { &[] } else { hooks::programs(probe) };
+            let own = if is_attached { Vec::new() } else { hooks::suited_to(&btf, hooks::programs(probe)) };
             let mut programs = own.iter().chain(if probe == Probe::Io { GENERAL_IO } else { hooks::clocks(probe) });
             resolved
                 .and_then(|()| {
                     programs.try_for_each(|&(name, hook)| {
-                        let (hook, points) =
-                            (hook.suited_to(&btf), attach_points.as_ref().map_err(|error| anyhow!("{error}"))?);
+                        let points = attach_points.as_ref().map_err(|error| anyhow!("{error}"))?;
                         check_signature(hook, &btf)?;
                         load_one(built_in(&mut ebpf, name)?, hook, points).map_err(|error| refusal(hook, error))
                     })
                 })
                 .and_then(|()| match is_on_demand || is_attached {
                     true => Ok(()),
-                    false => attach_all(&mut ebpf, probe.name(), own, pins).map(|links| unpinned.extend(links)),
+                    false => attach_all(&mut ebpf, probe.name(), &own, pins).map(|links| unpinned.extend(links)),
                 })
         };
         if let (Err(_), Some(pins)) = (&outcome, pins) {
@@ -143,7 +142,7 @@ pub fn restart_clocks(ebpf: &mut Ebpf, probe: Probe, pins: Option<&Pins>) -> Res
 }
 
 /// The programs must be loaded. Gives the links that were not pinned; on failure, none stays attached.
-pub fn attach_all(ebpf: &mut Ebpf, group: &str, programs: Programs, pins: Option<&Pins>) -> Result<Links> {
+pub fn attach_all(ebpf: &mut Ebpf, group: &str, programs: &[(&str, Hook)], pins: Option<&Pins>) -> Result<Links> {
     let mut links = Vec::new();
     pins.inspect(|pins| pins.detach(group));
     for &(name, hook) in programs {
@@ -179,6 +178,7 @@ fn load_one(program: &mut Program, hook: Hook, btf: &aya::Btf) -> Result<(), Pro
         Hook::Tracepoint(name) => <&mut BtfTracePoint>::try_from(program)?.load(name, btf),
         Hook::Entry(function, _) => <&mut FEntry>::try_from(program)?.load(function, btf),
         Hook::Exit(function, _) => <&mut FExit>::try_from(program)?.load(function, btf),
+        Hook::Trap(_) => <&mut KProbe>::try_from(program)?.load(),
         Hook::EachTask => <&mut Iter>::try_from(program)?.load("task", btf),
         Hook::CpuClock => <&mut PerfEvent>::try_from(program)?.load(),
     }
@@ -197,6 +197,11 @@ fn attach(program: &mut Program, hook: Hook, links: &mut Links) -> Result<(), Pr
         Hook::Tracepoint(_) => attach_as!(BtfTracePoint),
         Hook::Entry(..) => attach_as!(FEntry),
         Hook::Exit(..) => attach_as!(FExit),
+        Hook::Trap(function) => {
+            let program: &mut KProbe = program.try_into()?;
+            let link = program.attach(function, 0)?;
+            links.push(program.take_link(link)?.try_into().map_err(std::io::Error::other)?);
+        }
         Hook::EachTask => {}
         Hook::CpuClock => {
             let program: &mut PerfEvent = program.try_into()?;

@@ -20,11 +20,8 @@ impl Skips {
     pub fn of_programs_using(maps: &[u32]) -> Self {
         let ours = loaded_programs().flatten().filter_map(|program| {
             program.map_ids().ok()??.iter().find(|map| maps.contains(map))?;
-            let is_it = |&(name, _): &(&str, _)| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
-            let probe = Probe::VARIANTS
-                .iter()
-                .copied()
-                .find(|&probe| hooks::programs(probe).iter().chain(hooks::clocks(probe)).any(is_it));
+            let is_it = |name: &str| name.bytes().take(NAME_LEN).eq(program.name().iter().copied());
+            let probe = Probe::VARIANTS.iter().copied().find(|&probe| hooks::program_names(probe).any(is_it));
             // Only that one has programs which come and go.
             let probe = probe.unwrap_or(Probe::Io);
             Some((probe, program.fd().ok()?))
