@@ -17,7 +17,7 @@ const NEW_INPUT_SHOWS_WITHIN_NANOSECONDS: u64 = 3_000_000_000;
 /// For a file that the current job reads. `stripe` is the job's on that file system.
 #[inline(always)]
 pub fn note_input(stripe: &mut Stripe, inode: impl Struct) {
-    let changed = inode.get::<u64>(offset!(file.inode_changed)) as u32;
+    let changed = inode.get::<u32>(offset!(file.inode_changed));
     if changed > stripe.calls.newest_input {
         stripe.calls.newest_input = changed;
         note_new_input();

@@ -39,9 +39,7 @@ fn filled(key: &FileKey) -> Option<u64> {
 
 #[inline(always)]
 fn charge(job: Job, inode: impl Struct, bytes: i64) {
-    if let Some(stripe) =
-        volumes::stripe(job.id as u32, inode.follow(offset!(file.inode_super)), file_key(inode).device)
-    {
+    if let Some(stripe) = volumes::stripe(job.id as u32, inode, file_key(inode).device) {
         atomic_add(&mut stripe.bytes.grown, bytes);
     }
 }

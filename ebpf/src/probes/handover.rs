@@ -41,6 +41,6 @@ pub fn is_left_to_own_hook(hooks: u32, file: Typed) -> bool {
     let was_counted = |(mark, call): (&mut Mark, u64)| {
         mark.call == call && now().wrapping_sub(core::mem::take(&mut mark.at)) < LASTS_NANOSECONDS
     };
-    hooks & (io_hooks::GENERAL_ARE_SILENT | io_hooks::BOTH) != 0
+    hooks != io_hooks::OWN_ARE_SILENT
         && (hooks & io_hooks::GENERAL_ARE_SILENT != 0 || slot(file).is_some_and(was_counted))
 }

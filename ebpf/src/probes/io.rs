@@ -44,39 +44,46 @@ pub fn is_the_kernels(file: impl Struct) -> bool {
 #[inline(always)]
 fn count(file: impl Struct, direction: Total, bytes: i64) {
     if bytes > 0
+        && let Some(inode) = regular_inode(file, direction)
         && let Some(settings) = SETTINGS.get(0)
     {
-        count_and_route(settings, file, direction, bytes, |_| {});
+        count_and_route(settings, file, inode, direction, bytes, |_| {});
     }
+}
+
+/// `None` for any other kind of file. A read of `/dev/fuse` is noted on the way.
+#[inline(always)]
+pub fn regular_inode<S: Struct>(file: S, direction: Total) -> Option<S> {
+    let inode = file.follow(offset!(file.inode));
+    let kind = file_type(inode);
+    if kind == REGULAR_FILE {
+        return Some(inode);
+    }
+    if (kind, direction) == (CHARACTER_DEVICE, Read)
+        && inode.get::<u32>(offset!(file.inode_special_device)) == fuse::DEVICE
+    {
+        fuse::note_request();
+    }
+    None
 }
 
 /// `counted` gets a [`route`] before a write is reported. If it were returned, the verifier would go through the
 /// report once for each kind of route.
 #[inline(always)]
-pub fn count_and_route(
+pub fn count_and_route<S: Struct>(
     settings: &Settings,
-    file: impl Struct,
+    file: S,
+    inode: S,
     direction: Total,
     bytes: i64,
     counted: impl FnOnce(u32),
 ) {
-    let inode = file.follow(offset!(file.inode));
-    let kind = file_type(inode);
-    if kind != REGULAR_FILE {
-        if let (CHARACTER_DEVICE, Read) = (kind, direction)
-            && inode.get::<u32>(offset!(file.inode_special_device)) == fuse::DEVICE
-        {
-            fuse::note_request();
-        }
-        return;
-    }
-    let file_system = inode.follow(offset!(file.inode_super));
-    let device = file_system.get(offset!(file.super_device));
     let owner = likely_job(settings);
+    let device = inode.follow(offset!(file.inode_super)).get(offset!(file.super_device));
     let mut next = if owner.job() == 0 { route::NO_JOB } else { 0 };
     if owner.job() != 0
         && !fuse::is_a_server(settings, owner.job())
-        && let Some(stripe) = volumes::stripe(owner.job(), file_system, device)
+        && let Some(stripe) = volumes::stripe(owner.job(), inode, device)
     {
         if direction == Read {
             failures::note_input(stripe, inode);
@@ -103,10 +110,11 @@ pub fn count_and_route(
 #[inline(always)]
 fn count_plain(file: Typed, direction: Total, bytes: i64) {
     if bytes > 0
+        && let Some(inode) = regular_inode(file, direction)
         && let Some(settings) = SETTINGS.get(0)
         && !handover::is_left_to_own_hook(settings.io_hooks, file)
     {
-        count_and_route(settings, file, direction, bytes, |_| {});
+        count_and_route(settings, file, inode, direction, bytes, |_| {});
     }
 }
 

@@ -74,20 +74,20 @@ fn with_current_job<T>(none: T, some: impl FnOnce(Job) -> T) -> T {
 
 /// Whose a cgroup is. The low half of a cgroup's id never has its top bit set.
 #[derive(Clone, Copy)]
-pub struct Owner(u32);
+pub struct Owner(u64);
 
 impl Owner {
-    const IN_A_PAYLOAD: u32 = 1 << 31;
+    const IN_A_PAYLOAD: u64 = 1 << 31;
 
     /// The low half of its id, or 0 for none.
     #[inline(always)]
     pub fn job(self) -> u32 {
-        self.0 & !Self::IN_A_PAYLOAD
+        (self.0 & (Self::IN_A_PAYLOAD - 1)) as u32
     }
 
     #[inline(always)]
     pub fn is_in_a_payload(self) -> bool {
-        self.0 & Self::IN_A_PAYLOAD != 0
+        self.0 >= Self::IN_A_PAYLOAD
     }
 }
 
@@ -101,16 +101,15 @@ pub fn likely_job(settings: &Settings) -> Owner {
     // SAFETY: the helper works in every context, and the pointer is this CPU's element of a live map.
     unsafe {
         let cgroup = bpf_get_current_cgroup_id();
-        let (tag, word) =
-            ((cgroup as u32).wrapping_add(settings.generation.wrapping_mul(SPREAD)), seen.read_volatile());
-        let mut owner = word as u32;
-        if word >> 32 != u64::from(tag) {
-            owner = current_job_id();
+        let tag = u64::from((cgroup as u32).wrapping_add(settings.generation.wrapping_mul(SPREAD))) << 32;
+        let mut owner = seen.read_volatile() ^ tag;
+        if owner >> 32 != 0 {
+            owner = current_job_id().into();
             if owner != 0 && PAYLOADS.get_ptr(cgroup).is_some() {
                 owner |= Owner::IN_A_PAYLOAD;
             }
             if bpf_get_current_cgroup_id() == cgroup {
-                seen.write_volatile(u64::from(tag) << 32 | u64::from(owner));
+                seen.write_volatile(tag | owner);
             }
         }
         Owner(owner)

@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::Array,
     programs::{BtfTracePointContext, FEntryContext},
 };
-use slotguard_common::{MOUNT_SLOTS, Stripe, VolumeKey, WaitSum, mount_slot};
+use slotguard_common::{MOUNT_SLOTS, VolumeKey, WaitSum, mount_slot};
 
 use crate::{
     jobs::likely_job_id,
@@ -68,11 +68,6 @@ fn device_of(inode: impl Struct) -> u32 {
     inode.follow(offset!(file.inode_super)).get(offset!(file.super_device))
 }
 
-#[inline(always)]
-fn stripe_of(inode: Address, device: u32, job: u32) -> Option<&'static mut Stripe> {
-    volumes::stripe(job, inode.follow(offset!(file.inode_super)), device)
-}
-
 #[inline(never)]
 fn note_call(job: u32, inode: Address, is_an_operation: bool) {
     let device = device_of(inode);
@@ -84,7 +79,7 @@ fn note_call(job: u32, inode: Address, is_an_operation: bool) {
     if thread.waiting_job == 0 {
         (thread.id, thread.device, thread.call) = (id, device, call);
     }
-    if is_an_operation && let Some(stripe) = stripe_of(inode, device, job) {
+    if is_an_operation && let Some(stripe) = volumes::stripe(job, inode, device) {
         let halves = if lists!(calls.with_two_paths, call) { 1 } else { 2 };
         volumes::add(stripe, VolumeKey { job, device }, Total::HalfOperations, halves);
     }
@@ -158,7 +153,7 @@ fn begin_wait(thread: &mut Thread) {
         return;
     }
     if inode.0 != 0 && offset!(calls.may_allocate) != 0 {
-        stripe_of(inode, device, job);
+        volumes::stripe(job, inode, device);
     }
     if let Some(stripe) = volumes::known_stripe(job, device) {
         let queued_before = task.get(offset!(calls.task_queued_for));

@@ -115,7 +115,8 @@ fn count_in_full<const WRITES: bool, const IS_GENERIC: bool>(file: Typed, bytes:
         *entry = tag;
         return;
     }
-    io::count_and_route(settings, file, direction, bytes, |next| {
+    let Some(inode) = io::regular_inode(file, direction) else { return };
+    io::count_and_route(settings, file, inode, direction, bytes, |next| {
         if hooks & io_hooks::BOTH != 0 {
             handover::note_counted(file);
         } else if next != route::UNKNOWN {

@@ -42,10 +42,11 @@ fn of_this_cpu(stripes: *mut Stripes) -> &'static mut Stripe {
     unsafe { &mut (*stripes).0[bpf_get_smp_processor_id() as usize % STRIPES] }
 }
 
+/// `inode` is any on that device.
 #[inline(always)]
-pub fn stripe(job: u32, file_system: impl Struct, device: u32) -> Option<&'static mut Stripe> {
+pub fn stripe(job: u32, inode: impl Struct, device: u32) -> Option<&'static mut Stripe> {
     let key = VolumeKey { job, device };
-    VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, file_system)).map(of_this_cpu)
+    VOLUMES.get_ptr_mut(key).or_else(|| first_use(key, inode.follow(offset!(file.inode_super)))).map(of_this_cpu)
 }
 
 /// Gives the slot to which the next amount can go straight, or 0.
