@@ -5,7 +5,7 @@ use serde_json::Value;
 use slotguard_tests::{
     agent::{Agent, run},
     job::{Job, pattern},
-    shell::{sh, wait_until},
+    shell::{sh, succeeds, wait_until},
 };
 
 const MEBIBYTE: u64 = 1 << 20;
@@ -196,4 +196,22 @@ fn core_dumps_count_as_written_and_in_disk_usage() {
         (run.stdout.trim().parse::<u64>().unwrap(), |pointer| run.job.pointer(pointer).unwrap().as_u64().unwrap());
     assert!(taken > 60 << 20 && number("/disk/bytes").abs_diff(taken) < 1 << 20, "{taken}: {}", run.job);
     assert!(number("/io/write_bytes").abs_diff(taken) < 1 << 20, "{taken}: {}", run.job);
+}
+
+/// As a container's writable layer holds it.
+#[test]
+fn a_deleted_file_counts_while_it_is_open_through_an_overlay() {
+    sh("mkdir -p /mnt/layered/{in/upper,work,lower,merged}; cd /mnt/layered; head -c 7M /dev/zero > lower/old; \
+        mount -t overlay -o lowerdir=lower,upperdir=$PWD/in/upper,workdir=work none merged");
+    let agent = start_agent("");
+    let mut job = Job::shell("layered");
+    agrees(&agent, "layered", [0, 0]);
+    job.ask("cd /mnt/layered/merged; exec 5> new 6< old; rm new old; head -c 3M /dev/zero >&5");
+    agrees(&agent, "layered", [3 * MEBIBYTE, 1]);
+    job.ask("exec 5>&- 6<&-; cd /");
+    agrees(&agent, "layered", [0, 0]);
+    drop((job, agent));
+    sh("umount /mnt/layered/merged; rm -r /mnt/layered");
+    // Another test needs a kernel that has yet to load it.
+    wait_until("the module to go", || succeeds("modprobe -r overlay"));
 }

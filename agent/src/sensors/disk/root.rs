@@ -13,7 +13,10 @@ use super::{
     directory::{self, Node},
     walker::Walker,
 };
-use crate::{model::Space, sensors::mounts};
+use crate::{
+    model::Space,
+    sensors::mounts::{self, Mount},
+};
 
 const EXT4: u32 = 0xef53;
 const XFS: u32 = 0x5846_5342;
@@ -40,6 +43,8 @@ pub struct Root {
     mount_device: u32,
     /// Its path within its file system, which is the same in every mount namespace.
     pub inner_path: Option<PathBuf>,
+    /// Where it was in its opener's mount namespace.
+    seen_at: PathBuf,
     /// Elsewhere, files change with no event on this machine, or inode numbers do not name them.
     pub suits_a_ledger: bool,
     pub preallocates: bool,
@@ -70,6 +75,7 @@ impl Root {
             device,
             mount_device: table.iter().find(|mount| mount.id == status.stx_mnt_id).map_or(device, |mount| mount.device),
             inner_path: mounts::inner_path(&table, status.stx_mnt_id, &seen_at),
+            seen_at,
             suits_a_ledger: [EXT4, XFS, TMPFS].contains(&kind),
             preallocates: kind == XFS,
             has_reflinks: [XFS, BTRFS].contains(&kind),
@@ -83,6 +89,11 @@ impl Root {
 
     pub fn holds(&self, inner_path: &Path) -> bool {
         self.inner_path.as_ref().is_some_and(|own| inner_path.starts_with(own))
+    }
+
+    /// Whether what is written through that mount lands in this directory, as with a container's writable layer.
+    pub fn backs(&self, overlay: &Mount) -> bool {
+        overlay.upper_layer.as_ref().is_some_and(|layer| layer.starts_with(&self.seen_at))
     }
 
     pub fn walker(&self) -> Option<Walker> {

@@ -56,7 +56,7 @@ impl Sharing {
             (self.is_wanted, self.bytes_at_last_walk) = (false, usage.bytes);
         }
         if let Some((total, Some(mut extents))) = self.tally.advance(root, now) {
-            unlinked.open_files(root).for_each(|file| extents.add_file(file));
+            unlinked.open_files().for_each(|file| extents.add_file(file));
             let nameless: u64 = unlinked.files().map(|file| file.bytes).sum();
             self.repeated_bytes = extents.repeated_bytes;
             let held = (total.bytes + nameless).saturating_sub(total.speculative_bytes + self.repeated_bytes);

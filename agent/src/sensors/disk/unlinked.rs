@@ -21,10 +21,24 @@ use crate::sensors::{Cgroup, mounts};
 const REST_FACTOR: u32 = 20;
 const MAX_FILES: usize = 16_384;
 
+struct Held {
+    /// In `/proc`.
+    link: PathBuf,
+    /// An overlay's, for a file that was opened through one.
+    device: u32,
+    node: Node,
+}
+
+impl Held {
+    fn is(&self, status: &Statx) -> bool {
+        is_unlinked(status) && (device_of(status), status.stx_ino) == (self.device, self.node.inode)
+    }
+}
+
 #[derive(Default)]
 pub struct Unlinked {
-    /// By inode, with the link in `/proc` that leads to each.
-    files: HashMap<u64, (PathBuf, Node)>,
+    /// By inode.
+    files: HashMap<u64, Held>,
     pub needs_search: bool,
     rests_until: Option<Instant>,
 }
@@ -39,22 +53,22 @@ impl Unlinked {
     }
 
     pub fn files(&self) -> impl Iterator<Item = Node> {
-        self.files.values().map(|(_, node)| *node)
+        self.files.values().map(|held| held.node)
     }
 
-    pub fn open_files(&self, root: &Root) -> impl Iterator<Item = File> {
-        self.files.values().filter_map(|(link, node)| {
-            let place = rustix::fs::open(link, directory::WITHOUT_OPENING, Mode::empty()).ok()?;
+    pub fn open_files(&self) -> impl Iterator<Item = File> {
+        self.files.values().filter_map(|held| {
+            let place = rustix::fs::open(&held.link, directory::WITHOUT_OPENING, Mode::empty()).ok()?;
             let status = directory::status(&place, c"", AtFlags::EMPTY_PATH)?;
-            (is_unlinked(root, &status) && status.stx_ino == node.inode).then(|| directory::open_if_regular(place))?
+            held.is(&status).then(|| directory::open_if_regular(place))?
         })
     }
 
     pub fn round(&mut self, root: &Root, job: &Cgroup) {
         let known = self.files.len();
-        self.files.retain(|&inode, (link, node)| {
-            let status = unlinked_status(root, link).filter(|status| status.stx_ino == inode);
-            status.map(|status| *node = status.into()).is_some()
+        self.files.retain(|_, held| {
+            let status = status_of(&held.link).filter(|status| held.is(status));
+            status.map(|status| held.node = status.into()).is_some()
         });
         // Another descriptor may hold what this one let go.
         self.needs_search |= self.files.len() < known;
@@ -76,23 +90,31 @@ impl Unlinked {
                 Err(error) if error.kind() == ErrorKind::InvalidFilename => None,
                 _ => continue,
             };
-            let Some(status) = unlinked_status(root, &link) else { continue };
+            let Some(status) = status_of(&link).filter(is_unlinked) else { continue };
             let was_inside = |path: PathBuf| {
                 mounts::inner_path(&mounts, status.stx_mnt_id, &path).is_some_and(|path| root.holds(&path))
             };
-            if self.files.len() < MAX_FILES && path.is_none_or(was_inside) {
-                self.files.insert(status.stx_ino, (link, status.into()));
+            let device = device_of(&status);
+            let takes_space = match device == root.device {
+                true => path.is_none_or(was_inside),
+                // A deleted file of a lower layer keeps its link.
+                false => mounts.iter().any(|mount| mount.id == status.stx_mnt_id && root.backs(mount)),
+            };
+            if takes_space && self.files.len() < MAX_FILES {
+                self.files.insert(status.stx_ino, Held { link, device, node: status.into() });
             }
         }
     }
 }
 
-fn unlinked_status(root: &Root, link: &Path) -> Option<Statx> {
-    directory::status(CWD, link, AtFlags::empty()).filter(|status| is_unlinked(root, status))
+fn status_of(link: &Path) -> Option<Statx> {
+    directory::status(CWD, link, AtFlags::empty())
 }
 
-fn is_unlinked(root: &Root, status: &Statx) -> bool {
-    status.stx_nlink == 0
-        && mounts::device(status.stx_dev_major, status.stx_dev_minor) == root.device
-        && !Node::from(*status).is_directory
+fn device_of(status: &Statx) -> u32 {
+    mounts::device(status.stx_dev_major, status.stx_dev_minor)
+}
+
+fn is_unlinked(status: &Statx) -> bool {
+    status.stx_nlink == 0 && !Node::from(*status).is_directory
 }
