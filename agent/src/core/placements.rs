@@ -278,7 +278,7 @@ impl Placements {
         let is_plain = entry.hints == Some(Hints { cpus: job.spec.request.cpus, has_preferences: false });
         let has_cpus = entry.record.cpuset.is_some();
         let (is_first_turn, ran_before) =
-            (entry.barred.is_none(), (job.past.is_adopted || job.spec.skips_wrapper) && !has_cpus);
+            (entry.barred.is_none(), (job.past.is_adopted || job.spec.starts_unprepared) && !has_cpus);
         if !(job.is_named() || has_cpus || (is_plain && config.slots.is_empty() && config.gangs.is_empty()))
             || (is_on && is_first_turn && ran_before && !self.is_inspected(job, Duration::MAX, out))
         {

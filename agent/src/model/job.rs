@@ -127,7 +127,7 @@ pub struct JobSpec {
     /// Where its scheduler counts a whole core as one CPU.
     pub threads_per_cpu: Option<u32>,
     /// It may start before its limits are in force, or without slotguard's environment.
-    pub skips_wrapper: bool,
+    pub starts_unprepared: bool,
 }
 
 impl JobSpec {

@@ -261,7 +261,7 @@ impl Agent {
                 self.send("scheduler", Input::Listing(listing), world);
             }
             let runs = world.pool.runs.iter().enumerate();
-            let in_containers = runs.filter(|(_, run)| run.spec.skips_wrapper && run.stage == Stage::Running);
+            let in_containers = runs.filter(|(_, run)| run.spec.starts_unprepared && run.stage == Stage::Running);
             world.pool.inspected = in_containers.map(|(number, _)| number).collect();
             for number in world.pool.inspected.clone() {
                 let run = &world.pool.runs[number];

@@ -35,7 +35,7 @@ fn payloads(node: &Simulation, pilot: usize) -> Vec<(Program, bool)> {
 #[test]
 fn a_container_is_counted_from_its_birth_and_one_that_is_no_jobs_is_never_touched() {
     let mut node = node("");
-    let job = start_as(&mut node, Program::Computes, 2, 0, |run| run.spec.skips_wrapper = true);
+    let job = start_as(&mut node, Program::Computes, 2, 0, |run| run.spec.starts_unprepared = true);
     let stranger = node.world.kernel.make("/containers/stranger".into());
     node.pass(40);
     assert_eq!(

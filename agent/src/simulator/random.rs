@@ -131,7 +131,7 @@ fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastra
         run.ends_at = (run.is_honest() || random.u8(..4) == 0).then(|| now + up_to(150, random));
         (run.leaves_a_child, run.leaves_its_cgroup) = (random.u8(..6) == 0, random.u8(..5) == 0);
         if has_containers && run.is_batch() && random.bool() {
-            (run.spec.skips_wrapper, run.leaves_its_cgroup) = (true, false);
+            (run.spec.starts_unprepared, run.leaves_its_cgroup) = (true, false);
         }
     }
     for number in 0..node.world.pool.runs.len() {

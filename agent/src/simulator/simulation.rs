@@ -151,7 +151,7 @@ impl Simulation {
         for (number, cgroup) in world.pool.advance(&mut world.kernel, world.now) {
             self.say(|| format!("job {number} enters {cgroup:?} as {}", self.world.pool.runs[number].last_pid));
             let (run, now) = (&self.world.pool.runs[number], self.world.now);
-            if !run.is_batch() || run.spec.skips_wrapper || run.is_elsewhere || self.config.mode == Mode::Watch {
+            if !run.is_batch() || run.spec.starts_unprepared || run.is_elsewhere || self.config.mode == Mode::Watch {
                 continue;
             }
             let (pid, hints) = (run.last_pid, Hints { cpus: Some(run.cpus()), has_preferences: run.spec.shares_cpus });

@@ -157,7 +157,7 @@ impl Run {
         let identity = &self.spec.identity;
         match (self.is_batch(), beside) {
             (true, false) if self.is_elsewhere => format!("/elsewhere/{}", identity.id.as_ref().unwrap()),
-            (true, false) if self.spec.skips_wrapper => format!("/containers/{}", identity.id.as_ref().unwrap()),
+            (true, false) if self.spec.starts_unprepared => format!("/containers/{}", identity.id.as_ref().unwrap()),
             (true, false) => format!("/batch/job_{}", identity.slot.as_ref().unwrap()),
             (true, true) => format!("/batch/container{}_{}", self.last_pid, identity.slot.as_ref().unwrap()),
             (false, _) => format!("/units/{}", identity.id.as_ref().unwrap()),

@@ -133,7 +133,7 @@ impl Containers {
     pub fn seek(&self, job: &JobSpec, client: Client, docker: &str, news: &mpsc::UnboundedSender<News>) {
         let (mut table, slot) = (self.table(), job.identity.slot.clone());
         let known = table.by_slot.remove(&slot).filter(|entry| entry.client == client);
-        let spec = JobSpec { skips_wrapper: true, ..job.clone() };
+        let spec = JobSpec { starts_unprepared: true, ..job.clone() };
         let entry =
             known.unwrap_or(Entry { client: client.clone(), spec, is_asking: false, is_listed: false, found: None });
         let must_ask = !entry.is_asking && !matches!(entry.found, Some(Ok(_)));
@@ -171,7 +171,7 @@ impl Containers {
         let mut table = self.table();
         for job in running {
             let Some(entry) = table.by_slot.get_mut(&job.spec.identity.slot) else { continue };
-            (job.spec.skips_wrapper, entry.is_listed) = (true, matches!(entry.found, Some(Ok(_))));
+            (job.spec.starts_unprepared, entry.is_listed) = (true, matches!(entry.found, Some(Ok(_))));
             match &entry.found {
                 Some(Ok(container)) => job.cgroup_endings.push(container.cgroup.clone()),
                 Some(Err(cause)) => job.gaps.push(gap(cause)),

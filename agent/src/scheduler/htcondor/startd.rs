@@ -92,7 +92,7 @@ impl Startd {
         for (job, slot_type) in running.iter_mut().zip(types) {
             (job.spec.pinned_by_scheduler, job.spec.threads_per_cpu) =
                 (self.knobs.set_affinity(), self.threads_per_cpu);
-            job.spec.skips_wrapper = !self.knobs.give_our_environment();
+            job.spec.starts_unprepared = !self.knobs.give_our_environment();
             job.gaps.extend(self.policy_gaps.get(&slot_type).or(no_relay.as_ref()).cloned());
         }
         self.look_at_starters(&mut running, containers, news).await?;
