@@ -31,9 +31,9 @@ impl Probe {
         self.into()
     }
 
-    /// Without one that only explains, a node is still fit for jobs.
+    /// Without one that only explains, or only makes a figure prompt, a node is still fit for jobs.
     pub fn guards(self) -> bool {
-        !matches!(self, Self::MemoryPeak | Self::Oom | Self::Mounts)
+        !matches!(self, Self::KernelWrites | Self::MemoryPeak | Self::Oom | Self::Mounts)
     }
 
     /// What an admin loses while the probe is down.
