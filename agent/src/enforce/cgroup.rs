@@ -33,15 +33,16 @@ pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
     let depth = job.path.matches('/').count();
     let nearest =
         (0..=depth).find(|&up| offers(up)).with_context(|| format!("cgroup v2 has no {controller} controller here"))?;
-    for up in (1..=nearest).rev() {
-        let ancestor = "../".repeat(up);
-        // The kernel would accept this for some controllers, and then let no process into the cgroups below.
-        let is_empty = job.read(&format!("{ancestor}cgroup.procs")).is_some_and(|list| list.is_empty());
-        ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own");
-        let turn_on = || write(&job.held_path().join(&ancestor), "cgroup.subtree_control", &format!("+{controller}"));
-        if controller == "cpuset" { affinities::keep_across(turn_on) } else { turn_on() }?;
-    }
-    Ok(())
+    let turn_on = || {
+        (1..=nearest).rev().try_for_each(|up| {
+            let ancestor = "../".repeat(up);
+            // The kernel would accept this for some controllers, and then let no process into the cgroups below.
+            let is_empty = job.read(&format!("{ancestor}cgroup.procs")).is_some_and(|list| list.is_empty());
+            ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own");
+            write(&job.held_path().join(&ancestor), "cgroup.subtree_control", &format!("+{controller}"))
+        })
+    };
+    if controller == "cpuset" && nearest > 0 { affinities::keep_across(turn_on) } else { turn_on() }
 }
 
 pub fn limit_tasks(job: &Cgroup, limit: Option<u64>) -> Result<()> {
