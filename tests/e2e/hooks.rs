@@ -1,5 +1,6 @@
 //! Counts stay exact whichever hooks make them, and the dear ones are attached only while they are needed.
 
+use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
     agent::{Agent, run_command},
@@ -121,4 +122,14 @@ fn a_device_number_that_is_used_again_starts_from_zero_under_its_own_name() {
         [1007, 50_000, 0],
         "{view}"
     );
+}
+
+#[test]
+fn calls_on_a_mount_that_came_before_its_hooks_make_the_counts_a_lower_bound() {
+    let (agent, mut job) = (Agent::start(&config("")), Job::shell("job-early"));
+    agent.wait_for_job(&job.id, |view| view["io"]["lower_bound"] == false && view["cpu_seconds"].is_number());
+    agent.signal(Signal::STOP);
+    job.ask("mkdir -p /mnt/early; mount -t ramfs none /mnt/early; echo unseen > /mnt/early/file; umount /mnt/early");
+    agent.signal(Signal::CONT);
+    agent.wait_for_job(&job.id, |view| view["io"]["lower_bound"] == true);
 }

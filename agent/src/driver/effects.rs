@@ -89,7 +89,7 @@ impl Outside {
             return Some(input);
         }
         if !self.queue.reads.is_empty() {
-            self.probes.read_skipped_io_calls();
+            self.probes.read_io_lapses();
             let (reads, host) = (std::mem::take(&mut self.queue.reads).into_iter(), &self.mount_table.names);
             let read = |(id, depth)| Some((id, self.cgroups.read(id, depth, &self.probes, host, clock::uptime())?));
             return Some(Input::Readings(reads.filter_map(read).collect()));
@@ -123,14 +123,14 @@ impl Outside {
     }
 
     pub fn take_kernel_events(&mut self) {
-        let mut gone = BTreeSet::new();
-        for event in self.probes.take_events() {
+        let (mut gone, events) = (BTreeSet::new(), self.probes.take_events());
+        // Calls that were missed before a job was born are none of its own.
+        if events.iter().any(|event| matches!(event, JobEvent::Registered { .. })) {
+            self.probes.read_io_lapses();
+        }
+        for event in events {
             match event {
-                JobEvent::Registered { cgroup, path } => {
-                    // Calls that were skipped before it was born are none of its own.
-                    self.probes.read_skipped_io_calls();
-                    self.describe(cgroup, path);
-                }
+                JobEvent::Registered { cgroup, path } => self.describe(cgroup, path),
                 JobEvent::Other { cgroup, event } => self.queue.push(Input::Kernel { cgroup, event }),
                 JobEvent::NewKind => self.probes.review_io_hooks(),
                 JobEvent::DeviceGone(device) => _ = gone.insert(device),

@@ -49,10 +49,13 @@ const HELP: &[(&str, &str)] = &[
     ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
     (
         "job_io_lower_bound",
-        "1 if the kernel skipped calls of the probes while the job ran, so that its bytes may be too low.",
+        "1 if the probes may have missed some of the job's calls, so that its bytes may be too low.",
     ),
     ("job_io_operations_total", "Opens, stats, creations, removals, renames and folder listings on a watched mount."),
-    ("job_io_wait_seconds_total", "Time for which the job's threads slept in calls to a watched mount."),
+    (
+        "job_io_wait_seconds_total",
+        "A lower bound on the time for which the job's threads slept in calls to a watched mount.",
+    ),
     ("job_memory_cache_bytes", "The job's memory that the kernel can drop."),
     ("job_memory_peak_used_bytes", "The most memory that the job has used, cache aside."),
     ("job_memory_used_bytes", "The job's memory that the kernel cannot drop."),

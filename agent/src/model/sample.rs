@@ -243,7 +243,7 @@ pub struct Io {
     pub write_bytes: Option<u64>,
     /// In the order of their mounts.
     pub volumes: Option<Vec<VolumeIo>>,
-    /// The kernel skipped calls of the probes while the job ran, and some of them may have been the job's.
+    /// The probes missed calls that may have been the job's: they came late, or the kernel skipped them.
     #[serde(default)]
     pub lower_bound: bool,
 }

@@ -28,15 +28,15 @@ pub struct Meter {
     recent_cpu: RecentCpu,
     memory: MemoryMeter,
     volumes: VolumeMeter,
-    /// The calls that the kernel had withheld from the I/O probes when the cgroup's CPU time was last read.
-    skipped_io_calls: u64,
+    /// The I/O probes' count of lapses when the cgroup's CPU time was last read.
+    io_lapses: u64,
     /// For a cgroup without the pids controller, whose threads must be listed.
     thread_count: Background<u64>,
 }
 
 impl Meter {
     pub fn new(probes: &Probes) -> Self {
-        Self { skipped_io_calls: probes.skipped_io_calls(), ..Self::default() }
+        Self { io_lapses: probes.io_lapses(), ..Self::default() }
     }
 
     /// With no `cgroup`, it was removed before it could be opened.
@@ -60,12 +60,11 @@ impl Meter {
             let cpu_before = self.reading.sample.cpu_seconds;
             self.read_totals(cgroup, depth >= Depth::Everything, probes);
             let has_run = self.reading.sample.cpu_seconds != cpu_before;
-            // The kernel does not say whose calls it has skipped, so they may be those of any job that has run.
-            let has_skipped =
-                std::mem::replace(&mut self.skipped_io_calls, probes.skipped_io_calls()) != self.skipped_io_calls;
+            // Nothing says whose calls were missed, so they may be those of any job that has run.
+            let has_lapsed = std::mem::replace(&mut self.io_lapses, probes.io_lapses()) != self.io_lapses;
             // A cgroup that has been removed does not tell whether it has run.
-            let may_have_run = has_run || (has_skipped && cgroup.occupancy() == Occupancy::Removed);
-            self.reading.sample.io.lower_bound |= has_skipped && may_have_run;
+            let may_have_run = has_run || (has_lapsed && cgroup.occupancy() == Occupancy::Removed);
+            self.reading.sample.io.lower_bound |= has_lapsed && may_have_run;
             let was_watched = probes.has_watched_sockets_since(std::mem::replace(&mut self.cpu_read_at, now));
             *self.reading.sample.details.unwatched_runs.get_or_insert(0) += u64::from(has_run && !was_watched);
             memory_files = self.read_levels(cgroup, depth, has_run);

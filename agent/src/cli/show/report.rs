@@ -125,7 +125,7 @@ fn writes(job: &JobView) -> String {
         ),
     };
     let operations = volumes().filter_map(|volume| {
-        Some(format!("{} on {} ({:.1} s of waiting)", volume.operations?, volume.mount, volume.wait_seconds?))
+        Some(format!("{} on {} (at least {:.1} s of waiting)", volume.operations?, volume.mount, volume.wait_seconds?))
     });
     let written = |is_outside: Option<bool>| {
         let volumes = volumes().filter(|volume| volume.write_bytes > 0 && volume.outside_scratch == is_outside);

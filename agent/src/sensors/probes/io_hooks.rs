@@ -53,6 +53,8 @@ pub struct IoHooks {
     /// Kinds that have their hooks, or for which the attempt has failed, and why.
     tried: BTreeMap<String, Result<(), String>>,
     stage: Stage,
+    /// How often a mount has come before any hook that counts its calls.
+    pub late_attachments: u64,
 }
 
 /// What attaching needs.
@@ -86,12 +88,15 @@ impl IoHooks {
             general: pinned.contains(GENERAL).then(Vec::new),
             tried: BTreeMap::new(),
             stage: Stage::Steady,
+            late_attachments: 0,
         };
         WITHOUT_FILES.into_iter().for_each(|kind| hooks.kinds.note_provided_for(kind));
         hooks.kinds.take_news();
         if hooks.general.is_some() {
             hooks.overlap(kernel)?;
         }
+        // It was mounted while no agent ran.
+        hooks.late_attachments += u64::from(hooks.general.is_none() && hooks.kinds.has_unprovided_mount());
         hooks.attach_own(kernel);
         if hooks.cause_of_general().is_some() {
             hooks.overlap(kernel)?;
@@ -116,7 +121,9 @@ impl IoHooks {
 
     pub fn review(&mut self, kernel: &mut Kernel) -> Result<()> {
         if self.kinds.has_news() {
+            let was_unhooked = self.general.is_none();
             self.overlap(kernel)?;
+            self.late_attachments += u64::from(was_unhooked && self.kinds.has_unprovided_mount());
             self.kinds.take_news();
             return Ok(());
         }

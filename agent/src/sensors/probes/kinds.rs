@@ -33,6 +33,11 @@ impl Kinds {
         self.map.get(&KindName::default(), 0).is_ok()
     }
 
+    /// Whether a kind that has no hooks of its own has been mounted.
+    pub fn has_unprovided_mount(&self) -> bool {
+        self.map.iter().flatten().any(|(_, state)| state == kind_state::MOUNTED)
+    }
+
     /// Lets the probes report again.
     pub fn take_news(&mut self) {
         let _ = self.map.remove(&KindName::default());

@@ -75,7 +75,7 @@ struct Loaded {
     /// Since when that probe has been attached.
     sockets: Option<(Duration, Links)>,
     skips: Skips,
-    skipped_io_calls: u64,
+    io_lapses: u64,
     cpus: CpuChanges,
     /// By probe, where they are not pinned.
     clocks: BTreeMap<&'static str, Links>,
@@ -103,7 +103,7 @@ impl Loaded {
                 io,
                 sockets: None,
                 skips,
-                skipped_io_calls: 0,
+                io_lapses: 0,
                 cpus: CpuChanges::default(),
                 clocks: BTreeMap::new(),
                 log,
@@ -252,15 +252,15 @@ impl Probes {
     }
 
     /// Before a round of readings.
-    pub fn read_skipped_io_calls(&mut self) {
+    pub fn read_io_lapses(&mut self) {
         if let Some(loaded) = &mut self.loaded {
-            loaded.skipped_io_calls = loaded.skips.of_io();
+            loaded.io_lapses = loaded.skips.of_io() + loaded.io.as_ref().map_or(0, |io| io.late_attachments);
         }
     }
 
-    /// As last read. Only a change means anything.
-    pub fn skipped_io_calls(&self) -> u64 {
-        self.loaded.as_ref().map_or(0, |loaded| loaded.skipped_io_calls)
+    /// Grows whenever calls may have gone uncounted. It is as last read, and only a change means anything.
+    pub fn io_lapses(&self) -> u64 {
+        self.loaded.as_ref().map_or(0, |loaded| loaded.io_lapses)
     }
 
     /// Once a second. A CPU that goes offline loses its clocks, and does not get them back.
