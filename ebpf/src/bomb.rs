@@ -29,19 +29,23 @@ fn closure(gate: &Gate, cause: u32, tasks: Tasks, copies: i32) -> Closure {
 #[inline(always)]
 pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, in_a_payload: bool, tasks: impl FnOnce() -> Tasks) -> Closure {
     let is_swarm_limit = gate.swarm_limit != 0 && family.swarm >= gate.swarm_limit;
-    if gate.task_limit == 0 || (family.brood < FEWEST_COPIES_AT_THE_CAP && !is_swarm_limit) {
+    // An early stop is only a suspicion, on which the agent seeks evidence. It cannot wait for a large brood, since most
+    // of a young bomb is not yet known for one.
+    let stops_early = in_a_payload && gate.payloads == payloads::STOP && gate.spared_share != 0;
+    let fewest_copies = if stops_early { 1 } else { FEWEST_COPIES_AT_THE_CAP };
+    if gate.task_limit == 0 || (family.brood < fewest_copies && !is_swarm_limit) {
         return Closure::default();
     }
     let tasks = tasks();
     let limit = tasks.max.min(gate.task_limit) as u32;
-    // Hundreds of a bomb's forks can be past the gate and not yet counted, and would take what is spared.
-    let (limit, wanted) = match in_a_payload && gate.payloads == payloads::STOP && gate.spared_share != 0 {
-        true => (limit - limit / gate.spared_share, tasks.current + gate.forks_under_way),
-        false => (limit, tasks.current),
+    let is_due = match stops_early {
+        // Hundreds of a bomb's forks can be past the gate and not yet counted, and would take what is spared.
+        true => tasks.current + gate.forks_under_way >= (limit - limit / gate.spared_share) as i32,
+        false => tasks.current >= limit as i32 && is_multiplying(family, tasks),
     };
     if is_swarm_limit {
         closure(gate, closure_cause::SWARM, tasks, family.swarm)
-    } else if wanted >= limit as i32 && is_multiplying(family, tasks) {
+    } else if is_due {
         closure(gate, closure_cause::TASKS, tasks, family.brood)
     } else {
         Closure::default()

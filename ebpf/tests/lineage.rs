@@ -198,6 +198,16 @@ fn a_payload_leaves_the_spared_tasks_to_the_others_with_its_forks_under_way_coun
 }
 
 #[test]
+fn one_copy_is_enough_to_stop_a_payload_early_and_never_to_convict_it() {
+    let family = FamilyCounters { brood: 1, ..FamilyCounters::default() };
+    let cause = |spared_share| {
+        let gate = Gate { payloads: payloads::STOP, spared_share, ..GATE };
+        bomb::at_a_fork(&gate, &family, true, || Tasks { current: CAP, max: CAP }).cause
+    };
+    assert_eq!([4, 0].map(cause), [closure_cause::TASKS, 0]);
+}
+
+#[test]
 fn a_swarm_limit_stops_bombs_early_and_spares_pools_and_builds() {
     let gate = Gate { swarm_limit: 132, ..GATE };
     each_bomb(|seed, step| {

@@ -1,6 +1,6 @@
 //! Follows each pilot's payloads, and ends one that is a fork bomb without the others.
 //!
-//! The kernel closes the gate when the pilot is nearly full of multiplying copies, and stops each payload that has such
+//! The kernel closes the gate when the pilot is nearly full and has multiplying copies, and stops each payload with such
 //! copies as it forks. That is only a suspicion. A payload is killed once the pilot's tasks and the forks that wait at the
 //! gate together reach the pilot's limit. Otherwise the gate opens again, and closes next with half as much to spare.
 
@@ -25,6 +25,8 @@ const WHOLE_FOR: Duration = Duration::from_secs(60);
 
 /// At first the gate closes with one in this many of the pilot's tasks to spare, in which the other payloads can fork.
 const FIRST_SPARED_SHARE: u32 = 4;
+/// In a payload's bomb, however low the pilot's limit. The gate asks the same of a whole job.
+const FEWEST_COPIES: u64 = 8;
 
 #[derive(Default)]
 pub struct Payloads(BTreeMap<JobKey, Pilot>);
@@ -50,6 +52,7 @@ enum Stage {
     /// The gate stays closed until it is gone, or its remains would be held against the next payload that forks.
     Killing {
         payload: Box<Payload>,
+        bomb: Bomb,
         since: Duration,
         is_journalled: bool,
     },
@@ -148,32 +151,31 @@ impl Pilot {
             (Stage::Whole { .. }, _) | (_, None) => Some(Stage::Open),
             (Stage::Open, Some(_)) => Some(Stage::Closed { since: now }),
             (Stage::Closed { since }, _) if self.read_at < *since + EVIDENCE_TAKES => None,
-            (Stage::Closed { .. }, Some((holder, _, shape))) if !asks_for(limit, &self.payloads, holder, shape) => {
-                self.acquittals += u32::from(gate.spared_share != 0);
-                cgroups.open_gate(holder);
-                Some(Stage::Open)
+            (Stage::Closed { .. }, Some((holder, closure, shape))) => {
+                let bomb = evidence(limit, &self.payloads, holder, closure, shape);
+                Some(match bomb.map(|bomb| (bomb, culprit(&self.payloads, holder, closure))) {
+                    None => {
+                        self.acquittals += u32::from(gate.spared_share != 0);
+                        cgroups.open_gate(holder);
+                        Stage::Open
+                    }
+                    Some((bomb, Some(payload))) if gate.payloads == PayloadGate::Stop => {
+                        cgroups.kill_payload(holder, Some(payload.cgroup));
+                        Stage::Killing { payload: payload.clone().into(), bomb, since: now, is_journalled: false }
+                    }
+                    Some((bomb, Some(payload))) => {
+                        let words = in_words(payload, bomb, limit, "would be killed in enforce mode");
+                        out.note(job.key, Event::Payload, OURSELVES, words);
+                        is_noted = true;
+                        Stage::Told
+                    }
+                    Some((_, None)) => whole,
+                })
             }
-            (Stage::Closed { .. }, Some((holder, bomb, _))) => Some(match culprit(&self.payloads, holder, bomb) {
-                Some(payload) if gate.payloads == PayloadGate::Stop => {
-                    cgroups.kill_payload(holder, Some(payload.cgroup));
-                    Stage::Killing { payload: payload.clone().into(), since: now, is_journalled: false }
-                }
-                Some(payload) => {
-                    out.note(
-                        job.key,
-                        Event::Payload,
-                        OURSELVES,
-                        in_words(payload, bomb, limit, "would be killed in enforce mode"),
-                    );
-                    is_noted = true;
-                    Stage::Told
-                }
-                None => whole,
-            }),
-            (Stage::Killing { payload, since, is_journalled }, Some((holder, bomb, _))) => {
+            (Stage::Killing { payload, bomb, since, is_journalled }, Some((holder, ..))) => {
                 let is_killed = cgroups.has_killed_payload(holder, payload.cgroup);
                 if is_killed && !std::mem::replace(is_journalled, true) {
-                    out.note(job.key, Event::Payload, OURSELVES, in_words(payload, bomb, limit, "was killed"));
+                    out.note(job.key, Event::Payload, OURSELVES, in_words(payload, *bomb, limit, "was killed"));
                     is_noted = true;
                 }
                 let is_gone = self.payloads.iter().all(|other| other.cgroup != payload.cgroup);
@@ -199,14 +201,18 @@ impl Pilot {
     }
 }
 
-/// Whether the pilot has reached a limit, or would be at its task `limit` now had the gate let the waiting forks through.
-/// A tree that stays below the limit never comes to that, whatever its shape.
-fn asks_for(limit: u64, payloads: &[Payload], holder: CgroupId, shape: Shape) -> bool {
+/// The pilot as it would be now, had the gate let the waiting forks through. `None` if that falls short of multiplying into
+/// its task `limit`. A tree that stays below the limit never comes to that, whatever its shape.
+fn evidence(limit: u64, payloads: &[Payload], holder: CgroupId, closure: Bomb, shape: Shape) -> Option<Bomb> {
+    if closure.limit != BombLimit::Tasks {
+        return Some(closure);
+    }
     // Not the kernel's count, which has the children that their stopped parents cannot reap.
     let living: u64 = payloads.iter().filter(|payload| payload.holder == holder).map(|payload| payload.tasks).sum();
-    let is_at_a_limit =
-        shape.payload_bomb.is_some_and(|bomb| bomb.limit != BombLimit::Tasks || u64::from(bomb.tasks) >= limit);
-    is_at_a_limit || living + u64::from(shape.waiting_forks) >= limit
+    let tasks = closure.tasks.max(living as u32 + shape.waiting_forks);
+    let copies = (closure.copies.max(shape.brood) + shape.waiting_forks).min(tasks);
+    let is_a_bomb = u64::from(tasks) >= limit && u64::from(copies) >= limit.div_ceil(4).max(FEWEST_COPIES);
+    is_a_bomb.then_some(Bomb { tasks, copies, ..closure })
 }
 
 /// The payload that has tried hardest to grow since the gate closed, if it is large. A small one may be an honest tree
@@ -221,7 +227,9 @@ fn culprit(payloads: &[Payload], holder: CgroupId, bomb: Bomb) -> Option<&Payloa
 
 fn in_words(payload: &Payload, bomb: Bomb, task_limit: u64, outcome: &str) -> String {
     let limit = match bomb.limit {
-        BombLimit::Tasks => format!("had forks under way that would take it to its limit of {task_limit} tasks,"),
+        BombLimit::Tasks => {
+            format!("had reached its limit of {task_limit} tasks, counting the forks that were stopped,")
+        }
         BombLimit::Memory => "had reached its memory limit".into(),
         BombLimit::Swarm => "had reached its limit on multiplying copies".into(),
     };
@@ -230,4 +238,21 @@ fn in_words(payload: &Payload, bomb: Bomb, task_limit: u64, outcome: &str) -> St
          them were multiplying copies of one program.",
         payload.name, payload.tasks, bomb.tasks, bomb.copies
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_is_a_bomb_only_if_the_pilot_would_be_at_its_limit_with_a_quarter_of_it_copies() {
+        let is_a_bomb = |tasks: u32, copies, waiting_forks| {
+            let payload = Payload { tasks: tasks.into(), ..Payload::default() };
+            let (holder, bomb) = (payload.holder, Bomb { limit: BombLimit::Tasks, tasks, copies });
+            evidence(120, &[payload], holder, bomb, Shape { waiting_forks, ..Shape::default() }).is_some()
+        };
+        assert!(is_a_bomb(90, 8, 30) && is_a_bomb(120, 30, 0));
+        assert!(!is_a_bomb(90, 60, 29), "a tree that would stay below the limit");
+        assert!(!is_a_bomb(115, 20, 9), "a small tree that only tips the pilot over");
+    }
 }

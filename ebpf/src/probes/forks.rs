@@ -157,9 +157,9 @@ fn task_created(ctx: BtfTracePointContext) -> i32 {
         stack: if shares(offset!(task.mm)) { 0 } else { stack_hash() },
         faults: task.get(offset!(task.minor_faults)),
     };
-    lineage::fork(&Processes, &mut job.counters.family, parent, process_key(child, job.id), site);
-    // This is the only brake on kernels that refuse `fork_entered`.
-    gate::stop_if_a_bomb(&mut job);
+    let child = process_key(child, job.id);
+    lineage::fork(&Processes, &mut job.counters.family, parent, child, site);
+    gate::stop_after_a_fork(&mut job, child);
     0
 }
 

@@ -65,9 +65,10 @@ fn tasks(job: &Job) -> Tasks {
     }
 }
 
-/// Whether the gate is closed and armed for the current process. Tells the agent when it closes.
+/// Whether the gate is closed and armed for the current process. Tells the agent when it closes. `child` is the key of
+/// the process that it has just made, or 0.
 #[inline(always)]
-fn is_barred(job: &mut Job, judge: impl FnOnce(&Gate, &Job, bool) -> Closure) -> bool {
+fn is_barred(job: &mut Job, child: u64, judge: impl FnOnce(&Gate, &Job, bool) -> Closure) -> bool {
     let Some(gate) = entry(&GATES, &job.id) else { return false };
     if !job.counters.closure.closes(gate) {
         let in_a_payload = gate.payloads >= TELL && payloads::current().is_some();
@@ -82,15 +83,17 @@ fn is_barred(job: &mut Job, judge: impl FnOnce(&Gate, &Job, bool) -> Closure) ->
     if job.counters.closure.cause & IN_A_PAYLOAD == 0 {
         return gate.armed != 0;
     }
-    is_payload_barred(job.id, gate.serial) && gate.payloads == STOP
+    is_payload_barred(job.id, gate.serial, child) && gate.payloads == STOP
 }
 
-/// From when one of its multiplying copies forks. The agent tells from the counts which payload is the bomb.
+/// From when one of its multiplying copies forks or is born. The agent tells from the counts which payload is the bomb.
 #[inline(never)]
-fn is_payload_barred(job: u64, serial: u32) -> bool {
+fn is_payload_barred(job: u64, serial: u32, child: u64) -> bool {
     let Some(payload) = payloads::current() else { return false };
     if payload.serial != serial {
-        if !lineage::is_in_brood(&Processes, process_key(current_task(), job)) {
+        if !lineage::is_in_brood(&Processes, process_key(current_task(), job))
+            && !lineage::is_in_brood(&Processes, child)
+        {
             return false;
         }
         (payload.serial, payload.barred) = (serial, 0);
@@ -105,16 +108,20 @@ fn signal_current_process(signal: u32) {
     unsafe { bpf_send_signal(signal) };
 }
 
-/// For a process that forks. Tells whether it was stopped.
 #[inline(always)]
-pub fn stop_if_a_bomb(job: &mut Job) -> bool {
-    let is_barred = is_barred(job, |gate, job, in_a_payload| {
+fn is_fork_barred(job: &mut Job, child: u64) -> bool {
+    is_barred(job, child, |gate, job, in_a_payload| {
         bomb::at_a_fork(gate, &job.counters.family, in_a_payload, || tasks(job))
-    });
-    if is_barred {
+    })
+}
+
+/// For a process that has just made `child`. This is the only brake where the hook on a fork's entry is refused or skipped.
+#[inline(always)]
+pub fn stop_after_a_fork(job: &mut Job, child: u64) {
+    // A payload's fork that has passed the gate shows that its next will meet it too, and count there as waiting.
+    if is_fork_barred(job, child) && entry(&GATES, &job.id).is_some_and(|gate| gate.forks_under_way <= 0) {
         signal_current_process(SIGSTOP);
     }
-    is_barred
 }
 
 /// With a signal pending, the kernel abandons the fork before it makes anything, and starts it again if the process
@@ -122,8 +129,9 @@ pub fn stop_if_a_bomb(job: &mut Job) -> bool {
 #[inline(always)]
 fn enter_fork() {
     let Some(mut job) = current_job() else { return };
-    let is_stopped = stop_if_a_bomb(&mut job);
+    let is_stopped = is_fork_barred(&mut job, 0);
     if is_stopped {
+        signal_current_process(SIGSTOP);
         atomic_add(&mut job.counters.turned_back, 1);
     }
     count_a_payloads_fork(job.id, 1, is_stopped.into());
@@ -171,7 +179,7 @@ fn count_a_payloads_fork(job: u64, under_way: i32, waiting: u32) {
 fn forestall_the_oom_killer(exhausted: Address) -> i32 {
     if let Some(mut job) = current_job()
         && is_of_job(exhausted, job.id)
-        && is_barred(&mut job, |gate, job, _| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
+        && is_barred(&mut job, 0, |gate, job, _| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
         && lineage::is_one_of_many(&Processes, process_key(current_task(), job.id))
     {
         signal_current_process(SIGKILL);
