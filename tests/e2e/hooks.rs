@@ -18,14 +18,18 @@ fn bytes_on(job: &Value, mount: &str) -> [u64; 2] {
     ["read_bytes", "write_bytes"].map(|field| volume.and_then(|volume| volume[field].as_u64()).unwrap_or(0))
 }
 
-/// Ends the job's small calls, which must all have been counted once.
+/// Ends the job's small calls, which must all have been counted once. If the kernel has skipped some, the job must say so.
 #[track_caller]
 fn assert_exact(agent: &Agent, mut job: Job, mount: &str) {
     let times: u64 = job.ask("").parse().unwrap();
-    agent.wait_for_job(&job.id, |view| bytes_on(view, mount)[0] >= times);
+    let has_skipped = || agent.metric("events_skipped_total", &["\"io\""]) > Some(0.0);
+    agent.wait_for_job(&job.id, |view| bytes_on(view, mount)[0] >= times || has_skipped());
     let id = job.id.clone();
     drop(job);
-    assert_eq!(bytes_on(&agent.wait_for_end(&id), mount), [times; 2], "{mount}");
+    let ended = agent.wait_for_end(&id);
+    let counted = bytes_on(&ended, mount);
+    let is_a_lower_bound = ended["io"]["lower_bound"] == true && counted.iter().all(|&bytes| bytes <= times);
+    assert!(counted == [times; 2] || (is_a_lower_bound && has_skipped()), "{times} on {mount}: {ended}");
 }
 
 fn small_calls(id: &str, before: &str, directory: &str) -> Job {

@@ -37,6 +37,7 @@ fn exits(name: &'static str, code: u8) -> Case {
 
 /// The test keeps this file open for writing.
 pub const BUSY_PROGRAM: &str = "/opt/busy";
+pub const MISSING_INPUT: &str = "missing-input";
 /// The test holds this job once it has made the file `ready`.
 pub const SOFTLY_KILLED: &str = "soft-kill";
 pub const ENVIRONMENT: &str = "environment";
@@ -81,7 +82,7 @@ pub fn all() -> Vec<Case> {
         script("stops-itself", "(sleep 2; kill -CONT $$) & kill -STOP $$; echo continued", "", "continued"),
         script("leaves-an-orphan", "(setsid sleep 600 &); echo done", "", "ExitCode = 0\n"),
         script("missing-output", "true", "transfer_output_files = absent", "HoldReasonCode = 12\n"),
-        script("missing-input", "true", "transfer_input_files = absent", "HoldReasonCode = 13\n"),
+        script(MISSING_INPUT, "true", "transfer_input_files = absent", "HoldReasonCode = 13\n"),
         script(
             "on-exit-hold",
             "exit 4",
