@@ -14,7 +14,7 @@ const FILES_EVERY: Duration = Duration::from_secs(30);
 const NOTABLE_BYTES: u64 = 512 << 10;
 const MOST_PROCESSES: usize = 64;
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 11] = [
     "anon",
     "file_mapped",
     "shmem",
@@ -24,6 +24,8 @@ const KEYS: [&str; 9] = [
     "active_file",
     "workingset_refault_anon",
     "workingset_refault_file",
+    "file",
+    "slab_reclaimable",
 ];
 
 #[derive(Default)]
@@ -42,7 +44,10 @@ pub struct MemoryMeter {
 #[derive(Clone, Copy)]
 struct Last {
     watermark: Option<u64>,
+    /// All that was charged and not in use. That includes pages which a process has unmapped and the kernel has yet to free.
     cache: u64,
+    /// The part of that which the kernel counts as cache.
+    named_cache: u64,
     /// The bytes that had passed through the cache.
     moved: u64,
     /// Those of them that were written, or read from a disk, and so were surely charged to the job.
@@ -67,8 +72,19 @@ impl MemoryFiles {
 impl MemoryMeter {
     /// The sample's counts of I/O must be no older than the files.
     pub fn take_files(&mut self, MemoryFiles { current, lines, watermark }: MemoryFiles, sample: &mut Sample) {
-        let [anonymous, mapped, shared, stacks, tables, slab, active, anonymous_refaults, file_refaults] =
-            lines.each_ref().map(|by_node| by_node.iter().sum::<u64>());
+        let [
+            anonymous,
+            mapped,
+            shared,
+            stacks,
+            tables,
+            slab,
+            active,
+            anonymous_refaults,
+            file_refaults,
+            file,
+            cached_slab,
+        ] = lines.each_ref().map(|by_node| by_node.iter().sum::<u64>());
         let [anonymous_by_node, mapped_by_node, ..] = lines;
         self.resident_by_node =
             anonymous_by_node.iter().zip(mapped_by_node).map(|(anonymous, mapped)| anonymous + mapped).collect();
@@ -81,11 +97,14 @@ impl MemoryMeter {
         let used = anonymous + shared + stacks + tables + slab;
         let counts = [sample.io.read_bytes, sample.io.write_bytes, sample.block.read_bytes];
         let [moved, charged] = [&counts[..], &counts[1..]].map(|counts| counts.iter().flatten().sum());
-        let now = Last { watermark, cache: current.saturating_sub(used), moved, charged };
+        let cache = current.saturating_sub(used);
+        let named_cache = cache.min(file.saturating_sub(shared) + cached_slab);
+        let now = Last { watermark, cache, named_cache, moved, charged };
         let last = self.last.replace(now);
         let (memory, unseen_peak) =
-            (&mut sample.memory, last.and_then(|last| peak_between(last, now, |then| then.moved)));
-        self.ceiling = self.ceiling.max(last.and_then(|last| peak_between(last, now, |then| then.charged)));
+            (&mut sample.memory, last.and_then(|last| peak_between(last, now, |then| (then.cache, then.moved))));
+        let ceiling = last.and_then(|last| peak_between(last, now, |then| (then.named_cache, then.charged)));
+        self.ceiling = self.ceiling.max(ceiling);
         memory.peak_bytes = memory.peak_bytes.max(Some(current)).max(last.and_then(|last| risen_watermark(last, now)));
         (memory.used_bytes, memory.cache_bytes) = (Some(used), Some(now.cache));
         memory.peak_used_bytes = memory.peak_used_bytes.max(Some(used)).max(unseen_peak);
@@ -120,8 +139,10 @@ fn risen_watermark(last: Last, now: Last) -> Option<u64> {
 }
 
 /// The kernel's watermark takes in the cache, so it shows a peak only beyond what the cache can have held.
-fn peak_between(last: Last, now: Last, passed: fn(Last) -> u64) -> Option<u64> {
-    let most_cache = now.cache.max(last.cache + passed(now).saturating_sub(passed(last)));
+/// `cache` gives the cache at a reading, and the bytes that had passed through it by then.
+fn peak_between(last: Last, now: Last, cache: fn(Last) -> (u64, u64)) -> Option<u64> {
+    let [(cache_then, passed_then), (cache_now, passed_now)] = [last, now].map(cache);
+    let most_cache = cache_now.max(cache_then + passed_now.saturating_sub(passed_then));
     risen_watermark(last, now)?.checked_sub(most_cache)
 }
 
@@ -155,9 +176,11 @@ mod tests {
 
     #[test]
     fn a_watermark_is_a_peak_only_if_it_has_risen_and_cache_cannot_explain_it() {
-        let last = Last { watermark: Some(100), cache: 20, moved: 1000, charged: 0 };
+        let last = Last { watermark: Some(100), cache: 20, named_cache: 20, moved: 1000, charged: 0 };
         let peak = |watermark, cache, moved| {
-            peak_between(last, Last { watermark: Some(watermark), cache, moved, ..last }, |then| then.moved)
+            peak_between(last, Last { watermark: Some(watermark), cache, moved, ..last }, |then| {
+                (then.cache, then.moved)
+            })
         };
         assert_eq!(peak(320, 20, 1000), Some(300));
         assert_eq!(peak(100, 0, 1000), None, "an earlier job's");
@@ -174,5 +197,22 @@ mod tests {
         };
         let pages = |count| Some(count * procfs::page_size());
         assert_eq!([pages(210), pages(3), None].map(peak), [Some(200), Some(3), None]);
+    }
+
+    #[test]
+    fn a_reading_in_the_middle_of_an_unmapping_does_not_lower_the_peak() {
+        let (mut meter, mut sample, page) = (MemoryMeter::default(), Sample::default(), procfs::page_size());
+        for (current, anonymous, file) in [(0, 0, 0), (350, 160, 150)] {
+            let pages = |key| match key {
+                "anon" => anonymous,
+                "file" => file,
+                _ => 0,
+            };
+            let lines = KEYS.map(|key| vec![pages(key) * page]);
+            let files = MemoryFiles { current: current * page, lines, watermark: Some(current * page) };
+            meter.take_files(files, &mut sample);
+        }
+        meter.take_peak(&JobCounters { largest_before_exit: 200, ..JobCounters::ZERO }, &mut sample);
+        assert_eq!(sample.memory.peak_used_bytes, Some(200 * page));
     }
 }
