@@ -1,4 +1,4 @@
-# Each target installs what a fresh Debian machine lacks. README.md describes them.
+# Each target installs what a fresh Debian machine lacks. docs/contributing/testing.md describes them.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard

@@ -1,7 +1,7 @@
 //! slotguard measures and guards the jobs on an execute node.
 //!
 //! The `driver` gathers inputs from `scheduler`, `sensors` and `control`, the `core` decides, and its effects go to
-//! `enforce`, `scheduler` and `export`. docs/architecture.md follows one job through them.
+//! `enforce`, `scheduler` and `export`. docs/contributing/architecture.md follows one job through them.
 
 mod advice;
 pub mod cli;

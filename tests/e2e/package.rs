@@ -27,7 +27,7 @@ fn the_install_page_leads_to_an_alert_and_a_job_outlives_upgrade_and_removal() {
     // As on an execute node under `use security:host_based`, which refuses `condor_reconfig` from the node itself.
     let (pool, _restore) = (Pool::start("DENY_ADMINISTRATOR = root@*"), Restore);
     sh("rm /usr/bin/slotguard /etc/condor/config.d/99-slotguard.conf");
-    let page = include_str!("../../docs/install.md");
+    let page = concat!(include_str!("../../docs/install.md"), include_str!("../../docs/enforce.md"));
     let steps = page.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap());
     let printed: String = steps.map(|step| sh(&format!("cd /share/package\n{step}")) + "\n").collect();
     assert!(printed.contains("SlotguardDiskOverRequest") && !printed.contains("NO "), "{printed}");

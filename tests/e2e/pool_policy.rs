@@ -13,7 +13,7 @@ const POLICY: &str =
 fn start() -> (Agent, Pool) {
     let agent = Agent::start(POLICY);
     let recipe =
-        include_str!("../../docs/htcondor.md").split("```condor\n").nth(1).unwrap().split("```").next().unwrap();
+        include_str!("../../docs/site-policy.md").split("```condor\n").nth(1).unwrap().split("```").next().unwrap();
     let transforms = sh(&format!("slotguard condor config --access-point --config {CONFIG}"));
     (agent, Pool::start(&format!("SEAT_LIMIT = 1\nMAXJOBRETIREMENTTIME = 0\n{recipe}\n{transforms}")))
 }

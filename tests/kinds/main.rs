@@ -1,4 +1,4 @@
-//! Each kind of job and site in the table of docs/htcondor.md, run in the guest by `make kinds-test`.
+//! Each kind of job and site in the table of docs/reference/htcondor.md, run in the guest by `make kinds-test`.
 //!
 //! A test whose name starts with `from_25` needs what HTCondor 23.9 lacks.
 

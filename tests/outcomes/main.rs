@@ -19,7 +19,7 @@ const SITE: &str = "STARTER_JOB_ENVIRONMENT = \"SITE='two words'\"";
 const CONFIG: &str = "mode = 'enforce'\nmemory.limit = true\nrules.memory_limit.after = '4s'";
 const ATTRIBUTES: &str =
     "JobStatus ExitBySignal ExitCode ExitSignal NumJobStarts HoldReasonCode HoldReasonSubCode HoldReason";
-/// The one difference that docs/htcondor.md allows and that these jobs can see.
+/// The one difference that docs/reference/htcondor.md allows and that these jobs can see.
 const ADDED_VARIABLES: [&str; 5] = [
     "OMPI_MCA_hwloc_base_use_hwthreads_as_cpus=1",
     "OMPI_MCA_rmaps_base_oversubscribe=1",
@@ -110,5 +110,5 @@ fn each_job_ends_as_it_does_on_stock_htcondor() {
     }
     assert!(faults.is_empty(), "{}", faults.concat());
     assert!(!sh("slotguard history").contains("verdict"));
-    assert!(include_str!("../../docs/htcondor.md").contains(&format!("{} submit files", cases.len())));
+    assert!(include_str!("../../docs/reference/htcondor.md").contains(&format!("{} submit files", cases.len())));
 }

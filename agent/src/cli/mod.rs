@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_and_is_in_the_manual() {
-        let (manual, mut commands) = (include_str!("../../../docs/commands.md"), vec![Command::command()]);
+        let (manual, mut commands) = (include_str!("../../../docs/reference/commands.md"), vec![Command::command()]);
         while let Some(command) = commands.pop() {
             let name = command.get_name();
             assert!(command.get_after_help().is_some_and(|help| help.to_string().contains("Example")), "{name}");

@@ -9,7 +9,7 @@ use crate::{
     model::{CgroupId, Forks, GpuUse, IdSet, JobKey, JobSpec, Memory, Numa, Occupancy, Sample, Sign, Source},
 };
 
-/// Where a job is in its life. Only `lifecycle` changes it. docs/architecture.md draws the ways through.
+/// Where a job is in its life. Only `lifecycle` changes it. docs/contributing/architecture.md draws the ways through.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
     /// Its cgroup has had no process yet.

@@ -342,12 +342,12 @@ mod tests {
         // Forks, CPUs and block I/O have two series, and pressure has three.
         let others = HELP.iter().filter(|(name, _)| name.starts_with("job_")).count() + 5;
         assert!(labelled.iter().sum::<usize>() + others <= 360, "{labelled:?} {others}");
-        assert!(include_str!("../../../docs/metrics.md").contains("more than 360 series"));
+        assert!(include_str!("../../../docs/reference/metrics.md").contains("more than 360 series"));
     }
 
     #[test]
     fn the_manual_lists_every_metric() {
-        let manual = include_str!("../../../docs/metrics.md");
+        let manual = include_str!("../../../docs/reference/metrics.md");
         for (name, _) in HELP {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
         }

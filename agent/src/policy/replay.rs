@@ -60,7 +60,7 @@ fn no_real_program_gets_an_evicting_verdict() {
         }
         count += 1;
     });
-    assert!(include_str!("../../../docs/rules.md").contains(&format!("{count} real programs")), "{count}");
+    assert!(include_str!("../../../docs/reference/rules.md").contains(&format!("{count} real programs")), "{count}");
 }
 
 #[test]

@@ -185,7 +185,7 @@ mod tests {
             "io": {"volumes": [{"mount": "/home", "read_bytes": 0, "write_bytes": 3145728, "operations": 4100000,
             "wait_seconds": 2300, "outside_scratch": true}]}}"#,
         );
-        assert!(include_str!("../../../../docs/reports.md").contains(&text), "{text}");
+        assert!(include_str!("../../../../docs/owners.md").contains(&text), "{text}");
         assert!(text.lines().all(|line| line.chars().count() <= WIDTH));
     }
 

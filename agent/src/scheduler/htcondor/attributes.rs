@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_attribute() {
-        let manual = include_str!("../../../../docs/htcondor.md");
+        let manual = include_str!("../../../../docs/reference/htcondor.md");
         for name in SLOT_ATTRIBUTES.into_iter().chain(NODE_ATTRIBUTES).chain([PEAK_SCRATCH, RECENT_SCRATCH, PERMITS]) {
             assert!(manual.contains(&format!("`{name}`")), "{name}");
         }
