@@ -289,7 +289,9 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_the_keys_that_exist() {
-        let rows = include_str!("../../../docs/reference/configuration.md").lines().filter_map(|line| line.strip_prefix("| `"));
+        let rows = include_str!("../../../docs/reference/configuration.md")
+            .lines()
+            .filter_map(|line| line.strip_prefix("| `"));
         let listed = rows.flat_map(|row| row.split(" |").next().unwrap_or_default().split('`').step_by(2));
         let listed: BTreeSet<String> = listed.filter(|key| !key.is_empty()).map(String::from).collect();
         let known: BTreeSet<String> = keys_under("").into_iter().collect();

@@ -7,9 +7,8 @@ use std::{
 };
 
 use super::{
-    kernel::{CPUS, Event, Kernel},
-    pool::Pool,
-    workload::Stage,
+    kernel::{Event, Kernel, MOUNT},
+    pool::{Health, Pool},
 };
 use crate::{
     config::Config,
@@ -20,7 +19,7 @@ use crate::{
     model::{
         Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, JobKey, KernelEvent, Load, Losses,
         Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, ProblemKind, Reading, Setting,
-        Snapshot, Source, Topology, Watch,
+        Snapshot, Source, Topology, Watch, WatchedMount,
     },
 };
 
@@ -89,17 +88,17 @@ pub struct Agent {
     next_question: Option<bool>,
 }
 
-/// Two nodes of four CPUs.
-fn topology() -> Topology {
-    let core = |cpu: u32| Core {
-        cpus: [cpu].into_iter().collect(),
-        chiplet: cpu as usize / 4,
-        domain: cpu as usize / 4,
-        socket: cpu as usize / 4,
+/// Two NUMA nodes, each with half of the CPUs.
+fn topology(cpus: u32) -> Topology {
+    let half = cpus / 2;
+    let core = |cpu: u32| {
+        let node = (cpu / half) as usize;
+        Core { cpus: [cpu].into_iter().collect(), chiplet: node, domain: node, socket: node }
     };
-    let domain = |node: u32| Domain { cpus: (4 * node..4 * node + 4).collect(), mems: [node].into_iter().collect() };
+    let domain =
+        |node: u32| Domain { cpus: (half * node..half * (node + 1)).collect(), mems: [node].into_iter().collect() };
     Topology {
-        cores: (0..CPUS).map(core).collect(),
+        cores: (0..cpus).map(core).collect(),
         domains: vec![domain(0), domain(1)],
         memory: memory(),
         gpus: Vec::new(),
@@ -157,7 +156,7 @@ impl Agent {
     pub fn start(config: Arc<Config>, world: &mut World) -> Self {
         let mut agent = Self {
             poll_interval: config.htcondor.poll_interval,
-            state: State::new(config, topology(), world.probes()),
+            state: State::new(config, topology(world.kernel.cpus), world.probes()),
             work: BTreeMap::new(),
             count: 0,
             last_due: BTreeMap::new(),
@@ -171,6 +170,7 @@ impl Agent {
         let watches = [("/batch/", true), ("/containers/", false), ("/units/", false)].map(watch).into();
         world.pool.inspected.clear();
         agent.schedule(Duration::ZERO, Work::Tell(Input::Start { records: world.load_records(), watches }));
+        agent.tell(Input::Mounts(vec![WatchedMount { mount: MOUNT.into(), ..WatchedMount::default() }]), world);
         agent.schedule(world.now, Work::Ask);
         agent
     }
@@ -233,7 +233,7 @@ impl Agent {
                     let fails =
                         world.faults.failing == Some((cgroup, setting.control())) || world.happens(world.faults.failed);
                     if !fails {
-                        world.signalled.extend(world.kernel.write(cgroup, setting.clone(), &originals));
+                        world.signalled.extend(world.kernel.write(cgroup, setting.clone(), &originals, world.now));
                     }
                     self.send("write", Input::Written { cgroup, setting, result: outcome(fails) }, world);
                 }
@@ -253,20 +253,16 @@ impl Agent {
     fn answer(&mut self, asked: Duration, world: &mut World) {
         self.is_asking = false;
         let with_history = self.next_question.take() == Some(true);
-        if !world.pool.is_silent {
-            if with_history {
-                self.send("scheduler", Input::History(world.pool.history()), world);
-            }
-            for listing in world.pool.listings(asked, world.now) {
-                self.send("scheduler", Input::Listing(listing), world);
-            }
-            let runs = world.pool.runs.iter().enumerate();
-            let in_containers = runs.filter(|(_, run)| run.spec.starts_unprepared && run.stage == Stage::Running);
-            world.pool.inspected = in_containers.map(|(number, _)| number).collect();
-            for number in world.pool.inspected.clone() {
-                let run = &world.pool.runs[number];
-                self.tell(world.found(run.cgroup.unwrap(), run.path(false)), world);
-            }
+        if with_history {
+            self.send("scheduler", Input::History(world.pool.history()), world);
+        }
+        for listing in world.pool.listings(asked, world.now) {
+            self.send("scheduler", Input::Listing(listing), world);
+        }
+        world.pool.inspect_containers();
+        for number in world.pool.inspected.clone() {
+            let run = &world.pool.runs[number];
+            self.tell(world.found(run.cgroup.unwrap(), run.path(false)), world);
         }
         self.schedule(world.now + self.poll_interval, Work::Ask);
     }
@@ -331,15 +327,16 @@ impl Agent {
             Effect::ReadNode => {
                 let losses =
                     Losses { events: [(Probe::Jobs.name(), world.kernel.events_lost)].into(), ..Losses::default() };
-                let problems =
-                    world.pool.is_silent.then(|| ProblemKind::Scheduler.because("injected")).into_iter().collect();
+                let is_unheard = world.pool.startds != [Health::Well; 2];
+                let problems = is_unheard.then(|| ProblemKind::Scheduler.because("injected")).into_iter().collect();
                 let (at, readings, probes) = (world.now, NodeReadings::default(), world.probes());
                 self.send("reading", Input::Node { at, readings, losses, probes, problems }, world);
             }
             Effect::TakeCensus { job, cgroups } => {
                 let cgroups = cgroups.iter().filter_map(|id| world.kernel.cgroups.get(id));
                 let run = cgroups.flat_map(|own| own.living()).next().map(|family| family.run);
-                let waits = run.map(|run| world.pool.runs[run].program.waits()).unwrap_or_default();
+                let waits =
+                    run.map(|run| world.pool.runs[run].program.waits(world.kernel.mount_stalls)).unwrap_or_default();
                 self.send("census", Input::Census { job, waits }, world);
             }
             Effect::Inspect { job, .. } => {
@@ -377,8 +374,20 @@ impl Agent {
                     self.schedule(world.now + Duration::from_millis(if self.is_asking { 320 } else { 50 }), Work::Ask);
                 }
             }
-            Effect::Evict { job, eviction, .. } => {
-                self.send("eviction", Input::Evicted { job, eviction, result: outcome(world.pool.is_silent) }, world);
+            Effect::Evict { job, identity, eviction } => {
+                let fails = world.pool.runs.iter().any(|run| run.spec.identity == identity && !world.pool.attends(run));
+                self.send("eviction", Input::Evicted { job, eviction, result: outcome(fails) }, world);
+            }
+            Effect::CheckHolders { job, mut permits } => {
+                let claims = || world.pool.runs.iter().filter_map(|run| run.claim.as_ref());
+                permits.retain(|permit| claims().all(|claim| claim.pid != permit.pid));
+                if !permits.is_empty() {
+                    self.send("holders", Input::PermitsReturned { job, permits }, world);
+                }
+            }
+            Effect::CountPermits { name, .. } => {
+                let count = outcome(world.happens(world.faults.failed)).map(|()| world.pool.count_claims());
+                self.send("count", Input::Counted { name, count }, world);
             }
             Effect::Write { cgroup, setting, originals } => self.write(cgroup, setting, originals, world),
             Effect::Save { name, record } => {
@@ -398,8 +407,6 @@ impl Agent {
             Effect::Publish(snapshot) => world.snapshot = snapshot,
             Effect::Answer { ticket, answer } => _ = world.answers.insert(ticket, answer),
             Effect::SetDiskLimit { .. }
-            | Effect::CheckHolders { .. }
-            | Effect::CountPermits { .. }
             | Effect::Migrate { .. }
             | Effect::StopMigration(_)
             | Effect::Trace(_)

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     agent::World,
+    handovers::Handovers,
     kernel::{Cgroup, Role},
+    pool::{LICENCES, Pool},
     workload::{Program, Run, Stage},
 };
 use crate::{
@@ -24,6 +26,10 @@ const RECOVERED_WITHIN: Duration = Duration::from_secs(75);
 const NOTICED_WITHIN: Duration = Duration::from_secs(20);
 /// The slowest rule's time, and the scheduler's for ending a job.
 const EVICTED_WITHIN: Duration = Duration::from_secs(40);
+/// Three counts of the pool's limit, and two updates of its collector.
+const GRANTED_WITHIN: Duration = Duration::from_secs(21);
+/// Three of the windows in which waits for a mount are measured.
+const SLOW_WITHIN: Duration = Duration::from_secs(9);
 
 #[derive(Default)]
 pub struct Checks {
@@ -35,6 +41,12 @@ pub struct Checks {
     /// After a stall or a crash.
     resumed_at: Duration,
     runs: BTreeMap<usize, Seen>,
+    pub handovers: Handovers,
+    mount_stalled_at: Option<Duration>,
+    /// Since when the mount has stalled enough jobs, and has not been shown as slow.
+    slowness_unshown_since: Option<Duration>,
+    /// Since when a job has waited for a licence while none was held.
+    licences_unused_since: Option<Duration>,
 }
 
 /// What has been shown of one run, and for how long it has stood as it should not.
@@ -51,14 +63,23 @@ struct Seen {
 }
 
 fn number(world: &World, job: &JobView) -> Option<usize> {
-    job.identity.id.as_ref()?;
-    let number = world.pool.runs.iter().position(|run| run.spec.identity == job.identity);
+    let number = job.identity.id.as_ref()?.strip_suffix(".0").and_then(|number| number.parse::<usize>().ok());
+    let number = number.filter(|&number| world.pool.runs[number].spec.identity == job.identity);
     Some(number.unwrap_or_else(|| panic!("no job has the identity {:?}", job.identity)))
 }
 
 fn runs_in(world: &World, cgroup: CgroupId) -> impl Iterator<Item = (usize, &Run)> {
     let families = world.kernel.cgroups.get(&cgroup).into_iter().flat_map(|cgroup| &cgroup.families);
     families.map(|family| (family.run, &world.pool.runs[family.run]))
+}
+
+fn is_mount_shown_slow(snapshot: &Snapshot) -> bool {
+    snapshot.node.mounts.iter().any(|mount| mount.slow)
+}
+
+/// Whether the site evicts a pilot with as many fork bombs as this run has had.
+fn has_too_many_bombs(run: &Run, config: &Config) -> bool {
+    config.pilots.evict && run.payload_bombs >= config.pilots.bombs_per_hour.get().into()
 }
 
 impl Checks {
@@ -70,6 +91,7 @@ impl Checks {
         if world.now > std::mem::replace(&mut self.last_input_at, world.now) + PROMPTLY {
             self.resumed_at = world.now;
         }
+        self.handovers.note_input(input);
         let Input::Listing(listing) = input else { return };
 
         for (number, run) in world
@@ -96,22 +118,31 @@ impl Checks {
             }
             Effect::Write { cgroup, setting, .. } => self.write(*cgroup, setting, world, config.mode),
             Effect::Publish(snapshot) => self.snapshot(snapshot, world, config),
-            Effect::Journal(entry) => self.job(&entry.job, world, config.mode),
-            Effect::End { entry, .. } => self.end(entry, world),
+            Effect::Journal(entry) => self.job(&entry.job, world, config, config.mode),
+            Effect::End { entry, .. } => self.end(entry, world, config),
             _ => {}
         }
     }
 
     fn write(&self, cgroup: CgroupId, setting: &Setting, world: &World, mode: Mode) {
+        // Its scheduler gives a job every cgroup of its slot, even one that holds only what an earlier job has left.
+        let unused = world.kernel.cgroups.get(&cgroup).filter(|cgroup| cgroup.living().next().is_none());
+        let is_its = |run: &Run| {
+            run.cgroups.contains(&cgroup) || unused.is_some_and(|own| Pool::listed(run).has_cgroup(&own.path))
+        };
+        // A job that was ordered out may have gone without the agent knowing, but not once its end is in the journal.
+        let ordered_out = || {
+            let has_ended = |number| self.runs.get(&number).is_some_and(|seen| seen.ends > 0);
+            let runs = world.pool.runs.iter().enumerate().filter(move |(number, _)| !has_ended(*number));
+            runs.map(|(_, run)| run).filter(|run| run.was_ordered_out && is_its(run))
+        };
         let is_harmless = match setting {
             Setting::ForkGate { terms, .. } => !terms.is_armed && terms.payloads < PayloadGate::Stop,
             Setting::Freeze(false) | Setting::Continue => true,
             // It finishes an eviction that has been carried out, and `signals` checks whom it reaches.
             Setting::KillOlder(_) => true,
-            // The job that was ordered out may have gone without the agent knowing yet.
-            Setting::Freeze(true) | Setting::Terminate | Setting::Kill => {
-                world.pool.runs.iter().any(|run| run.was_ordered_out && (run.cgroup == Some(cgroup) || run.is_batch()))
-            }
+            Setting::Freeze(true) => ordered_out().any(|run| run.was_ordered_out_at_once),
+            Setting::Terminate | Setting::Kill => ordered_out().any(|run| !run.is_batch()),
             limit => Setting::LIFTED.contains(limit),
         };
         assert!(mode == Mode::Enforce || is_harmless, "watch mode writes {setting:?} to {cgroup:?}");
@@ -129,7 +160,7 @@ impl Checks {
         }
     }
 
-    fn job(&mut self, job: &JobView, world: &World, mode: Mode) {
+    fn job(&mut self, job: &JobView, world: &World, config: &Config, mode: Mode) {
         let Some(number) = number(world, job) else {
             return assert!(job.verdicts.is_empty(), "a job with no name has a verdict");
         };
@@ -138,7 +169,9 @@ impl Checks {
         seen.is_named |= is_guarded;
         for verdict in job.verdicts.iter().filter(|verdict| verdict.action > Action::Report) {
             let is_ordered = [Rule::ADMIN, Rule::GANG].contains(&verdict.rule);
-            let is_deserved = if is_ordered { run.was_ordered_out } else { !run.is_honest() || job.payload_bombs > 0 };
+            let is_for_payloads = verdict.rule.name() == "fork_bomb" && has_too_many_bombs(run, config);
+            let is_deserved =
+                if is_ordered { run.was_ordered_out } else { run.program.deserves(verdict) || is_for_payloads };
             assert!(is_deserved, "job {number}, which {:?}, gets {verdict:?}", run.program);
         }
         let is_by_a_rule = job.eviction.is_some() && job.state != JobState::Ended && !run.was_ordered_out;
@@ -156,7 +189,8 @@ impl Checks {
             assert!(cpu_seconds.is_none() || cpu_seconds >= seen.cpu_seconds, "job {number}'s CPU time falls");
             (seen.forks, seen.cpu_seconds) = (forks.or(seen.forks), job.sample.cpu_seconds.or(seen.cpu_seconds));
             assert!(
-                self.has_had_faults || forks <= Some(run.forks),
+                forks <= Some(run.forks)
+                    || forks <= Some(run.forks + self.handovers.forks_in_doubt(number, &world.pool.runs)),
                 "job {number} has forks of another: {forks:?} of {}",
                 run.forks
             );
@@ -164,9 +198,15 @@ impl Checks {
     }
 
     fn snapshot(&mut self, snapshot: &Snapshot, world: &World, config: &Config) {
+        let has_stalled =
+            self.mount_stalled_at.is_some_and(|then| then + self.patience(world) + SLOW_WITHIN > world.now);
+        assert!(
+            has_stalled || self.calm_since.is_none() || !is_mount_shown_slow(snapshot),
+            "a working mount is shown as slow"
+        );
         let mut owned = IdSet::default();
         for job in &snapshot.jobs {
-            self.job(job, world, config.mode);
+            self.job(job, world, config, config.mode);
             let cgroup = world.kernel.cgroups.values().find(|cgroup| Some(&cgroup.path) == job.cgroup.as_ref());
             let is_its = |cgroup: &&Cgroup| cgroup.living().any(|family| Some(family.run) == number(world, job));
             // Its last cgroup may have had the same path, until a moment ago.
@@ -189,9 +229,9 @@ impl Checks {
         }
     }
 
-    fn end(&mut self, entry: &Entry, world: &World) {
+    fn end(&mut self, entry: &Entry, world: &World, config: &Config) {
         let Some(number) = number(world, &entry.job) else { return };
-        self.job(&entry.job, world, Mode::Enforce);
+        self.job(&entry.job, world, config, Mode::Enforce);
         let (run, seen) = (&world.pool.runs[number], self.runs.entry(number).or_default());
         seen.ends += 1;
         assert_eq!(seen.ends, 1, "job {number} ends twice");
@@ -202,19 +242,41 @@ impl Checks {
         );
     }
 
+    fn patience(&self, world: &World) -> Duration {
+        let between_readings = Duration::from_secs_f64(world.snapshot.node.reading_interval_seconds);
+        (if self.has_had_faults { RECOVERED_WITHIN } else { PROMPTLY })
+            + 4 * between_readings.saturating_sub(Duration::from_secs(1))
+    }
+
     /// After each step of the model. Nothing may stand as it should not for long, once the faults have stopped.
     pub fn progress(&mut self, world: &World, config: &Config) {
-        let patience = if self.has_had_faults { RECOVERED_WITHIN } else { PROMPTLY };
+        let holders =
+            world.pool.runs.iter().filter(|run| run.claim.as_ref().is_some_and(|claim| claim.is_held)).count();
+        assert!(holders <= LICENCES, "{holders} jobs hold {LICENCES} licences");
+
+        let patience = self.patience(world);
         let is_overdue = |since: Option<Duration>, more: Duration| {
             since
                 .zip(self.calm_since)
                 .is_some_and(|(since, calm)| world.now > since.max(calm).max(self.mode_since) + patience + more)
         };
+        let is_wanted = holders == 0 && world.pool.runs.iter().any(Run::awaits_a_claim);
+        self.licences_unused_since = is_wanted.then(|| self.licences_unused_since.unwrap_or(world.now));
+        assert!(!is_overdue(self.licences_unused_since, GRANTED_WITHIN), "a job waits for a licence that is free");
+
+        self.mount_stalled_at = world.kernel.mount_stalls.then_some(world.now).or(self.mount_stalled_at);
+        let users = || world.pool.runs.iter().filter(|run| run.program.uses_the_mount() && run.stage == Stage::Running);
+        let is_slow = world.kernel.mount_stalls && users().filter(|run| world.kernel.can_run(run)).count() >= 3;
+        let is_unshown = is_slow && !is_mount_shown_slow(&world.snapshot);
+        self.slowness_unshown_since = is_unshown.then(|| self.slowness_unshown_since.unwrap_or(world.now));
+        assert!(!is_overdue(self.slowness_unshown_since, SLOW_WITHIN), "a stalled mount is not shown as slow");
+
         for (number, run) in world.pool.runs.iter().enumerate().filter(|(_, run)| run.stage != Stage::Done) {
             let main = |cgroup: &&Cgroup| {
                 cgroup.families.iter().any(|family| family.run == number && family.role == Role::Main)
             };
-            let cgroup = world.kernel.cgroups.values().find(main).filter(|_| run.suspended_since.is_none());
+            let cgroup =
+                world.kernel.cgroups.values().find(main).filter(|_| run.suspended_since.or(run.dies_at).is_none());
             let is_enforced = config.mode == Mode::Enforce;
             let is_throttled = |cgroup: &Cgroup| cgroup.cpu_cap().is_some_and(|cpus| cpus < f64::from(run.cpus()));
             let is_hindered = cgroup.is_some_and(|cgroup| {
@@ -228,8 +290,10 @@ impl Checks {
                     }
             });
             let breaks_a_rule = is_enforced && !run.is_honest() && !run.is_pardoned;
-            let has_bombs = config.pilots.evict && world.journal.iter().any(|entry| entry.event == Event::Payload);
-            let has_cause = breaks_a_rule || has_bombs || (run.was_ordered_out && !run.is_order_withdrawn);
+            let is_a_storm = run.program == Program::Storms && config.rules.io_storm.action == Action::Throttle;
+            let has_cause = breaks_a_rule
+                || (is_enforced && (is_a_storm || has_too_many_bombs(run, config)))
+                || (run.was_ordered_out && !run.is_order_withdrawn);
             let is_loose = breaks_a_rule && !config.pilots.include(&run.spec.identity);
             let is_loose =
                 is_loose && cgroup.is_some_and(|cgroup| !(run.program == Program::Crashes && is_throttled(cgroup)));

@@ -1,6 +1,7 @@
 //! What is concluded when an answer is old, missing or about something else.
 
 use super::{
+    pool::Health,
     scenarios::{node, rule, start},
     simulation::Simulation,
     workload::{DISK_REQUEST, Program, Stage},
@@ -12,7 +13,7 @@ fn the_last_word_of_a_silent_startd_names_no_later_job_while_the_other_answers()
     let mut node = node("");
     node.checks.has_had_faults = true;
     let bomb = start(&mut node, Program::Bomb, 1, 1);
-    node.world.pool.second_refuses = true;
+    node.world.pool.startds[1] = Health::Refuses;
     node.pass(10);
     assert_eq!(node.run(bomb).stage, Stage::Done);
     let [honest, other] = [1, 0].map(|slot| start(&mut node, Program::Computes, 1, slot));
@@ -20,7 +21,7 @@ fn the_last_word_of_a_silent_startd_names_no_later_job_while_the_other_answers()
     assert!(!node.cgroup(honest).is_frozen && node.cgroup(honest).has_limits() && !node.is_shown(honest));
     assert_eq!(node.view(other).state, JobState::Running);
 
-    node.world.pool.second_refuses = false;
+    node.world.pool.startds[1] = Health::Well;
     node.pass(5);
     assert_eq!((node.view(honest).state, rule(&node, honest)), (JobState::Running, None));
     assert_eq!(node.entries(bomb, Event::Ended).len(), 1);
@@ -35,7 +36,7 @@ fn a_retiring_job_keeps_its_retirement_however_seldom_its_startd_is_polled_or_an
     node.pass(700);
     assert!(node.view(job).retiring && !node.view(job).eviction_overdue && node.world.snapshot.node.healthy);
 
-    node.world.pool.second_refuses = true;
+    node.world.pool.startds[1] = Health::Refuses;
     node.pass(400);
     assert_eq!((node.run(job).stage, node.view(job).eviction_overdue), (Stage::Running, true));
 }
@@ -53,9 +54,11 @@ fn health_goes_with_the_scheduler_or_a_probe_and_comes_back_with_them() {
     node.world.faults.probe_down = Some(Probe::Mounts);
     assert_eq!(problems(&mut node), []);
     assert!(node.world.snapshot.probes.iter().any(|status| status.probe == Probe::Mounts && status.failure.is_some()));
-    (node.world.faults.probe_down, node.world.pool.is_silent) = (Some(Probe::Sockets), true);
+    node.world.faults.probe_down = Some(Probe::Sockets);
+    node.world.pool.startds[0] = Health::Silent;
     assert_eq!(problems(&mut node), [ProblemKind::Scheduler, ProblemKind::Probe]);
-    (node.world.faults.probe_down, node.world.pool.is_silent) = (None, false);
+    node.world.faults.probe_down = None;
+    node.world.pool.startds[0] = Health::Well;
     assert_eq!(problems(&mut node), []);
 }
 

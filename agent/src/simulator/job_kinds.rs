@@ -22,8 +22,9 @@ fn gaps(node: &Simulation, number: usize) -> Vec<GapKind> {
 }
 
 fn add_payloads(node: &mut Simulation, pilot: usize, programs: &[Program]) {
-    let (cgroup, now) = (node.run(pilot).cgroup.unwrap(), node.world.now);
-    programs.iter().for_each(|&program| node.world.kernel.add_payload(cgroup, pilot, program, now));
+    for &program in programs {
+        node.world.pool.add_payload(pilot, &mut node.world.kernel, program, node.world.now);
+    }
 }
 
 /// Each with whether it is stopped.

@@ -8,10 +8,12 @@ use std::{
 use super::workload::{DISK_REQUEST, Program, Run};
 use crate::model::{
     Assignment, Bomb, BombLimit, CgroupId, Control, CpuLimits, Depth, ForkGate, IdSet, KernelEvent, Occupancy,
-    Originals, Payload, PayloadGate, Reading, Setting, Shape, Watch,
+    Originals, Payload, PayloadGate, Reading, Setting, Shape, VolumeIo, Watch,
 };
 
-pub const CPUS: u32 = 8;
+/// The one shared file system.
+pub const MOUNT: &str = "/shared";
+const STORM_OPERATIONS_PER_CPU_SECOND: f64 = 20_000.0;
 
 /// A process and its descendants.
 #[derive(Debug)]
@@ -24,8 +26,10 @@ pub struct Family {
     /// By the fork gate.
     pub is_stopped: bool,
     pub barred_forks: u32,
-    /// In its wrapper.
+    /// While its start is held.
     pub waits_until: Duration,
+    /// When it goes, having been killed as a payload.
+    pub dies_at: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,6 +71,8 @@ pub struct Counters {
     pub forks: u64,
     pub crashes: u64,
     pub written_bytes: u64,
+    pub mount_operations: u64,
+    pub mount_wait_seconds: f64,
     pub gate: ForkGate,
     pub closure: Option<Bomb>,
     pub is_closed_by_a_payload: bool,
@@ -81,6 +87,11 @@ impl Counters {
 }
 
 impl Family {
+    fn new(run: usize, pid: u32, role: Role, now: Duration) -> Self {
+        let (is_stopped, dies_at) = (false, None);
+        Self { run, pid, started: now, tasks: 1, role, is_stopped, barred_forks: 0, waits_until: now, dies_at }
+    }
+
     fn program(&self, runs: &[Run]) -> Program {
         match self.role {
             Role::Main => runs[self.run].program,
@@ -98,6 +109,10 @@ pub enum Event {
 
 #[derive(Default)]
 pub struct Kernel {
+    pub cpus: u32,
+    /// The time from SIGKILL until a process has gone.
+    pub kills_take: Duration,
+    pub mount_stalls: bool,
     pub cgroups: BTreeMap<CgroupId, Cgroup>,
     pub counters: BTreeMap<CgroupId, Counters>,
     pub watches: Vec<(Watch, ForkGate)>,
@@ -143,6 +158,10 @@ impl Cgroup {
 }
 
 impl Kernel {
+    pub fn with_cpus(cpus: u32) -> Self {
+        Self { cpus, ..Self::default() }
+    }
+
     fn tell(&mut self, id: CgroupId, event: Event) {
         if self.loses_events { self.events_lost += 1 } else { self.events.push_back((id, event)) }
     }
@@ -151,6 +170,12 @@ impl Kernel {
         if self.counters.contains_key(&id) {
             self.tell(id, Event::Other(event));
         }
+    }
+
+    /// Whether the run's main cgroup is neither frozen nor stopped by its fork gate.
+    pub fn can_run(&self, run: &Run) -> bool {
+        let cgroup = run.cgroup.and_then(|id| self.cgroups.get(&id));
+        cgroup.is_some_and(|cgroup| !cgroup.is_frozen && cgroup.living().all(|family| !family.is_stopped))
     }
 
     pub fn is_watched(&self, path: &str) -> Option<ForkGate> {
@@ -182,9 +207,7 @@ impl Kernel {
     pub fn enter(&mut self, id: CgroupId, run: usize, role: Role, now: Duration) -> u32 {
         self.last_pid += 1;
         let pid = self.last_pid;
-        let family =
-            Family { run, pid, started: now, tasks: 1, role, is_stopped: false, barred_forks: 0, waits_until: now };
-        self.cgroups.get_mut(&id).unwrap().families.push(family);
+        self.cgroups.get_mut(&id).unwrap().families.push(Family::new(run, pid, role, now));
         self.register(id);
         match self.counters.get_mut(&id) {
             Some(Counters { first_pid: first_pid @ None, .. }) => *first_pid = Some(pid),
@@ -197,9 +220,7 @@ impl Kernel {
     pub fn add_payload(&mut self, id: CgroupId, run: usize, program: Program, now: Duration) {
         self.last_pid += 1;
         let (pid, role) = (self.last_pid, Role::Payload(program));
-        let family =
-            Family { run, pid, started: now, tasks: 1, role, is_stopped: false, barred_forks: 0, waits_until: now };
-        self.cgroups.get_mut(&id).unwrap().families.push(family);
+        self.cgroups.get_mut(&id).unwrap().families.push(Family::new(run, pid, role, now));
     }
 
     pub fn payloads(&self, holder: CgroupId) -> impl Iterator<Item = Payload> {
@@ -240,8 +261,15 @@ impl Kernel {
             let was_closed = counters.closure.is_some();
             for index in 0..cgroup.families.len() {
                 let family = &cgroup.families[index];
-                if !family.is_stopped && now > family.waits_until && !matches!(family.role, Role::Remnant { .. }) {
-                    run_family(cgroup, index, counters, runs, seconds);
+                let run = &runs[family.run];
+                let is_killed = family.dies_at.or(run.dies_at).is_some() || matches!(family.role, Role::Remnant { .. });
+                if family.is_stopped || now <= family.waits_until || is_killed || run.awaits_a_claim() {
+                    continue;
+                }
+                if self.mount_stalls && family.program(runs).uses_the_mount() {
+                    counters.mount_wait_seconds += seconds;
+                } else {
+                    run_family(cgroup, index, counters, runs, self.cpus, seconds);
                 }
             }
             cgroup.peak = cgroup.peak.max(cgroup.tasks());
@@ -266,7 +294,7 @@ impl Kernel {
     }
 
     /// Gives the runs whose living processes it has signalled to end.
-    pub fn write(&mut self, id: CgroupId, setting: Setting, originals: &Originals) -> Vec<usize> {
+    pub fn write(&mut self, id: CgroupId, setting: Setting, originals: &Originals, now: Duration) -> Vec<usize> {
         let Some(cgroup) = self.cgroups.get_mut(&id) else { return Vec::new() };
         let started_by = match setting {
             Setting::Kill | Setting::Terminate => Some(Duration::MAX),
@@ -280,8 +308,9 @@ impl Kernel {
                 return Vec::new();
             }
             (Setting::KillPayload(payload), _) => {
-                for family in cgroup.families.extract_if(.., |family| u64::from(family.pid) == payload.0) {
+                for family in cgroup.families.iter_mut().filter(|family| u64::from(family.pid) == payload.0) {
                     assert_eq!(family.role, Role::Payload(Program::Bomb), "an honest payload is killed");
+                    family.dies_at.get_or_insert(now + self.kills_take);
                 }
             }
             (Setting::Freeze(is_frozen), _) => cgroup.is_frozen = *is_frozen,
@@ -306,6 +335,14 @@ impl Kernel {
             (sample.forks.processes, sample.details.socket_mark) = (Some(counters.forks), Some(0));
             (sample.details.failed_exits, sample.details.crashes) = (Some(counters.crashes), Some(counters.crashes));
             (sample.io.read_bytes, sample.io.write_bytes) = (Some(0), Some(counters.written_bytes));
+            let on_the_mount = VolumeIo {
+                mount: MOUNT.into(),
+                operations: Some(counters.mount_operations),
+                wait_seconds: Some(counters.mount_wait_seconds),
+                ..VolumeIo::default()
+            };
+            let has_used_it = counters.mount_operations > 0 || counters.mount_wait_seconds > 0.0;
+            sample.io.volumes = Some(has_used_it.then_some(on_the_mount).into_iter().collect());
             let copies = cgroup.map_or(0, |cgroup| cgroup.copies(runs)) as u32;
             let [bomb, payload_bomb] =
                 [false, true].map(|by| counters.closure.filter(|_| counters.is_closed_by_a_payload == by));
@@ -324,10 +361,10 @@ impl Kernel {
             (sample.forks.limit, sample.details.cgroup_peak) = (cgroup.task_limit(), Some(cgroup.peak));
             sample.details.memory_max = cgroup.memory_max;
             let usable = |cpuset: &Assignment| IdSet::from_iter([&cpuset.own, &cpuset.shared]);
-            sample.numa.cpus = Some(cgroup.cpuset().map_or((0..CPUS).collect(), usable));
+            sample.numa.cpus = Some(cgroup.cpuset().map_or((0..self.cpus).collect(), usable));
         }
         if depth == Depth::SetUp {
-            (reading.allowed_cpus, reading.cpu_weight) = (Some((0..CPUS).collect()), Some(cgroup.weight));
+            (reading.allowed_cpus, reading.cpu_weight) = (Some((0..self.cpus).collect()), Some(cgroup.weight));
         }
     }
 
@@ -340,7 +377,7 @@ impl Kernel {
     }
 }
 
-fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: &mut [Run], seconds: f64) {
+fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: &mut [Run], cpus: u32, seconds: f64) {
     let (tasks, copies, family) = (cgroup.tasks(), cgroup.copies(runs), &cgroup.families[index]);
     let (program, is_a_payload) = (family.program(runs), matches!(family.role, Role::Payload(_)));
     let run = &mut runs[family.run];
@@ -349,10 +386,15 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
         Program::Greedy | Program::Tree => 2.0 * f64::from(run.cpus()),
         _ => 1.0,
     };
-    let usable = cgroup.cpuset().map_or(f64::from(CPUS), |cpuset| (cpuset.own.len() + cpuset.shared.len()) as f64);
+    let usable = cgroup.cpuset().map_or(f64::from(cpus), |cpuset| (cpuset.own.len() + cpuset.shared.len()) as f64);
     let used = wanted_cpus.min(usable).min(cgroup.cpu_cap().unwrap_or(f64::MAX));
     cgroup.cpu_seconds += used * seconds;
     cgroup.stalled_seconds += if used < wanted_cpus { seconds } else { 0.0 };
+    counters.mount_operations += match program {
+        Program::UsesTheMount => 1,
+        Program::Storms => (STORM_OPERATIONS_PER_CPU_SECOND * used * seconds) as u64,
+        _ => 0,
+    };
 
     // Those that stay, and those that exit at once.
     let (lasting, brief) = match program {
@@ -389,9 +431,6 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     family.tasks += lasting;
     (run.forks, counters.forks) = (run.forks + lasting + brief, counters.forks + lasting + brief);
     counters.crashes += u64::from(program == Program::Crashes);
-    counters.written_bytes += u64::from(matches!(
-        program,
-        Program::Computes | Program::Greedy | Program::Tree | Program::Bomb | Program::FillsTheDisk
-    ));
+    counters.written_bytes += u64::from(!matches!(program, Program::Sleeps | Program::Deadlocks | Program::Crashes));
     run.disk_bytes += if program == Program::FillsTheDisk { DISK_REQUEST / 16 } else { 0 };
 }

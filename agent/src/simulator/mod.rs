@@ -5,6 +5,7 @@
 mod agent;
 mod checks;
 mod evidence;
+mod handovers;
 mod job_kinds;
 mod kernel;
 mod pool;

@@ -1,24 +1,39 @@
 //! The schedulers' side: a startd with slots, and a service manager that starts a pattern's jobs.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     kernel::{Kernel, Role},
-    workload::{Run, STARTDS, Stage},
+    workload::{Program, Run, STARTDS, Stage},
 };
 use crate::model::{
-    Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, Request, Snapshot, Source,
+    Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, PermitState, PoolCount, Request,
+    Snapshot, Source,
 };
 
 const RETIREMENT: Duration = Duration::from_secs(4);
 
+/// The one concurrency limit, and how many jobs may hold it.
+pub const LICENCE: &str = "licence";
+pub const LICENCES: usize = 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Health {
+    #[default]
+    Well,
+    /// The startd goes on working, and refuses the agent's questions.
+    Refuses,
+    /// The startd answers nobody, and starts, frees, suspends and evicts nothing.
+    Silent,
+}
+
 #[derive(Default)]
 pub struct Pool {
     pub runs: Vec<Run>,
-    /// While it is, it answers nobody and starts, frees, suspends and evicts nothing.
-    pub is_silent: bool,
-    /// The second startd goes on working and refuses the agent.
-    pub second_refuses: bool,
+    /// In the order of [`STARTDS`].
+    pub startds: [Health; 2],
+    /// The claims that the collector has heard of, by slot.
+    collected_claims: BTreeMap<String, f64>,
     /// For its output, after its processes have gone.
     pub transfer: Duration,
     pub remnants_stay: Duration,
@@ -29,7 +44,41 @@ pub struct Pool {
 }
 
 impl Pool {
-    fn listed(run: &Run) -> Listed {
+    /// Whether the run's scheduler is at work.
+    pub fn attends(&self, run: &Run) -> bool {
+        STARTDS.iter().zip(self.startds).all(|(startd, health)| health != Health::Silent || !run.is_under(startd))
+    }
+
+    fn answers_for(&self, run: &Run) -> bool {
+        STARTDS.iter().zip(self.startds).any(|(startd, health)| health == Health::Well && run.is_under(startd))
+    }
+
+    /// Finds whose each container is, where the startd answers.
+    pub fn inspect_containers(&mut self) {
+        let is_seen = |run: &Run| run.spec.starts_unprepared && run.stage == Stage::Running && self.answers_for(run);
+        self.inspected = (0..self.runs.len()).filter(|&number| is_seen(&self.runs[number])).collect();
+    }
+
+    /// An update of the collector.
+    pub fn collect_claims(&mut self, snapshot: &Snapshot) {
+        self.collected_claims.clear();
+        for job in &snapshot.jobs {
+            let published = job.permits.iter().filter(|permit| permit.state != PermitState::Waiting).count();
+            self.collected_claims.extend(job.busy_slot().map(|slot| (slot.into(), published as f64)));
+        }
+    }
+
+    pub fn count_claims(&self) -> PoolCount {
+        PoolCount { limit: LICENCES as f64, submitted: 0.0, taken_by_slot: self.collected_claims.clone() }
+    }
+
+    pub fn add_payload(&mut self, number: usize, kernel: &mut Kernel, program: Program, now: Duration) {
+        let run = &mut self.runs[number];
+        run.payload_bombs += u64::from(program == Program::Bomb);
+        kernel.add_payload(run.cgroup.unwrap(), number, program, now);
+    }
+
+    pub fn listed(run: &Run) -> Listed {
         let activity = match (run.suspended_since, run.killed_at) {
             (Some(_), _) => Activity::Suspended,
             (_, Some(_)) => Activity::Retiring,
@@ -63,11 +112,12 @@ impl Pool {
                 running,
             }
         };
-        STARTDS.into_iter().take(if self.second_refuses { 1 } else { 2 }).map(listing).collect()
+        let answering = STARTDS.into_iter().zip(self.startds).filter(|(_, health)| *health == Health::Well);
+        answering.map(|(startd, _)| listing(startd)).collect()
     }
 
     pub fn history(&self) -> Vec<Finished> {
-        let done = self.runs.iter().filter(|run| run.is_batch() && run.stage == Stage::Done);
+        let done = self.runs.iter().filter(|run| self.answers_for(run) && run.stage == Stage::Done);
         done.map(|run| Finished { first_pid: run.last_pid, job: Self::listed(run) }).collect()
     }
 
@@ -92,19 +142,22 @@ impl Pool {
 
     /// Moves each run on. Gives those that have just started a process, with their cgroups.
     pub fn advance(&mut self, kernel: &mut Kernel, now: Duration) -> Vec<(usize, CgroupId)> {
-        kernel.end(|_, family| matches!(family.role, Role::Helper { until } | Role::Remnant { until } if now >= until));
+        kernel.end(|_, family| match family.role {
+            Role::Helper { until } | Role::Remnant { until } => now >= until,
+            Role::Main | Role::Payload(_) => family.dies_at.is_some_and(|time| now >= time),
+        });
         let mut started = Vec::new();
         for number in 0..self.runs.len() {
+            if self.runs[number].stage == Stage::Done {
+                continue;
+            }
+            let is_attended = self.attends(&self.runs[number]);
             let run = &mut self.runs[number];
-            let is_attended = !(self.is_silent && run.is_batch());
             let is_due = |time: Option<Duration>| time.is_some_and(|time| now >= time);
             let is_killed = is_due(run.killed_at) && is_attended;
-            let can_run = || {
-                kernel
-                    .cgroups
-                    .get(&run.cgroup?)
-                    .filter(|cgroup| !cgroup.is_frozen && cgroup.living().all(|family| !family.is_stopped))
-            };
+            if is_killed && run.stage == Stage::Running {
+                run.dies_at.get_or_insert(now + kernel.kills_take);
+            }
             match run.stage {
                 Stage::Waiting { .. } if is_killed => self.stop(number, kernel, now),
                 Stage::Waiting { until } if now >= until && (is_attended || run.has_started) => {
@@ -113,9 +166,10 @@ impl Pool {
                     (own.weight, own.memory_max) = (100 * u64::from(run.cpus()), run.spec.request.memory_bytes);
                     run.last_pid = kernel.enter(cgroup, number, Role::Main, now);
                     (run.stage, run.cgroup, run.since, run.has_started) = (Stage::Running, Some(cgroup), now, true);
+                    run.cgroups.insert(cgroup);
                     started.push((number, cgroup));
                 }
-                Stage::Running if is_killed || (is_due(run.ends_at) && can_run().is_some()) => {
+                Stage::Running if is_due(run.dies_at) || (is_due(run.ends_at) && kernel.can_run(run)) => {
                     self.stop(number, kernel, now)
                 }
                 Stage::Leaving { until } if now >= until && is_attended => {
@@ -147,6 +201,7 @@ impl Pool {
     }
 
     fn end_its_processes(&mut self, number: usize, kernel: &mut Kernel) {
+        self.runs[number].claim = None;
         self.resume(number, kernel);
         kernel.end(|_, family| family.run == number && !matches!(family.role, Role::Remnant { .. }));
     }
@@ -164,6 +219,7 @@ impl Pool {
     pub fn add_helper(&mut self, number: usize, kernel: &mut Kernel, beside: bool, until: Duration, now: Duration) {
         let cgroup = kernel.make(self.runs[number].path(beside));
         kernel.enter(cgroup, number, Role::Helper { until }, now);
+        self.runs[number].cgroups.insert(cgroup);
         kernel.cgroups.get_mut(&cgroup).unwrap().is_to_be_removed = beside;
     }
 
@@ -186,8 +242,10 @@ impl Pool {
 
     /// The relay and the drop-in's policy.
     pub fn take_evictions(&mut self, snapshot: &Snapshot, now: Duration) {
-        for job in snapshot.jobs.iter().filter(|job| job.eviction.is_some() && !self.is_silent) {
-            if let Some(run) = self.runs.iter_mut().find(|run| run.is_batch() && run.spec.identity == job.identity) {
+        for job in snapshot.jobs.iter().filter(|job| job.eviction.is_some()) {
+            let is_it = |run: &Run| run.is_batch() && run.spec.identity == job.identity && self.attends(run);
+            if let Some(number) = self.runs.iter().position(is_it) {
+                let run = &mut self.runs[number];
                 let time = now
                     + if job.eviction_at_once { Duration::from_secs(1) } else { self.retirement.unwrap_or(RETIREMENT) };
                 run.killed_at = Some(run.killed_at.map_or(time, |earlier| earlier.min(time)));

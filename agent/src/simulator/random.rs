@@ -8,18 +8,28 @@ use std::{
 
 use super::{
     agent::Faults,
-    kernel::CPUS,
+    pool::Health,
     simulation::{STEP, Simulation},
     workload::{Program, Stage, slot_name},
 };
 
-const SLOTS: usize = 5;
+/// One seed in this many has a full node, on which the jobs take turns to be read.
+const SEEDS_FOR_EACH_FULL_NODE: u64 = 200;
+const SMALL_NODE: Size = Size { cpus: 8, slots: 5, most_cpus_for_a_job: 3, submissions_per_step: 1 };
+const FULL_NODE: Size = Size { cpus: 256, slots: 256, most_cpus_for_a_job: 1, submissions_per_step: 64 };
 const PILOTS_SLOT: &str = "slot4@node";
 const BUSY_SECONDS: u64 = 240;
 const CALM_SECONDS: u64 = 130;
 /// Past the longest that the core waits for anything.
 const EMPTY_SECONDS: u64 = 150;
 const SEEDS_IN_CHECK: u64 = 24;
+
+struct Size {
+    cpus: u32,
+    slots: usize,
+    most_cpus_for_a_job: u32,
+    submissions_per_step: usize,
+}
 
 /// Which faults a seed has. Leaving some out lets the others go deeper, and lets the checks ask for more.
 #[derive(Debug, Default)]
@@ -36,19 +46,20 @@ struct Kinds {
 #[derive(Default)]
 struct Ends {
     downtime: Duration,
-    silence: Duration,
-    refusal: Duration,
+    startds: [Duration; 2],
     lost_events: Duration,
 }
 
 fn keys(random: &mut fastrand::Rng) -> String {
     let mode = if random.u8(..4) == 0 { "watch" } else { "enforce" };
     let on_crashes = random.choice(["hold", "throttle"]).unwrap();
+    let on_storms = random.choice(["report", "throttle"]).unwrap();
     let [lending, cap, kills] = [(); 3].map(|()| random.bool());
     format!(
         "mode = '{mode}'\nplacement.lending = {lending}\ncpu.cap = {cap}\nbreaker.evictions_per_hour = 1000\npilots.slots = ['{PILOTS_SLOT}']\n\
          eviction = {{ grace = '3s', overdue_after = '10s', kill_when_overdue = {kills} }}\n\
-         rules.hung = {{ after = '8s', action = 'requeue' }}\nrules.spinning = {{ after = '8s', action = '{on_crashes}' }}"
+         rules.hung = {{ after = '8s', action = 'requeue' }}\nrules.spinning = {{ after = '8s', action = '{on_crashes}' }}\n\
+         rules.io_storm = {{ after = '8s', action = '{on_storms}' }}"
     )
 }
 
@@ -72,7 +83,8 @@ fn kinds(random: &mut fastrand::Rng) -> Kinds {
 
 fn simulate(seed: u64, is_verbose: bool) {
     let mut random = fastrand::Rng::with_seed(!seed);
-    let mut node = Simulation::new(seed, &keys(&mut random));
+    let size = if (seed + 1).is_multiple_of(SEEDS_FOR_EACH_FULL_NODE) { FULL_NODE } else { SMALL_NODE };
+    let mut node = Simulation::with_cpus(size.cpus, seed, &keys(&mut random));
     let (kinds, mut ends) = (kinds(&mut random), Ends::default());
     node.is_verbose = is_verbose;
     node.say(|| format!("{kinds:?}, {:?} mode", node.config.mode));
@@ -82,14 +94,17 @@ fn simulate(seed: u64, is_verbose: bool) {
         (node.checks.calm_since, node.checks.has_had_faults, node.world.faults) = (None, true, kinds.rates.clone());
     }
     for _ in 0..BUSY_SECONDS * 4 {
-        use_the_node(&mut node, containers, &mut random);
+        (0..size.submissions_per_step).for_each(|_| submit(&mut node, &size, containers, &mut random));
+        use_the_node(&mut node, &mut random);
         add_faults(&mut node, &kinds, &mut ends, &mut random);
         node.advance();
     }
 
     node.say(|| "the faults stop".into());
-    (node.world.faults, node.world.pool.is_silent, node.world.kernel.loses_events) = (Faults::default(), false, false);
-    node.world.pool.second_refuses = false;
+    node.world.faults = Faults::default();
+    node.world.pool.startds = [Health::Well; 2];
+    node.world.kernel.loses_events = false;
+    node.world.kernel.mount_stalls = false;
     (node.effects_left, node.stalled_until) = (None, Duration::ZERO);
     node.checks.calm_since.get_or_insert(node.world.now);
     if !node.has_agent() {
@@ -97,6 +112,7 @@ fn simulate(seed: u64, is_verbose: bool) {
     }
     for number in 0..node.world.pool.runs.len() {
         node.world.pool.resume(number, &mut node.world.kernel);
+        node.run(number).claim.take_if(|claim| claim.is_held);
     }
     node.pass(CALM_SECONDS);
     let now = node.world.now;
@@ -115,16 +131,19 @@ fn up_to(seconds: u64, random: &mut fastrand::Rng) -> Duration {
     Duration::from_secs(seconds).mul_f64(random.f64().powi(2))
 }
 
-/// What users, admins and a healthy scheduler do.
-fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastrand::Rng) {
+/// Now and then submits a job, if there is room for it.
+fn submit(node: &mut Simulation, size: &Size, has_containers: bool, random: &mut fastrand::Rng) {
     let now = node.world.now;
-    (node.world.pool.transfer, node.world.pool.remnants_stay) = (up_to(4, random), up_to(100, random));
     let live = || node.world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
-    let (cpus, slot) = (random.u32(1..=3), (random.u8(..5) > 0).then(|| random.usize(..SLOTS)));
-    let is_taken = live().any(|run| run.spec.identity.slot == slot.map(slot_name));
-    if !is_taken && live().map(|run| run.cpus()).sum::<u32>() + cpus <= CPUS && once_in(1.0, random) {
-        let program =
-            random.choice(if random.clone().u8(..3) == 0 { Program::RUNAWAYS } else { Program::HONEST }).unwrap();
+    let cpus = random.u32(1..=size.most_cpus_for_a_job);
+    let slot = (random.u8(..5) > 0).then(|| random.usize(..size.slots));
+    let name = slot.map(slot_name);
+    let has_room = || live().map(|run| run.cpus()).sum::<u32>() + cpus <= size.cpus;
+    if once_in(1.0, random) && has_room() && live().all(|run| run.spec.identity.slot != name) {
+        let program = random
+            .choice(if random.clone().u8(..3) == 0 { &Program::RUNAWAYS[..] } else { &Program::HONEST })
+            .copied()
+            .unwrap();
         let number = node.submit(program, cpus, slot);
         let run = node.run(number);
         run.stage = Stage::Waiting { until: now + up_to(2, random) };
@@ -134,14 +153,23 @@ fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastra
             (run.spec.starts_unprepared, run.leaves_its_cgroup) = (true, false);
         }
     }
+}
+
+/// What users, admins, a file server and a healthy scheduler do.
+fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
+    let now = node.world.now;
+    node.world.pool.transfer = up_to(4, random);
+    node.world.pool.remnants_stay = up_to(100, random);
+    node.world.kernel.kills_take = up_to(8, random);
+    node.world.kernel.mount_stalls ^= once_in(if node.world.kernel.mount_stalls { 30.0 } else { 60.0 }, random);
     for number in 0..node.world.pool.runs.len() {
         let (pool, kernel) = (&mut node.world.pool, &mut node.world.kernel);
         let run = &pool.runs[number];
-        if run.stage != Stage::Running {
+        if run.stage != Stage::Running || run.dies_at.is_some() {
             continue;
         }
         let is_still = run.cgroup.and_then(|id| kernel.cgroups.get(&id)).is_none_or(|cgroup| cgroup.is_frozen);
-        let (is_batch, is_attended) = (run.is_batch(), run.is_batch() && !pool.is_silent);
+        let (is_batch, is_attended) = (run.is_batch(), run.is_batch() && pool.attends(run));
         let is_a_pilot = run.spec.identity.slot.as_deref() == Some(PILOTS_SLOT) && run.program == Program::Computes;
         let event = if run.suspended_since.is_some() && is_attended && once_in(15.0, random) {
             pool.resume(number, kernel);
@@ -157,8 +185,19 @@ fn use_the_node(node: &mut Simulation, has_containers: bool, random: &mut fastra
             "gets a helper"
         } else if is_a_pilot && !is_still && once_in(10.0, random) {
             let program = random.choice([Program::Bomb, Program::Computes, Program::Sleeps]).unwrap();
-            kernel.add_payload(run.cgroup.unwrap(), number, program, now);
+            pool.add_payload(number, kernel, program, now);
             "starts a payload"
+        } else if is_batch
+            && !is_still
+            && run.program == Program::Computes
+            && run.claim.is_none()
+            && once_in(15.0, random)
+        {
+            node.claim(number);
+            "claims a licence"
+        } else if run.claim.is_some() && !run.awaits_a_claim() && once_in(30.0, random) {
+            node.run(number).claim = None;
+            "returns its licence"
         } else if once_in(300.0, random) {
             node.evict(number, random.bool());
             "is evicted by an admin"
@@ -192,17 +231,19 @@ fn add_faults(node: &mut Simulation, kinds: &Kinds, ends: &mut Ends, random: &mu
     if kinds.stalls && once_in(40.0, random) {
         node.stalled_until = now + up_to(15, random);
     }
-    if kinds.silences && now >= ends.silence && once_in(50.0, random) {
-        ends.silence = now + up_to(60, random);
+    for (health, ends_at) in node.world.pool.startds.iter_mut().zip(&mut ends.startds) {
+        if now >= *ends_at {
+            *health = Health::Well;
+            if kinds.silences && once_in(40.0, random) {
+                *health = random.choice([Health::Refuses, Health::Silent]).unwrap();
+                *ends_at = now + up_to(60, random);
+            }
+        }
     }
-    if kinds.silences && now >= ends.refusal && once_in(50.0, random) {
-        ends.refusal = now + up_to(60, random);
-    }
-    node.world.pool.second_refuses = now < ends.refusal;
     if kinds.lost_events && once_in(40.0, random) {
         ends.lost_events = now + up_to(5, random);
     }
-    (node.world.pool.is_silent, node.world.kernel.loses_events) = (now < ends.silence, now < ends.lost_events);
+    node.world.kernel.loses_events = now < ends.lost_events;
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{
     agent::NODE_MEMORY,
+    pool::Health,
     simulation::Simulation,
     workload::{Program, Stage},
 };
@@ -138,13 +139,13 @@ fn a_failed_or_hanging_cpuset_is_shown_as_that_and_is_tried_again_while_other_jo
 fn neither_a_restart_nor_a_pardon_resumes_a_suspended_job() {
     let mut node = node("");
     let job = start(&mut node, Program::Computes, 1, 0);
-    node.world.pool.is_silent = true;
+    node.world.pool.startds[0] = Health::Silent;
     node.evict(job, true);
     node.pass(1);
     node.world.pool.suspend(job, &mut node.world.kernel, node.world.now);
     node.pardon(job);
     node.advance();
-    node.world.pool.is_silent = false;
+    node.world.pool.startds[0] = Health::Well;
     node.pass(20);
     node.crash();
     node.start_agent();

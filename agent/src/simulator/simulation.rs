@@ -5,18 +5,21 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use super::{
     agent::{Agent, World},
     checks::Checks,
-    kernel::Cgroup,
-    workload::{Program, Run, Stage, TASKS_PER_CPU},
+    kernel::{Cgroup, Kernel},
+    pool::LICENCE,
+    workload::{Claim, Program, Run, Stage, TASKS_PER_CPU},
 };
 use crate::{
     config::Config,
     core::{self, Input, Now, Ticket, record::Record},
-    model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order},
+    model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order, Permit, PermitState},
 };
 
 /// Of the processes and the schedulers.
 pub const STEP: Duration = Duration::from_millis(250);
 const WRAPPER_WAITS: Duration = Duration::from_secs(5);
+const STEPS_BETWEEN_CLAIMS_ASKING: u64 = 4;
+const STEPS_BETWEEN_COLLECTOR_UPDATES: u64 = 12;
 
 pub struct Simulation {
     pub world: World,
@@ -33,17 +36,30 @@ pub struct Simulation {
     tickets: u64,
     /// The process that waits for each.
     wrappers: BTreeMap<Ticket, u32>,
+    claimants: BTreeMap<Ticket, i32>,
+    steps: u64,
 }
 
 fn config(keys: &str) -> Arc<Config> {
-    let fixed = format!("tasks = {{ max = {TASKS_PER_CPU}, per_extra_cpu = {TASKS_PER_CPU} }}\nscrape_interval = '5s'");
+    let fixed = format!(
+        "tasks = {{ max = {TASKS_PER_CPU}, per_extra_cpu = {TASKS_PER_CPU} }}\nscrape_interval = '5s'\n\
+         claims.allowed = ['{LICENCE}']"
+    );
     Config::parse(&format!("{fixed}\n{keys}")).unwrap().into()
 }
 
 impl Simulation {
     pub fn new(seed: u64, keys: &str) -> Self {
-        let world =
-            World { random: fastrand::Rng::with_seed(seed), now: Duration::from_secs(1000), ..World::default() };
+        Self::with_cpus(8, seed, keys)
+    }
+
+    pub fn with_cpus(cpus: u32, seed: u64, keys: &str) -> Self {
+        let world = World {
+            kernel: Kernel::with_cpus(cpus),
+            random: fastrand::Rng::with_seed(seed),
+            now: Duration::from_secs(1000),
+            ..World::default()
+        };
         let mut checks = Checks::default();
         checks.calm_since = Some(world.now);
         let mut simulation = Self {
@@ -57,6 +73,8 @@ impl Simulation {
             is_verbose: false,
             tickets: 0,
             wrappers: BTreeMap::new(),
+            claimants: BTreeMap::new(),
+            steps: 0,
         };
         simulation.start_agent();
         simulation.run_agent_until(simulation.world.now + STEP);
@@ -127,7 +145,9 @@ impl Simulation {
 
     pub fn evict(&mut self, number: usize, at_once: bool) -> Ticket {
         let run = self.run(number);
-        (run.was_ordered_out, run.is_order_withdrawn) = (true, false);
+        run.was_ordered_out = true;
+        run.was_ordered_out_at_once |= at_once;
+        run.is_order_withdrawn = false;
         let job = run.spec.identity.clone();
         self.order(Order::Evict { job, by: "root".into(), reason: "test".into(), action: Action::Requeue, at_once })
     }
@@ -135,6 +155,25 @@ impl Simulation {
     pub fn pardon(&mut self, number: usize) -> Ticket {
         let job = self.run(number).spec.identity.clone();
         self.order(Order::Pardon { job, by: "root".into() })
+    }
+
+    /// Starts `slotguard claim` in the job.
+    pub fn claim(&mut self, number: usize) {
+        self.tickets += 1;
+        self.run(number).claim = Some(Claim { pid: self.tickets as i32, asked_at: self.world.now, is_held: false });
+    }
+
+    /// Each waiting `slotguard claim` asks again.
+    fn ask_for_claims(&mut self) {
+        for number in 0..self.world.pool.runs.len() {
+            let run = &self.world.pool.runs[number];
+            let Some(Claim { pid, asked_at, is_held: false }) = run.claim else { continue };
+            let permit = Permit { name: LICENCE.into(), state: PermitState::Waiting, pid, since: asked_at.as_secs() };
+            let (cgroup, path) = (run.cgroup.unwrap(), run.path(false));
+            self.agent.iter_mut().for_each(|agent| agent.tell_of_cgroup(cgroup, &mut self.world));
+            let ticket = self.order(Order::Permit { cgroup: path, permit });
+            self.claimants.insert(ticket, pid);
+        }
     }
 
     pub fn pass(&mut self, seconds: u64) {
@@ -145,12 +184,14 @@ impl Simulation {
     pub fn advance(&mut self) {
         let (until, world) = (self.world.now + STEP, &mut self.world);
         world.kernel.run(&mut world.pool.runs, STEP.as_secs_f64(), world.now);
+        self.checks.handovers.note_forks(&world.pool.runs);
         if self.agent.is_some() {
             world.pool.take_evictions(&world.snapshot, world.now);
         }
         for (number, cgroup) in world.pool.advance(&mut world.kernel, world.now) {
             self.say(|| format!("job {number} enters {cgroup:?} as {}", self.world.pool.runs[number].last_pid));
             let (run, now) = (&self.world.pool.runs[number], self.world.now);
+            self.checks.handovers.note_entrance(number, run, cgroup);
             if !run.is_batch() || run.spec.starts_unprepared || run.is_elsewhere || self.config.mode == Mode::Watch {
                 continue;
             }
@@ -160,6 +201,13 @@ impl Simulation {
             self.agent.iter_mut().for_each(|agent| agent.tell_of_cgroup(cgroup, &mut self.world));
             let ticket = self.order(wrap);
             self.wrappers.insert(ticket, pid);
+        }
+        self.steps += 1;
+        if self.steps.is_multiple_of(STEPS_BETWEEN_CLAIMS_ASKING) && self.world.now >= self.stalled_until {
+            self.ask_for_claims();
+        }
+        if self.steps.is_multiple_of(STEPS_BETWEEN_COLLECTOR_UPDATES) {
+            self.world.pool.collect_claims(&self.world.snapshot);
         }
         self.run_agent_until(until);
         self.checks.progress(&self.world, &self.config);
@@ -181,8 +229,9 @@ impl Simulation {
             let input = agent.next_input(&mut self.world);
             self.checks.signals(&self.world);
             for number in std::mem::take(&mut self.world.signalled) {
+                let dies_at = self.world.now + self.world.kernel.kills_take;
                 if self.run(number).stage == Stage::Running {
-                    self.stop(number);
+                    self.run(number).dies_at.get_or_insert(dies_at);
                 }
             }
             input.into_iter().for_each(|input| self.step(input));
@@ -223,6 +272,12 @@ impl Simulation {
             }
             _ => return,
         };
+        if let Some(pid) = self.claimants.remove(ticket) {
+            let claims = self.world.pool.runs.iter_mut().filter_map(|run| run.claim.as_mut());
+            for claim in claims.filter(|claim| claim.pid == pid) {
+                claim.is_held |= *answer == Ok(Answer::Permit(PermitState::Held));
+            }
+        }
         let Some(pid) = self.wrappers.remove(ticket) else { return };
         self.set_wait(pid, self.world.now);
         let run = self.world.pool.runs.iter().find(|run| run.last_pid == pid && run.stage == Stage::Running);

@@ -1,12 +1,12 @@
 //! The jobs, and what each really does.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use crate::model::{CgroupId, Identity, JobSpec, Request, Scratch, Source, Waits};
+use crate::model::{Action, CgroupId, Identity, JobSpec, Request, Scratch, Source, Verdict, Waits};
 
 /// The config's `tasks.max`, and its `tasks.per_extra_cpu`.
 pub const TASKS_PER_CPU: u64 = 100;
-/// What the names of each one's slots end with.
+/// Each startd, by what the names of its slots end with.
 pub const STARTDS: [&str; 2] = ["@node", "@second"];
 pub const DISK_REQUEST: u64 = 1 << 30;
 
@@ -18,6 +18,10 @@ pub enum Program {
     Tree,
     /// Twice as many threads as CPUs.
     Greedy,
+    /// A little work on the shared mount. It stands still while the mount stalls.
+    UsesTheMount,
+    /// As many operations on the shared mount as its CPU time allows.
+    Storms,
     Bomb,
     FillsTheDisk,
     Deadlocks,
@@ -25,16 +29,41 @@ pub enum Program {
 }
 
 impl Program {
-    pub const HONEST: [Self; 4] = [Self::Computes, Self::Sleeps, Self::Tree, Self::Greedy];
+    pub const HONEST: [Self; 6] =
+        [Self::Computes, Self::Sleeps, Self::Tree, Self::Greedy, Self::UsesTheMount, Self::Storms];
     pub const RUNAWAYS: [Self; 4] = [Self::Bomb, Self::FillsTheDisk, Self::Deadlocks, Self::Crashes];
 
-    pub fn waits(self) -> Waits {
+    pub fn uses_the_mount(self) -> bool {
+        matches!(self, Self::UsesTheMount | Self::Storms)
+    }
+
+    /// What a census of the program's threads finds.
+    pub fn waits(self, mount_stalls: bool) -> Waits {
         match self {
             Self::Sleeps => Waits { timer: 1, ..Waits::default() },
             Self::Deadlocks => Waits { lock: 2, ..Waits::default() },
+            _ if self.uses_the_mount() && mount_stalls => Waits { uninterruptible: 1, ..Waits::default() },
             _ => Waits { runnable: 1, ..Waits::default() },
         }
     }
+
+    /// Whether this rule may do more than report the program.
+    pub fn deserves(self, verdict: &Verdict) -> bool {
+        match (self, verdict.rule.name()) {
+            (Self::Storms, "io_storm") => verdict.action == Action::Throttle,
+            (Self::Bomb, "fork_bomb") | (Self::FillsTheDisk, "disk_limit") | (Self::Crashes, "spinning") => true,
+            (Self::Deadlocks, "hung") => true,
+            _ => false,
+        }
+    }
+}
+
+/// A process in `slotguard claim`. Its job does nothing until the claim is granted.
+#[derive(Debug)]
+pub struct Claim {
+    pub pid: i32,
+    pub asked_at: Duration,
+    pub is_held: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +80,7 @@ pub enum Stage {
     Done,
 }
 
-/// The odd ones are the second startd's.
+/// The odd slots are the second startd's.
 pub fn slot_name(slot: usize) -> String {
     format!("slot{slot}{}", STARTDS[slot % 2])
 }
@@ -64,12 +93,19 @@ pub struct Run {
     pub stage: Stage,
     /// Its main cgroup, now or last.
     pub cgroup: Option<CgroupId>,
+    /// Every cgroup in which it has had a process.
+    pub cgroups: BTreeSet<CgroupId>,
     pub last_pid: u32,
     pub since: Duration,
     pub ends_at: Option<Duration>,
     pub suspended_since: Option<Duration>,
-    /// Its scheduler has begun to evict it.
+    /// When its scheduler kills it, having begun to evict it.
     pub killed_at: Option<Duration>,
+    /// When its processes go, having been killed.
+    pub dies_at: Option<Duration>,
+    pub claim: Option<Claim>,
+    /// How many of its payloads were fork bombs.
+    pub payload_bombs: u64,
     /// It leaves a child that cannot be killed.
     pub leaves_a_child: bool,
     /// Its cgroups are not removed after it.
@@ -79,6 +115,7 @@ pub struct Run {
     pub is_elsewhere: bool,
     /// By an admin, an alert or its gang.
     pub was_ordered_out: bool,
+    pub was_ordered_out_at_once: bool,
     pub is_order_withdrawn: bool,
     pub is_pardoned: bool,
     pub forks: u64,
@@ -115,16 +152,21 @@ impl Run {
             program,
             stage: Stage::Waiting { until: now },
             cgroup: None,
+            cgroups: BTreeSet::new(),
             last_pid: 0,
             since: now,
             ends_at: None,
             suspended_since: None,
             killed_at: None,
+            dies_at: None,
+            claim: None,
+            payload_bombs: 0,
             leaves_a_child: false,
             leaves_its_cgroup: false,
             has_started: false,
             is_elsewhere: false,
             was_ordered_out: false,
+            was_ordered_out_at_once: false,
             is_order_withdrawn: false,
             is_pardoned: false,
             forks: 0,
@@ -146,6 +188,10 @@ impl Run {
 
     pub fn is_honest(&self) -> bool {
         Program::HONEST.contains(&self.program)
+    }
+
+    pub fn awaits_a_claim(&self) -> bool {
+        self.claim.as_ref().is_some_and(|claim| !claim.is_held)
     }
 
     pub fn may_be_ended(&self) -> bool {

@@ -1,0 +1,68 @@
+//! Finds the only case in which a job may be shown with another job's forks.
+//!
+//! A slot's next job can enter the cgroup of the last. The agent tells their counts apart by a reading at that moment. If
+//! a fault keeps the reading off until the newcomer has forked, nothing can say whose those forks were.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::workload::Run;
+use crate::{
+    core::Input,
+    model::{CgroupId, Depth, KernelEvent},
+};
+
+#[derive(Default)]
+pub struct Handovers {
+    unread: Vec<Entrance>,
+    /// Each run that forked in a cgroup before the agent had read it.
+    blind: BTreeSet<(usize, CgroupId)>,
+}
+
+struct Entrance {
+    run: usize,
+    cgroup: CgroupId,
+    pid: u32,
+    at: Duration,
+    earlier_forks: u64,
+    is_agent_told: bool,
+}
+
+impl Handovers {
+    pub fn note_entrance(&mut self, number: usize, run: &Run, cgroup: CgroupId) {
+        let (pid, at, earlier_forks) = (run.last_pid, run.since, run.forks);
+        self.unread.push(Entrance { run: number, cgroup, pid, at, earlier_forks, is_agent_told: false });
+    }
+
+    pub fn note_input(&mut self, input: &Input) {
+        let pid = match input {
+            Input::Kernel { event: KernelEvent::Entered { pid }, .. } => Some(*pid),
+            Input::Found(found) => found.first_pid,
+            Input::Readings(readings) => {
+                let is_read = |entrance: &Entrance| {
+                    let mut its = readings.iter().filter(|(cgroup, _)| *cgroup == entrance.cgroup);
+                    its.any(|(_, reading)| reading.depth >= Depth::Usage && reading.at >= entrance.at)
+                };
+                return self.unread.retain(|entrance| !(entrance.is_agent_told && is_read(entrance)));
+            }
+            _ => None,
+        };
+        for entrance in self.unread.iter_mut().filter(|entrance| Some(entrance.pid) == pid) {
+            entrance.is_agent_told = true;
+        }
+    }
+
+    /// Called after the processes have run, and before the agent does.
+    pub fn note_forks(&mut self, runs: &[Run]) {
+        let forked = self.unread.extract_if(.., |entrance| runs[entrance.run].forks > entrance.earlier_forks);
+        self.blind.extend(forked.map(|entrance| (entrance.run, entrance.cgroup)));
+    }
+
+    /// The most forks of other runs that this run may be shown with.
+    pub fn forks_in_doubt(&self, number: usize, runs: &[Run]) -> u64 {
+        let is_mixed_with = |other: usize| {
+            let mut shared = runs[number].cgroups.intersection(&runs[other].cgroups);
+            shared.any(|&cgroup| self.blind.contains(&(number.max(other), cgroup)))
+        };
+        (0..runs.len()).filter(|&other| other != number && is_mixed_with(other)).map(|other| runs[other].forks).sum()
+    }
+}
