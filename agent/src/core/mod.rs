@@ -1,54 +1,38 @@
-//! Every decision: [`step`] takes an [`Input`] and the time, and gives [`Effect`]s. Pure: no I/O and no clock.
+//! Every decision. [`step`] takes an [`Input`] and the time, and returns [`Effect`]s. It has no I/O and no clock.
 //!
-//! [`State`] is a set of parts, each of which keeps its own fields private. `lifecycle`, `review`, `cpus` and `orders`
-//! pass results from one part to the next.
+//! | Folder | Decides |
+//! |---|---|
+//! | `messages` | Nothing: it holds the inputs and the effects |
+//! | `job` | Nothing: it holds a job and the parts that the job owns |
+//! | `life` | Which cgroups are jobs, who each job is, and when it has ended |
+//! | `limits` | What a job may use, and which writes bring that about |
+//! | `cpus` | Which CPUs and memory nodes a job gets |
+//! | `verdicts` | What is held against a job, and how it is evicted |
+//! | `saved` | What the next agent needs in order to carry on |
+//! | `shown` | What is published about the jobs and the node |
+//!
+//! Only `step` and `tick` take the whole [`State`] to change it. Every other function takes the parts that it needs.
 
 #![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
-mod action;
-mod binding;
-mod breaker;
-mod cgroups;
 mod cpus;
-mod discovery;
-mod disks;
-mod effect;
-mod evictions;
-mod gaps;
-mod gpu_monitor;
-mod health;
-mod input;
 mod job;
-mod jobs;
-mod lending;
-mod lifecycle;
+mod life;
 mod limits;
-mod listings;
-mod member;
-mod mounts;
-mod orders;
-mod outbox;
-mod payloads;
-mod permits;
-mod placements;
-mod publisher;
-pub mod record;
-mod recovery;
-mod replies;
-mod review;
-mod runs;
+mod messages;
+mod node;
+mod saved;
+mod shown;
 mod state;
 mod step;
-mod store;
-mod tracked;
-mod turns;
+mod tick;
 mod verdicts;
-mod view;
-mod watch_mode;
 
-pub use effect::{Effect, Level, Ticket};
-pub use input::{Input, Now};
 #[cfg(test)]
-pub use limits::limits;
+pub use limits::thresholds::limits as limits_of;
+#[cfg(test)]
+pub use messages::Mark;
+pub use messages::{Effect, Input, Level, Now, Ticket};
+pub use saved::record;
 pub use state::State;
 pub use step::step;

@@ -1,27 +1,31 @@
-//! The way in: passes an input to the part that it concerns, and gathers the effects.
+//! The way in: passes an input to the parts that it concerns, reviews the jobs that it has touched, and gathers the effects.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use super::{
-    cpus, discovery,
-    effect::Effect,
-    input::{Input, Now},
-    job::{Job, Phase},
-    lifecycle, orders,
-    outbox::{Alarm, Need},
-    record::{NodeRecord, Record, RecordName},
-    recovery, review,
+    cpus::{arrangement, binding, lending},
+    job::Job,
+    life::{discovery, leaving, naming, phases, recovery, turns::TICK},
+    limits::claims,
+    messages::{Effect, Input, Need, Now},
+    record::{Record, RecordName},
+    shown::{job_view, snapshot},
     state::State,
-    turns::{self, TICK},
-    view,
+    tick::{self, tick},
+    verdicts::{
+        judging,
+        orders::{self, Outcome},
+        replies,
+        review::{self, Surroundings},
+    },
 };
-use crate::{
-    config::Config,
-    model::{Depth, Event, JobKey, Probe, Setting},
-    policy::disk_limit::DiskUser,
-};
+use crate::model::{Depth, Event, JobKey, Losses, Probe, Setting};
 
+/// Takes one input, and returns what is to be done about it. [`State`] gives the rules for calling this.
 pub fn step(state: &mut State, input: Input, now: Now) -> Vec<Effect> {
+    let is_start = matches!(input, Input::Start { .. });
+    debug_assert_eq!(is_start, state.node.ticks == 0, "the first input must be `Start`, and no other may be");
+    debug_assert!(now.uptime >= state.out.now.uptime, "the time has gone back");
     state.out.now = now;
     take(state, input);
     let reviewed = review_jobs(state);
@@ -29,262 +33,234 @@ pub fn step(state: &mut State, input: Input, now: Now) -> Vec<Effect> {
 }
 
 fn take(state: &mut State, input: Input) {
-    let now = state.out.now.uptime;
+    let State { config, jobs, node, listings, cgroups, arrangement, tally, runs, publisher, store, out, .. } = state;
+    let now = out.now.uptime;
     match input {
         Input::Start { records, watches } => {
-            take(state, Input::Watches(watches));
-            recovery::recover(state, records);
-            discovery::scan(state, true);
+            node.watches = watches;
+            discovery::write_watches(node, config, out);
+            tally.recover(&records.node);
+            arrangement.moves = records.node.moves;
+            store.recover(&records);
+            recovery::recover(records, &mut state.lives());
+            discovery::scan(true, &mut state.node, &mut state.jobs, &state.cgroups, &mut state.out);
             tick(state);
         }
-        Input::Timer => take_timer(state),
-        Input::Publish => state.publisher.publish_now(),
-        Input::Reload(config) => reload(state, config),
+        Input::Timer => tick::take_timer(state),
+        Input::Publish => publisher.publish_now(),
+        Input::Reload(config) => tick::reload(state, config),
         Input::Stop => {
-            state.is_stopping = true;
-            let throttled = state.jobs.iter().filter(|job| state.verdicts.of(job.key).storm_cap().is_some());
-            throttled.for_each(|job| state.out.need(job.key, Need::Review));
-            discovery::write_watches(state);
-            cpus::lend(state);
+            node.is_stopping = true;
+            for job in jobs.iter().filter(|job| job.assessment.storm_cap().is_some()) {
+                out.need(job.key, Need::Review);
+            }
+            discovery::write_watches(node, config, out);
+            lending::lend(jobs, arrangement, cgroups, node, config, out);
         }
-        Input::Order { ticket, order } => orders::obey(state, ticket, order),
+        Input::Order { ticket, order } => match orders::carry_out(order, jobs, runs, tally, listings, config, out) {
+            Ok(Outcome::Answer(answer)) => out.push(Effect::Answer { ticket, answer: Ok(answer) }),
+            Ok(Outcome::Wait(waits_for)) => state.replies.push(replies::Reply::new(ticket, waits_for, now)),
+            Err(refusal) => out.push(Effect::Answer { ticket, answer: Err(refusal) }),
+        },
 
         Input::Watches(watches) => {
-            (state.node.watches, state.node.next_scan) = (watches, Duration::ZERO);
-            discovery::write_watches(state);
+            node.watches = watches;
+            out.must_scan = true;
+            discovery::write_watches(node, config, out);
         }
-        Input::Found(found) => discovery::take_found(state, found),
-        Input::Registered(cgroups) => discovery::take_registered(state, cgroups),
-        Input::Kernel { cgroup, event } => discovery::take_event(state, cgroup, event),
+        Input::Found(found) => discovery::take_found(found, &mut state.lives()),
+        Input::Registered(registered) => discovery::unregister_strays(registered, jobs, out),
+        Input::Kernel { cgroup, event } => discovery::take_event(cgroup, event, jobs, cgroups, out),
         Input::Exited(cgroup) => {
-            state.jobs.member_mut(cgroup).into_iter().for_each(|(_, member)| member.exited_at = Some(now));
-            state.out.read(cgroup, Depth::SetUp);
+            if let Some(member) = jobs.owner_mut(cgroup).and_then(|job| job.member_mut(cgroup)) {
+                member.exited_at = Some(now);
+            }
+            out.read(cgroup, Depth::SetUp);
         }
-        Input::Listing(listing) => lifecycle::take_listing(state, listing),
-        Input::History(history) => lifecycle::take_history(state, history),
+        Input::Listing(listing) => naming::take_listing(listing, jobs, listings, cgroups, out),
+        Input::History(history) => naming::take_history(history, &mut state.lives()),
 
         Input::Readings(readings) => {
-            readings.into_iter().for_each(|(cgroup, reading)| discovery::take_reading(state, cgroup, reading));
-        }
-        Input::Loads(loads) => cpus::take_loads(state, loads),
-        Input::Disks(readings) => {
-            for (key, disk) in readings {
-                if state.disks.follows(key) {
-                    state.disks.take_reading(&mut state.jobs[key], disk, &mut state.out);
-                }
+            for (cgroup, reading) in readings {
+                discovery::take_reading(cgroup, reading, &mut state.lives());
             }
-            make_room(state);
         }
+        Input::Loads(loads) => {
+            lending::take_loads(loads, jobs);
+            lending::lend(jobs, arrangement, cgroups, node, config, out);
+        }
+        Input::Disks(readings) => state.volumes.take_readings(readings, jobs, config, out),
         Input::Mounts(watched) => state.mounts.set_watched(watched),
-        Input::Census { job, waits } => state.verdicts.take_census(job, waits),
-        Input::Inspected { job, pinning } => {
-            state.placements.take_inspection(job, pinning, now);
-            state.out.need(job, Need::Review);
+        Input::Census { job, waits } => {
+            if let Some(job) = jobs.get_mut(job) {
+                job.assessment.census = Some(waits);
+            }
         }
-        Input::Payloads { job, at, payloads } => state.payloads.take_reading(job, at, payloads, &mut state.out),
+        Input::Inspected { job, pinning } => {
+            if jobs.get_mut(job).is_some_and(|job| job.cpus.take_inspection(pinning, now)) {
+                out.must_arrange |= arrangement.is_stale;
+            }
+            out.need(job, Need::Review);
+        }
+        Input::Payloads { job, at, payloads } => {
+            if let Some(pilot) = jobs.get_mut(job).and_then(|job| job.pilot.as_mut()) {
+                pilot.take_reading(at, payloads);
+                out.need(job, Need::Review);
+            }
+        }
         Input::Machine(machine) => {
-            state.placements.take_machine(machine, &mut state.out);
-            cpus::place(state);
+            arrangement.take_machine(machine, jobs, out);
+            let was_stale = arrangement.is_stale;
+            if was_stale {
+                arrangement::arrange(arrangement, jobs, config, out);
+            }
+            binding::bind_memory(jobs, runs.running().map(|job| job.request.memory_bytes), arrangement, config, out);
+            if was_stale {
+                lending::lend(jobs, arrangement, cgroups, node, config, out);
+            }
         }
         Input::Node { at, readings, losses, probes, problems } => {
-            let lost = |losses: &crate::model::Losses| losses.events.get(Probe::Jobs.name()).copied().unwrap_or(0);
-            if lost(&losses) != lost(&state.node.losses) {
-                discovery::scan(state, true);
+            let lost = |losses: &Losses| losses.events.get(Probe::Jobs.name()).copied().unwrap_or(0);
+            if lost(&losses) != lost(&node.losses) {
+                discovery::scan(true, node, jobs, cgroups, out);
             }
-            (state.node.readings, state.node.losses) = (readings, losses);
-            state.node.problems = Some(problems);
-            if std::mem::replace(&mut state.node.probes, probes) != state.node.probes {
-                state.jobs.iter().for_each(|job| state.out.need(job.key, Need::Show));
+            if node.probes != probes {
+                jobs.iter().for_each(|job| out.need(job.key, Need::Show));
             }
-            if state.node.is_up(Probe::Jobs) {
-                state.node.events_known_until = at.saturating_sub(TICK);
+            node.readings = readings;
+            node.losses = losses;
+            node.probes = probes;
+            node.problems = Some(problems);
+            if node.is_up(Probe::Jobs) {
+                node.events_known_until = at.saturating_sub(TICK);
             }
-            // It is the last of a tick's readings.
-            state.publisher.publish_now();
+            // The node's reading is the last of a tick's, so the snapshot is now complete.
+            publisher.publish_now();
         }
-        Input::Counted { name, count } => state.permits.take_count(&name, count, &state.jobs, &mut state.out),
-        Input::PermitsReturned { job, permits } => state.permits.give_back(job, &permits, &mut state.out),
+        Input::Counted { name, count } => state.counting.take_count(&name, count, jobs, out),
+        Input::PermitsReturned { job, permits } => {
+            jobs.get_mut(job).into_iter().for_each(|job| claims::give_back(job, &permits, out));
+        }
 
         Input::Written { cgroup, setting, result } => {
-            if let Some(key) = state.jobs.owner(cgroup) {
-                state.out.need(key, Need::Review);
-                if result.is_ok()
-                    && matches!(setting, Setting::Tasks(_) | Setting::Cpuset(_) | Setting::ForkGate { .. })
-                {
-                    state.out.read(cgroup, Depth::Everything);
+            if let Some(job) = jobs.owner(cgroup) {
+                out.need(job.key, Need::Review);
+                let is_shown = matches!(setting, Setting::Tasks(_) | Setting::Cpuset(_) | Setting::ForkGate { .. });
+                if result.is_ok() && is_shown {
+                    out.read(cgroup, Depth::Everything);
                 }
             }
-            state.cgroups.finish(cgroup, setting, result, &mut state.out);
+            cgroups.finish(cgroup, setting, result, out);
         }
         Input::Evicted { job, eviction, result } => {
-            state.evictions.finish(job, eviction, result, now);
-            state.out.need(job, Need::Show);
-        }
-        Input::Saved { name, result } => state.store.finish(name, result, &mut state.out),
-    }
-}
-
-fn take_timer(state: &mut State) {
-    let now = state.out.now.uptime;
-    while state.out.alarms.first().is_some_and(|(time, _)| *time <= now) {
-        match state.out.alarms.pop_first() {
-            Some((_, Alarm::Read(cgroup))) => state.out.read(cgroup, Depth::SetUp),
-            Some((_, Alarm::Measure(cgroup))) => state.out.read(cgroup, Depth::Usage),
-            _ => cpus::read_loads(state),
-        }
-    }
-    if now >= state.node.next_tick {
-        tick(state);
-    } else if state.publisher.due_at().is_some_and(|due_at| due_at <= now) {
-        state.publisher.publish_now();
-    }
-}
-
-/// Once a second.
-fn tick(state: &mut State) {
-    let now = state.out.now.uptime;
-    (state.node.next_tick, state.node.ticks) = (now + TICK, state.node.ticks + 1);
-    if now >= state.node.next_scan || !state.node.is_up(Probe::Jobs) {
-        discovery::scan(state, false);
-    }
-    let State { jobs, evictions, payloads, cgroups, node, out, .. } = state;
-    for job in jobs.iter() {
-        match job.phase {
-            Phase::Running => {}
-            Phase::Ended { at } if now <= at + state.config.scrape_interval => {}
-            _ => out.need(job.key, Need::Review),
-        }
-        let turn = turns::depth(node.ticks + job.number, jobs.cgroup_count());
-        for member in &job.members {
-            let depth = match job.phase {
-                _ if member.is_urgent() => Some(Depth::SetUp),
-                Phase::Starting => Some(Depth::SetUp),
-                _ if evictions.of(job.key).is_some() || payloads.has_a_bomb(job.key) => Some(Depth::Everything),
-                _ => turn,
-            };
-            depth.into_iter().for_each(|depth| out.read(member.id(), depth));
-        }
-    }
-    cgroups.retry().filter_map(|cgroup| jobs.owner(cgroup)).for_each(|key| out.need(key, Need::Review));
-    state.mounts.review(&mut state.out);
-    state.permits.tick(&state.jobs, &mut state.out);
-    state.runs.expire(now, state.config.scrape_interval);
-    if state.disks.is_short_of_room() {
-        make_room(state);
-    }
-    cpus::read_loads(state);
-    let needs_sockets = |job: &Job| job.phase == Phase::Running && state.verdicts.of(job.key).needs_sockets;
-    state.out.push(Effect::WatchSockets(state.jobs.iter().any(needs_sockets)));
-    state.out.push(Effect::MeasureScratch(state.config.clone()));
-    state.out.is_tick = true;
-}
-
-fn make_room(state: &mut State) {
-    let users = state.jobs.iter().map(|job| {
-        let assessment = state.verdicts.of(job.key);
-        let (limit, is_leaving) = (assessment.limits().and_then(|limits| limits.disk), assessment.is_condemned());
-        (job, DiskUser { job: job.key, disk: &job.sample.disk, limit, is_leaving })
-    });
-    state.disks.make_room(users, state.config.rules.disk_limit.nearly_full, &mut state.out);
-}
-
-fn reload(state: &mut State, config: Arc<Config>) {
-    let has_new_patterns = std::mem::replace(&mut state.config, config).patterns != state.config.patterns;
-    discovery::write_watches(state);
-    for key in state.jobs.iter().filter(|job| !job.has_ended()).map(|job| job.key).collect::<Vec<_>>() {
-        review::switch_mode(state, key);
-        let job = &mut state.jobs[key];
-        job.reconfigure(&state.config);
-        for member in &job.members {
-            state.out.read(member.id(), Depth::SetUp);
-            if has_new_patterns {
-                state.out.push(Effect::Describe { cgroup: member.id(), path: member.path().into() });
+            if let Some(job) = jobs.get_mut(job) {
+                job.eviction.finish(eviction, result, now);
             }
+            out.need(job, Need::Show);
         }
-        state.out.need(key, Need::Review);
+        Input::Saved { name, result } => store.finish(name, result, out),
     }
-    state.cgroups.vacant().collect::<Vec<_>>().into_iter().for_each(|cgroup| review::vacant(state, cgroup));
-    state.placements.note_change();
-    state.node.next_scan = Duration::ZERO;
-    tick(state);
 }
 
-/// Gives the jobs whose records may have changed.
+/// Does for each job what the step has found it to need. Returns the jobs whose records may have changed.
 fn review_jobs(state: &mut State) -> BTreeSet<JobKey> {
     let mut reviewed = BTreeSet::new();
     while let Some((key, need)) = state.out.needs.pop_first() {
-        state.publisher.note_change(key);
-        if need >= Need::Review && state.jobs.get(key).is_some() {
-            lifecycle::advance(state, key);
+        state.publisher.note_change();
+        if need == Need::Show {
+            state.jobs.get_mut(key).into_iter().for_each(Job::sum_up);
+        } else {
+            review_job(state, key, need == Need::Observe);
+            reviewed.insert(key);
         }
-        match state.jobs.get(key) {
-            Some(_) if need == Need::Show => state.jobs[key].sum_up(),
-            Some(_) => {
-                review::review(state, key, need == Need::Observe);
-                lifecycle::note_review(state, key);
-            }
-            None => {}
+        if let Some(job) = state.jobs.get_mut(key) {
+            job.view.take();
         }
-        reviewed.extend((need >= Need::Review).then_some(key));
     }
     reviewed
 }
 
-/// In the order that makes a crash between any two harmless: a record is saved before what it tells of is done.
+fn review_job(state: &mut State, key: JobKey, has_new_reading: bool) {
+    let has_ended = state.lives().change(key, phases::advance) == Some(phases::Progress::Ends);
+    let State { config, jobs, node, listings, cgroups, arrangement, tally, mounts, out, .. } = state;
+    let Some(job) = jobs.get_mut(key) else { return };
+    if has_ended {
+        phases::end(job, listings, &mut tally.hangs, out);
+    }
+    let around = Surroundings { config, node, listings, arrangement, mounts };
+    let takes_its_gang = review::review(job, has_new_reading, &around, tally, cgroups, out);
+    let has_exited = job.has_exited();
+    if takes_its_gang {
+        judging::evict_gang_of(key, jobs, tally, config, out);
+    }
+    // Only now, so that the job of `slotguard run` has been judged on its last reading.
+    if has_exited {
+        state.lives().change(key, leaving::exit);
+    }
+}
+
+/// Puts the step's effects in an order that makes a crash between any two harmless: a record is saved before the change
+/// that it tells of is made.
 fn gather(state: &mut State, reviewed: BTreeSet<JobKey>) -> Vec<Effect> {
     let changed_cgroups = state.cgroups.flush(&mut state.out);
-    orders::pass_on_hints(state);
-    orders::reply(state);
+    let State { config, jobs, cgroups, arrangement, replies, out, .. } = state;
+    replies::pass_on_hints(replies, jobs, out);
+    replies::send(replies, jobs, cgroups, arrangement.is_on(config), out);
 
-    let (mut effects, mut ends) = (Vec::new(), Vec::new());
-    if state.out.is_tick {
-        effects.extend(state.store.retries());
-    }
+    let is_tick = std::mem::take(&mut out.is_tick);
+    let has_news = std::mem::take(&mut out.has_news);
+    let mut effects: Vec<_> = state.store.retries().filter(|_| is_tick).collect();
+    let mut ends = Vec::new();
     for note in std::mem::take(&mut state.out.notes) {
         let (job, is_end) = (note.job, note.event == Event::Ended);
-        match view::entry(state, note) {
+        match job_view::entry(state, note) {
             Some(entry) if is_end => ends.push(Effect::End { job, asks_cause: entry.job.eviction.is_none(), entry }),
             entry => effects.extend(entry.map(Effect::Journal)),
         }
     }
-    let cgroup_record =
-        |state: &State, id| state.cgroups.record(id).map(|record| Record::Cgroup(record.clone().into()));
-    let (open, closed): (Vec<_>, Vec<_>) =
-        changed_cgroups.into_iter().partition(|&id| state.cgroups.record(id).is_some());
-    for id in open {
-        effects.extend(state.store.save(RecordName::Cgroup(id), cgroup_record(state, id)));
-    }
-    // Latest first: a cgroup that passes to a new job is in both records for a moment, and never in neither.
-    for &key in reviewed.iter().rev() {
-        match state.jobs.get(key).map(|job| job.phase) {
-            Some(Phase::Ended { .. }) => state.store.forget(RecordName::Job(key)),
-            _ => effects.extend(
-                state.store.save(RecordName::Job(key), state.job_record(key).map(|record| Record::Job(record.into()))),
-            ),
+
+    let State { jobs, cgroups, arrangement, tally, store, .. } = state;
+    let mut closed = Vec::new();
+    for id in changed_cgroups {
+        match cgroups.record(id) {
+            Some(record) => {
+                effects.extend(store.save(RecordName::Cgroup(id), Some(Record::Cgroup(record.clone().into()))))
+            }
+            None => closed.push(id),
         }
     }
-    let (is_tick, has_news) = (std::mem::take(&mut state.out.is_tick), std::mem::take(&mut state.out.has_news));
+    // The latest job goes first, so that a cgroup which passes to it is in both records for a moment, and never in neither.
+    for &key in reviewed.iter().rev() {
+        match jobs.get(key) {
+            Some(job) if job.is_journalled() => store.forget(RecordName::Job(key)),
+            job => effects.extend(store.save(RecordName::Job(key), job.map(|job| Record::Job(job.record().into())))),
+        }
+    }
     if is_tick || has_news || !effects.is_empty() {
-        let record = NodeRecord { moves: state.placements.moves(), ..state.verdicts.node_record() };
-        effects.extend(state.store.save(RecordName::Node, Some(Record::Node(record.into()))));
+        effects.extend(store.save(RecordName::Node, Some(Record::Node(tally.record(arrangement.moves).into()))));
     }
     effects.append(&mut ends);
-    effects.extend(closed.into_iter().filter_map(|id| state.store.save(RecordName::Cgroup(id), None)));
+    effects.extend(closed.into_iter().filter_map(|id| store.save(RecordName::Cgroup(id), None)));
 
     if has_news {
         state.publisher.note_news();
     }
-    effects.extend(view::publish(state));
-    let out = &mut state.out;
-    effects.append(&mut out.effects);
-    effects.extend(
-        std::mem::take(&mut out.asks).into_iter().map(|(source, with_history)| Effect::Ask { source, with_history }),
-    );
-    if !out.reads.is_empty() {
-        effects.push(Effect::Read(std::mem::take(&mut out.reads).into_iter().collect()));
+    if std::mem::take(&mut state.out.must_publish) {
+        state.publisher.publish_now();
     }
-    if state.placements.take_need_of_reading() || is_tick {
-        effects.push(Effect::ReadMachine { with_memory: state.placements.binds_memory(&state.config) });
+    if state.publisher.begin(state.out.now.uptime) {
+        effects.push(Effect::Publish(snapshot::of(state).into()));
+    }
+
+    let State { config, node, arrangement, out, .. } = state;
+    out.drain_into(&mut effects);
+    if std::mem::take(&mut out.must_scan) {
+        node.next_scan = Duration::ZERO;
+    }
+    let must_arrange = std::mem::take(&mut out.must_arrange);
+    arrangement.is_stale |= must_arrange;
+    if must_arrange || is_tick {
+        effects.push(Effect::ReadMachine { with_memory: arrangement.binds_memory(config) });
     }
     effects.extend(is_tick.then_some(Effect::ReadNode));
     effects

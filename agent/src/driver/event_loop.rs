@@ -68,10 +68,14 @@ impl Driver {
         let journal =
             Journal::start(STATE_DIR.into(), records.as_ref().map(RecordFiles::spool), config.journal.max_size);
         let ((link, orders), mut machine) = (Link::open(), MachineMeter::default());
-        schedulers.iter_mut().for_each(|scheduler| scheduler.advertise(&link));
+        let abilities: BTreeMap<_, _> =
+            schedulers.iter().map(|scheduler| (scheduler.source(), scheduler.abilities())).collect();
+        for scheduler in schedulers.iter_mut().filter(|scheduler| scheduler.abilities().advertises) {
+            scheduler.advertise(&link);
+        }
         let config = Arc::new(config);
         let mount_table = MountTable::open(config.clone())?;
-        let state = State::new(config, machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
+        let state = State::new(config, abilities, machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
         let outside = Outside {
             cgroups,
             probes,

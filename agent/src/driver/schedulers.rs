@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    model::{Description, Source, Watch},
+    model::{Description, Source, Starts, Watch},
     scheduler::Scheduler,
     sensors::{Cgroup, Probes},
 };
@@ -21,7 +21,9 @@ impl Schedulers {
     }
 
     pub fn hold_starts(&mut self, probes: &mut Probes) {
-        self.0.iter_mut().for_each(|scheduler| scheduler.hold_starts(probes));
+        for scheduler in self.0.iter_mut().filter(|scheduler| scheduler.abilities().starts == Starts::Held) {
+            scheduler.hold_starts(probes);
+        }
     }
 
     /// By the first that takes it for a job.

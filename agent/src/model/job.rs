@@ -16,13 +16,6 @@ pub enum Source {
     Run,
 }
 
-impl Source {
-    /// It lists its jobs and evicts them itself, holds them at their start, and has a pool.
-    pub fn is_batch_system(self) -> bool {
-        !matches!(self, Self::Pattern | Self::Run)
-    }
-}
-
 /// Who a job is. Everything here comes from its scheduler, never from the job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
@@ -37,9 +30,13 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// A parallel job has a run on each of its slots.
+    /// What tells this run from every other. A parallel job has a run on each of its slots.
+    pub fn run(&self) -> (Option<&str>, Option<&str>, Option<u64>) {
+        (self.slot.as_deref(), self.global_id.as_deref(), self.started_at)
+    }
+
     pub fn is_same_run(&self, other: &Self) -> bool {
-        self.global_id == other.global_id && self.started_at == other.started_at && self.slot == other.slot
+        self.run() == other.run()
     }
 
     /// The slot without its `@host`.

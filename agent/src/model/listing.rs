@@ -2,17 +2,16 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{Gap, GpuUse, JobSpec, Source};
 
-/// The jobs that one of a batch system's daemons ran at some moment between `asked` and `received`.
+/// The jobs that one of a scheduler's daemons ran at some moment between `asked` and `received`.
 #[derive(Clone, Debug)]
 pub struct Listing {
     pub source: Source,
     /// The daemon that has answered, by a name that outlasts its restarts.
     pub daemon: String,
-    /// All that the batch system has on the node, whether or not they answer.
+    /// All daemons that the scheduler has on the node, whether or not they answer.
     pub daemons: BTreeSet<String>,
     pub asked: Duration,
     pub received: Duration,
-    /// One for each slot at most.
     pub running: Vec<Listed>,
 }
 
@@ -20,9 +19,9 @@ pub struct Listing {
 pub struct Listed {
     pub spec: JobSpec,
     pub activity: Activity,
-    /// The path of each of its cgroups ends with one of these.
+    /// The path of each of the job's cgroups ends with one of these.
     pub cgroup_endings: Vec<String>,
-    /// What its scheduler knows that keeps it from being guarded.
+    /// What the scheduler knows that keeps the job from being guarded.
     pub gaps: Vec<Gap>,
     pub gpu: Option<GpuUse>,
 }
@@ -33,7 +32,7 @@ impl Listed {
     }
 }
 
-/// A job in a batch system's history.
+/// A job in a scheduler's history.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finished {
     pub first_pid: u32,

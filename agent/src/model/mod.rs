@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+mod abilities;
 mod advice;
 mod cgroup;
 mod finding;
@@ -29,6 +30,7 @@ mod topology;
 mod usage;
 mod verdict;
 
+pub use abilities::*;
 pub use advice::*;
 pub use cgroup::*;
 pub use finding::Finding;

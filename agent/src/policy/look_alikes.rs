@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     config::Config,
-    core::limits,
+    core::limits_of,
     model::{Action, GpuUse, JobSpec, Observation, Sample, Verdict},
 };
 
@@ -76,7 +76,7 @@ impl Run {
         }
         seen.at += 1.0;
         seen.gpu_read_at = Some((seen.at / 15.0).floor() * 15.0);
-        let limits = limits(&self.config, &JobSpec::default(), 1, false);
+        let limits = limits_of(&self.config, &JobSpec::default(), Default::default(), 1, false);
         let sample = Sample { gpu: Some(GpuUse { count: 1, ..GpuUse::default() }), ..Sample::default() };
         self.history.observe(&self.seen.into(), &self.config.rules, &limits);
         judge(&self.history, &self.config.rules, &Case::of(&sample, &limits)).pop()

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use super::*;
 use crate::{
     config::Config,
-    core::limits,
+    core::limits_of,
     model::{Action, JobSpec, Observation, Sample, Verdict},
 };
 
@@ -17,7 +17,7 @@ fn replay(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observa
 }
 
 fn all_verdicts(trace: &Path, config: &Config, change: impl Fn(Observation) -> Observation) -> Vec<(Verdict, f64)> {
-    let limits = limits(config, &JobSpec::default(), 1, false);
+    let limits = limits_of(config, &JobSpec::default(), Default::default(), 1, false);
     let (mut history, sample) = (History::default(), Sample::default());
     let text = fs::read_to_string(trace).unwrap();
     let observations: Vec<Observation> =

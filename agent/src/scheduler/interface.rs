@@ -7,29 +7,41 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::Config,
     control::Link,
-    model::{Description, Eviction, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
+    model::{Abilities, Description, Eviction, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
     sensors::{Cgroup, Location, Probes},
 };
 
-/// No method blocks. Those with a default are needed only of a [batch system](Source::is_batch_system).
+/// A source of jobs.
+///
+/// # Contract
+///
+/// - No method blocks. Slow work goes into the future or the closure that the method returns.
+/// - The [abilities](Abilities) never change. A method that names an ability is called only if the scheduler has declared
+///   it, and the scheduler must then implement it.
+/// - A job's identity and requests come from the scheduler, never from anything that the job can write.
+/// - A listing holds every job that its daemon ran throughout the time from `asked` to `received`. A daemon that has not
+///   answered sends no listing, and never an empty one.
+/// - The scheduler's own processes are in none of the cgroups that it describes as a job's.
 pub trait Scheduler {
     fn source(&self) -> Source;
 
-    /// Where its jobs' cgroups appear.
+    fn abilities(&self) -> Abilities;
+
+    /// Where the scheduler's jobs' cgroups appear.
     fn watches(&self) -> Vec<Watch>;
 
-    /// With no `cgroup`, it has been removed.
+    /// Tells what the cgroup at `path` is, without asking a daemon. `cgroup` is `None` if it has been removed.
     fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description;
 
-    /// It sends [`News`] soon, as it does now and then unasked.
+    /// For `lists_jobs`: sends [`News`] soon.
     fn ask(&self, _with_history: bool) {}
 
-    /// Done once the scheduler has the request. Ending the job is then its business.
+    /// For `evicts`: completes once the scheduler has the request. Ending the job is then the scheduler's business.
     fn evict(&self, _job: Identity, _eviction: Eviction) -> Call<()> {
         Box::pin(async { Err(anyhow!("this scheduler ends no job")) })
     }
 
-    /// Called once. From then on it may tell its jobs, or its pool, what each snapshot holds.
+    /// For `advertises`: called once. From then on the scheduler may tell its jobs, or its pool, what each snapshot holds.
     fn advertise(&mut self, _link: &Link) {}
 
     fn cause_of_end(&self, _job: &Identity) -> Inquiry {
@@ -45,11 +57,13 @@ pub trait Scheduler {
         Vec::new()
     }
 
+    /// For `has_pool_limits`.
     fn count_permits(&self, _limit: &str) -> Call<PoolCount> {
         Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
     }
 
-    /// Called before the agent is ready, and then once a second. The scheduler may have the probes hold its jobs' starts.
+    /// For held `starts`: called before the agent is ready, and then once a second. The scheduler may have
+    /// the probes hold its jobs' starts.
     fn hold_starts(&mut self, _probes: &mut Probes) {}
 
     /// What keeps the agent from hearing of its jobs, or from having one evicted.
@@ -57,7 +71,7 @@ pub trait Scheduler {
         Vec::new()
     }
 
-    /// Whether it starts no job without the agent. The probes must then go on finding jobs after the agent has stopped.
+    /// Whether the scheduler starts no job without the agent. The probes must then go on finding jobs after the agent has stopped.
     fn fails_closed(&self) -> bool {
         false
     }
@@ -68,13 +82,13 @@ pub trait Scheduler {
 pub enum News {
     Listing(Listing),
     History(Vec<Finished>),
-    /// It can now describe the cgroup at this path.
+    /// The scheduler can now describe the cgroup at this path.
     Cgroup(String),
 }
 
 pub type Call<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
-/// From a job's cgroup and its first process. It may block.
+/// Finds a job's scratch directories from its cgroup and its first process. It may block.
 pub type ScratchFinder = Box<dyn FnOnce(&Cgroup, Option<u32>) -> Vec<Location> + Send>;
 
 /// Gives a cause only if the scheduler ended the job. It may block.

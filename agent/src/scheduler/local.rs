@@ -3,7 +3,7 @@
 use super::interface::Scheduler;
 use crate::{
     control::{self, Link, Request},
-    model::{Answer, Description, JobSpec, JobState, JobView, Order, Source, Watch},
+    model::{Abilities, Answer, Description, JobSpec, JobState, JobView, Order, Source, Starts, Watch},
     sensors::Cgroup,
 };
 
@@ -18,6 +18,10 @@ pub struct Local {
 impl Scheduler for Local {
     fn source(&self) -> Source {
         Source::Run
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { advertises: true, starts: Starts::Launched, ..Abilities::default() }
     }
 
     fn watches(&self) -> Vec<Watch> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{interface::Scheduler, local::RUN_PARENT};
 use crate::{
     config::{Config, Pattern},
-    model::{Description, Identity, JobSpec, Request, Scratch, Source, Watch},
+    model::{Abilities, Description, Identity, JobSpec, Request, Scratch, Source, Watch},
     sensors::{Cgroup, CgroupTree},
 };
 
@@ -32,6 +32,10 @@ impl Patterns {
 impl Scheduler for Patterns {
     fn source(&self) -> Source {
         Source::Pattern
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { sets_task_limits: true, ..Abilities::default() }
     }
 
     fn watches(&self) -> Vec<Watch> {

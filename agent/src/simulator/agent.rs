@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     kernel::{Event, Kernel, MOUNT},
-    pool::{Health, Pool},
+    pool::{Health, Pool, abilities},
 };
 use crate::{
     config::Config,
@@ -156,7 +156,7 @@ impl Agent {
     pub fn start(config: Arc<Config>, world: &mut World) -> Self {
         let mut agent = Self {
             poll_interval: config.htcondor.poll_interval,
-            state: State::new(config, topology(world.kernel.cpus), world.probes()),
+            state: State::new(config, abilities(), topology(world.kernel.cpus), world.probes()),
             work: BTreeMap::new(),
             count: 0,
             last_due: BTreeMap::new(),

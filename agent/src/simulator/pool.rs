@@ -7,8 +7,8 @@ use super::{
     workload::{Program, Run, STARTDS, Stage},
 };
 use crate::model::{
-    Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, PermitState, PoolCount, Request,
-    Snapshot, Source,
+    Abilities, Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, PermitState, PoolCount,
+    Request, Snapshot, Source, Starts,
 };
 
 const RETIREMENT: Duration = Duration::from_secs(4);
@@ -16,6 +16,21 @@ const RETIREMENT: Duration = Duration::from_secs(4);
 /// The one concurrency limit, and how many jobs may hold it.
 pub const LICENCE: &str = "licence";
 pub const LICENCES: usize = 2;
+
+pub fn abilities() -> BTreeMap<Source, Abilities> {
+    let of_startds = Abilities {
+        lists_jobs: true,
+        reuses_cgroups: true,
+        evicts: true,
+        advertises: true,
+        starts: Starts::Held,
+        has_pool_limits: true,
+        takes_estimates: true,
+        ..Abilities::default()
+    };
+    let of_units = Abilities { sets_task_limits: true, ..Abilities::default() };
+    [(Source::Htcondor, of_startds), (Source::Pattern, of_units)].into()
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Health {

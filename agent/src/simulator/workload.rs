@@ -175,7 +175,7 @@ impl Run {
     }
 
     pub fn is_batch(&self) -> bool {
-        self.spec.identity.source.is_batch_system()
+        self.spec.identity.source != Source::Pattern
     }
 
     pub fn cpus(&self) -> u32 {

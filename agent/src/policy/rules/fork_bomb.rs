@@ -128,7 +128,7 @@ mod tests {
     };
 
     fn limits() -> Limits {
-        crate::core::limits(&Config::default(), &JobSpec::default(), 1, false)
+        crate::core::limits_of(&Config::default(), &JobSpec::default(), Default::default(), 1, false)
     }
 
     fn judge(sample: &Sample) -> Option<Verdict> {

@@ -100,14 +100,14 @@ mod tests {
     use super::*;
     use crate::{
         config::Config,
-        core::limits,
+        core::limits_of,
         model::{JobSpec, Sample, Waits},
     };
 
     /// After five minutes with no pressure figures, in which `waits` gives each second's census.
     fn is_convicted(memory_share: f64, waits: impl Fn(u32) -> Waits) -> bool {
         let (mut state, settings) = (State::default(), Settings::default());
-        let limits = limits(&Config::default(), &JobSpec::default(), 1, false);
+        let limits = limits_of(&Config::default(), &JobSpec::default(), Default::default(), 1, false);
         for second in 0..300 {
             let (memory_share, waits) = (Some(memory_share), Some(waits(second)));
             let seen = Observation { at: second.into(), memory_share, waits, ..Observation::default() };

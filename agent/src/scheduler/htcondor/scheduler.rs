@@ -19,8 +19,8 @@ use crate::{
     config::Config,
     control::{Link, Relays},
     model::{
-        Description, Eviction, Identity, JobSpec, JobView, PoolCount, Problem, ProblemKind, Request, Snapshot, Source,
-        Watch,
+        Abilities, Description, Eviction, Identity, JobSpec, JobView, PoolCount, Problem, ProblemKind, Request,
+        Snapshot, Source, Starts, Watch,
     },
     scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
     sensors::{Cgroup, Probes, clock},
@@ -77,6 +77,20 @@ impl Htcondor {
 impl Scheduler for Htcondor {
     fn source(&self) -> Source {
         Source::Htcondor
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            lists_jobs: true,
+            reuses_cgroups: true,
+            evicts: true,
+            advertises: true,
+            starts: Starts::Held,
+            owns_cpusets: false,
+            sets_task_limits: false,
+            has_pool_limits: true,
+            takes_estimates: true,
+        }
     }
 
     fn watches(&self) -> Vec<Watch> {

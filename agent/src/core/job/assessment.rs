@@ -1,0 +1,111 @@
+//! What the rules have seen of one job, and what is held against it.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use crate::{
+    core::record::Judgement,
+    model::{Action, Limits, Mode, Rule, Verdict, Waits},
+    policy::{self, History, Throttle},
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub struct Assessment {
+    /// The part that outlasts the agent.
+    pub judgement: Judgement,
+    /// `None` before the job's first review.
+    pub limits: Option<Limits>,
+    pub history: History,
+    /// What the job's threads were waiting on, while some rule wants to know.
+    pub census: Option<Waits>,
+    pub census_asked_at: Option<Duration>,
+    /// Some rule needs the probes to watch sockets.
+    pub needs_sockets: bool,
+    /// The verdicts that have been journalled, so that one which comes and goes is journalled and counted once.
+    pub announced: BTreeSet<(Rule, Action)>,
+}
+
+impl Assessment {
+    pub fn new(judgement: Judgement) -> Self {
+        let announced = judgement.verdicts.iter().map(|verdict| (verdict.rule.clone(), verdict.action)).collect();
+        Self { judgement, announced, ..Self::default() }
+    }
+
+    pub fn has(&self, rule: &Rule) -> bool {
+        self.judgement.verdicts.iter().any(|verdict| verdict.rule == *rule)
+    }
+
+    pub fn has_announced(&self, rule: &Rule) -> bool {
+        self.announced.iter().any(|(announced, _)| announced == rule)
+    }
+
+    pub fn hardest(&self) -> Option<&Verdict> {
+        self.judgement.verdicts.iter().rev().max_by_key(|verdict| verdict.action)
+    }
+
+    /// Whether the job is being evicted, or would be in enforce mode.
+    pub fn is_condemned(&self) -> bool {
+        self.hardest().is_some_and(|verdict| verdict.action.evicts())
+    }
+
+    /// False for pilots and pardoned jobs, which only an admin can evict.
+    pub fn may_be_evicted(&self) -> bool {
+        self.limits.as_ref().is_some_and(|limits| limits.hardest.evicts())
+    }
+
+    pub fn is_swarming(&self) -> bool {
+        self.history.fork_bomb.is_swarming()
+    }
+
+    /// The CPUs to which `io_storm` throttles the job, if it does.
+    pub fn storm_cap(&self) -> Option<f64> {
+        self.history.io_storm.cap().filter(|_| self.judgement.throttles(Throttle::Operations))
+    }
+
+    /// Drops the verdicts of the other mode: what watch mode would have done yesterday is no reason to do it now. An
+    /// admin's own order stays.
+    pub fn switch_mode(&mut self, mode: Mode) {
+        let Self { judgement, announced, .. } = self;
+        let by_admin = judgement.by_admin;
+        judgement.mode = mode;
+        judgement.verdicts.retain(|verdict| verdict.rule == Rule::ADMIN && by_admin);
+        judgement.throttled_tasks = None;
+        judgement.payload_bombs_at.clear();
+        announced.retain(|(rule, _)| *rule == Rule::ADMIN && by_admin);
+    }
+
+    /// Adds a verdict that no rule gives. It never softens an earlier verdict of the same name.
+    pub fn impose(&mut self, verdict: Verdict) {
+        let verdicts = &mut self.judgement.verdicts;
+        verdicts.retain(|old| old.rule != verdict.rule || old.action > verdict.action);
+        if verdicts.iter().all(|old| old.rule != verdict.rule) {
+            verdicts.push(verdict);
+            verdicts.sort_by_key(|verdict| policy::RULES.iter().position(|rule| *rule == verdict.rule));
+        }
+    }
+
+    /// Notes that the next `admin` verdict is a person's, and not an alert's.
+    pub fn note_admins_order(&mut self, at_once: bool) {
+        self.judgement.by_admin = true;
+        self.judgement.at_once |= at_once;
+        // Every order of an admin's goes into the journal, even a repeated one.
+        self.announced.retain(|(rule, _)| *rule != Rule::ADMIN);
+    }
+
+    pub fn note_payload_bomb(&mut self, now: Duration) {
+        self.judgement.payload_bombs += 1;
+        self.judgement.payload_bombs_at.retain(|&at| now < at + HOUR);
+        self.judgement.payload_bombs_at.push(now);
+    }
+
+    pub fn payload_bombs_in_the_last_hour(&self, now: Duration) -> usize {
+        self.judgement.payload_bombs_at.iter().filter(|&&at| now < at + HOUR).count()
+    }
+
+    pub fn pardon(&mut self) {
+        let Judgement { mode, spared, payload_bombs, .. } = self.judgement;
+        self.judgement = Judgement { mode, spared, payload_bombs, pardoned: true, ..Judgement::default() };
+        self.announced.clear();
+    }
+}

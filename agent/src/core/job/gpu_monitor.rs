@@ -1,0 +1,43 @@
+//! Whether the scheduler's GPU monitor still reports on a job. A dead monitor leaves the same totals as an idle GPU.
+
+use std::time::Duration;
+
+/// The time of several of the monitor's reports.
+const HEARD_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+pub struct GpuMonitor {
+    average: Option<f64>,
+    heard_at: Option<Duration>,
+}
+
+impl GpuMonitor {
+    /// Takes the job's average use from a listing. Each report of an idle GPU lowers the average, unless it is zero already.
+    pub fn take_average(&mut self, average: Option<f64>, at: Duration) {
+        if average.is_some() && (average != self.average || average == Some(0.0)) {
+            self.heard_at = Some(at);
+        }
+        self.average = average;
+    }
+
+    pub fn is_alive(&self, at: Duration) -> bool {
+        self.heard_at.is_some_and(|then| at < then + HEARD_WITHIN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_average_that_stands_still_above_zero_is_that_of_a_dead_monitor() {
+        let is_alive_after = |averages: [Option<f64>; 2]| {
+            let mut monitor = GpuMonitor::default();
+            monitor.take_average(averages[0], Duration::ZERO);
+            monitor.take_average(averages[1], HEARD_WITHIN);
+            monitor.is_alive(HEARD_WITHIN)
+        };
+        assert_eq!([[Some(0.9), Some(0.8)], [Some(0.0), Some(0.0)]].map(is_alive_after), [true; 2]);
+        assert_eq!([[Some(0.9), Some(0.9)], [None, None], [Some(0.0), None]].map(is_alive_after), [false; 3]);
+    }
+}

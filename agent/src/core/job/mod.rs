@@ -1,0 +1,23 @@
+//! A job, and the parts that it owns. Each part holds its own state, and knows nothing of other jobs.
+
+mod assessment;
+mod cpus;
+mod eviction;
+mod gpu_monitor;
+mod member;
+mod mount_loads;
+mod phase;
+mod pilot;
+mod scratch;
+mod table;
+mod whole;
+
+pub use assessment::Assessment;
+pub use cpus::{JobCpus, Loan};
+pub use member::{Member, Stretch};
+pub use mount_loads::MountLoad;
+pub use phase::Phase;
+pub use pilot::{Pilot, Stage};
+pub use scratch::FollowedScratch;
+pub use table::Jobs;
+pub use whole::Job;

@@ -1,0 +1,172 @@
+//! Which of the cgroups that turn up become jobs, and what the kernel's events and readings mean for them.
+
+use std::time::Duration;
+
+use super::{leaving, lives::Lives, naming};
+use crate::{
+    config::Config,
+    core::{
+        job::{Job, Jobs, Member, Phase},
+        limits::{cgroups::Cgroups, plan, thresholds, watch_mode},
+        messages::{Alarm, Effect, Mark, Need, Outbox},
+        node::Node,
+        record::{Membership, Past, Vacancy},
+    },
+    model::{
+        Abilities, CgroupId, Depth, Description, ForkGate, Found, JobKey, JobSpec, KernelEvent, Occupancy, Reading,
+        Watch,
+    },
+};
+
+const SCAN_EVERY: Duration = Duration::from_secs(5);
+/// The probes see the last task go a moment before its cgroup is empty.
+const EMPTY_WITHIN: Duration = Duration::from_millis(20);
+/// Long enough for a rise in memory to end, and short enough to catch a peak of one second.
+const GROWN_WITHIN: Duration = Duration::from_millis(400);
+
+/// Tells the probes where jobs appear, and which fork gate each gets until the agent has seen it.
+pub fn write_watches(node: &Node, config: &Config, out: &mut Outbox) {
+    // Until its scheduler says more, a job is taken for the smallest there is.
+    let smallest = thresholds::limits(config, &JobSpec::default(), Abilities::default(), 1, false);
+    let gate = watch_mode::restrict_gate(config.mode, plan::fork_gate(&smallest, true));
+    // With no agent, nobody would widen the gate of a large job.
+    let has_gate = |watch: &Watch| watch.only_jobs && !node.is_stopping;
+    let with_gate = |watch: &Watch| (watch.clone(), if has_gate(watch) { gate } else { ForkGate::default() });
+    out.push(Effect::Watch(node.watches.iter().map(with_gate).collect()));
+}
+
+/// Looks for whatever the kernel's events have not told of.
+pub fn scan(has_missed_events: bool, node: &mut Node, jobs: &mut Jobs, cgroups: &Cgroups, out: &mut Outbox) {
+    node.next_scan = out.now.uptime + SCAN_EVERY;
+    out.push(Effect::Scan { with_registered: has_missed_events });
+    cgroups.vacant().for_each(|cgroup| out.read(cgroup, Depth::Usage));
+    let recovered = jobs.iter().filter(|job| job.is_recovered());
+    out.effects.extend(recovered.filter_map(|job| job.members.first()).map(Member::describe));
+    if has_missed_events {
+        // One of the missed events may have told of an arrival.
+        jobs.with_cgroups_mut().for_each(|job| doubt(job, out));
+    }
+}
+
+/// Drops the probes' counts for the cgroups that are no job's.
+pub fn unregister_strays(registered: Vec<CgroupId>, jobs: &Jobs, out: &mut Outbox) {
+    let strays = registered.into_iter().filter(|&cgroup| jobs.owner(cgroup).is_none());
+    out.effects.extend(strays.map(Effect::Unregister));
+}
+
+pub fn take_found(found: Found, lives: &mut Lives) {
+    let key = match lives.jobs.owner_mut(found.cgroup) {
+        Some(job) => {
+            let is_an_arrival =
+                |pid: &u32| job.member_mut(found.cgroup).is_some_and(|it| it.takes_for_an_arrival(*pid));
+            if let Some(pid) = found.first_pid.filter(is_an_arrival) {
+                note_arrival(job, found.cgroup, pid, lives.out);
+            }
+            job.key
+        }
+        None => match &found.description {
+            Description::Known(spec) | Description::Guess(spec) if holds_a_job(&found, spec, lives) => {
+                add_job(&found, spec, lives)
+            }
+            Description::Undecided => return,
+            _ => return lives.out.effects.extend(found.is_registered.then_some(Effect::Unregister(found.cgroup))),
+        },
+    };
+    lives.change(key, |job, lives| naming::describe(job, found.description, lives));
+}
+
+fn add_job(found: &Found, spec: &JobSpec, lives: &mut Lives) -> JobKey {
+    let Found { cgroup, path, has_run, occupancy, .. } = found;
+    let Lives { cgroups, out, .. } = lives;
+    if has_stale_counts(found, cgroups) {
+        out.mark(Mark::StaleCountsDropped);
+        out.push(Effect::Unregister(*cgroup));
+    }
+    cgroups.open(*cgroup, path, out);
+    let baseline = cgroups.set_vacancy(*cgroup, None).and_then(|vacancy| vacancy.totals);
+    out.push(Effect::Register { cgroup: *cgroup, from_birth: !has_run });
+    out.read(*cgroup, Depth::SetUp);
+
+    let found_at = out.now.uptime;
+    let membership = Membership { cgroup: *cgroup, path: path.clone(), baseline, arrivals: Vec::new() };
+    lives.add_job(spec.identity.source, Phase::Starting, Past { found_at, ..Past::default() }, |job| {
+        job.spec = spec.clone();
+        job.attach(Member::new(membership, found_at).seen(*occupancy));
+    })
+}
+
+/// A crash of the agent can leave the probes with the counts of the job that has gone.
+fn has_stale_counts(found: &Found, cgroups: &Cgroups) -> bool {
+    found.first_pid.is_some() && cgroups.vacancy(found.cgroup).is_some_and(|gone| gone.first_pid == found.first_pid)
+}
+
+/// False for a cgroup that holds only what an earlier job has left, or that overlaps another job's.
+fn holds_a_job(found: &Found, spec: &JobSpec, Lives { jobs, cgroups, listings, .. }: &Lives) -> bool {
+    let vacancy = cgroups.vacancy(found.cgroup);
+    let is_stale = has_stale_counts(found, cgroups);
+    let has_only_remnants = || {
+        vacancy.is_some_and(|vacancy| vacancy.has_remnants)
+            && jobs.abilities(spec.identity.source).lists_jobs
+            && !listings.settled().any(|job| job.has_cgroup(&found.path))
+    };
+    let is_in_use = match found.occupancy {
+        _ if found.first_pid.is_some() && !is_stale => true,
+        Occupancy::Populated => (found.is_registered && !is_stale) || !has_only_remnants(),
+        Occupancy::Empty => !found.has_run && vacancy.is_none(),
+        Occupancy::Removed => false,
+    };
+    is_in_use && !jobs.overlap(&found.path)
+}
+
+pub fn take_event(cgroup: CgroupId, event: KernelEvent, jobs: &mut Jobs, cgroups: &mut Cgroups, out: &mut Outbox) {
+    match (event, jobs.owner_mut(cgroup)) {
+        (KernelEvent::GateOpened, _) => cgroups.continue_stopped(cgroup),
+        (KernelEvent::Entered { pid }, Some(job)) => note_arrival(job, cgroup, pid, out),
+        (KernelEvent::Emptied, Some(_)) => out.after(EMPTY_WITHIN, Alarm::Read(cgroup)),
+        (KernelEvent::Grew, Some(_)) => out.within(GROWN_WITHIN, Alarm::Measure(cgroup)),
+        (KernelEvent::GateClosed | KernelEvent::Removed, Some(_)) => out.read(cgroup, Depth::Everything),
+        (KernelEvent::Entered { .. }, None) => out.must_scan = true,
+        // The probes may have counted for a container that was never anyone's.
+        (KernelEvent::Removed, None) => out.push(Effect::Unregister(cgroup)),
+        (_, None) => {}
+    }
+}
+
+fn note_arrival(job: &mut Job, cgroup: CgroupId, pid: u32, out: &mut Outbox) {
+    if job.abilities.reuses_cgroups {
+        job.member_mut(cgroup).into_iter().for_each(|member| member.note_arrival(pid, out.now.uptime));
+        out.read(cgroup, Depth::SetUp);
+        doubt(job, out);
+    }
+}
+
+/// Stops judging the job until its scheduler has said that the slot's next job is not in its cgroups.
+fn doubt(job: &mut Job, out: &mut Outbox) {
+    if job.abilities.reuses_cgroups && matches!(job.phase, Phase::Running | Phase::Confirming { .. }) {
+        job.phase = Phase::Confirming { since: out.now.uptime };
+    }
+    out.need(job.key, Need::Review);
+}
+
+pub fn take_reading(cgroup: CgroupId, reading: Box<Reading>, lives: &mut Lives) {
+    let Lives { jobs, cgroups, listings, config, out } = lives;
+    cgroups.repeat_undone_writes(cgroup, &reading);
+    if let Some((key, member)) = jobs.owner_mut(cgroup).and_then(|job| Some((job.key, job.member_mut(cgroup)?))) {
+        if reading.depth >= Depth::Usage {
+            out.need(key, Need::Observe);
+        } else if member.reading().is_none_or(|last| last.sample != reading.sample) {
+            out.need(key, Need::Show);
+        }
+        // Placement waits for a job's first reading.
+        out.must_arrange |= member.reading().is_none();
+        member.take_reading(reading);
+    } else if let Some(vacancy) = cgroups.vacancy(cgroup).filter(|_| reading.depth >= Depth::Usage) {
+        if reading.occupancy == Occupancy::Removed {
+            return cgroups.close(cgroup, out);
+        }
+        if reading.occupancy == Occupancy::Empty && vacancy.has_remnants {
+            cgroups.set_vacancy(cgroup, Some(Vacancy { has_remnants: false, task_limit: None, ..vacancy.clone() }));
+        }
+        leaving::review_vacant(cgroup, cgroups, listings, config.mode, out.now.uptime);
+    }
+}

@@ -1,0 +1,23 @@
+//! The one place where watch mode stops what was decided. Every plan and every fork gate passes through here.
+
+use super::plan::Plan;
+use crate::model::{ForkGate, Mode, PayloadGate};
+
+/// Whether slotguard changes jobs in this mode. If not, nothing need be worked out that only a change would use.
+pub fn changes_jobs(mode: Mode) -> bool {
+    mode == Mode::Enforce
+}
+
+/// In watch mode, leaves nothing of the plan but an eviction that a person has ordered.
+pub fn restrict(mode: Mode, plan: Plan) -> Plan {
+    if changes_jobs(mode) { plan } else { Plan { eviction: plan.ordered_eviction, ..Plan::default() } }
+}
+
+/// In watch mode, makes the gate stop nothing. It still tells when it would have closed.
+pub fn restrict_gate(mode: Mode, gate: ForkGate) -> ForkGate {
+    if changes_jobs(mode) {
+        gate
+    } else {
+        ForkGate { is_armed: false, payloads: gate.payloads.min(PayloadGate::Tell), ..gate }
+    }
+}

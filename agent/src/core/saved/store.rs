@@ -1,0 +1,60 @@
+//! Saves each record when it changes, and again if that fails.
+
+use std::collections::BTreeMap;
+
+use super::record::{Record, RecordName, Records};
+use crate::{
+    core::messages::{Effect, Level, Outbox},
+    model::Failure,
+};
+
+#[derive(Default)]
+pub struct Store {
+    saved: BTreeMap<RecordName, Record>,
+    failures: BTreeMap<RecordName, String>,
+}
+
+impl Store {
+    /// Notes what an earlier agent has saved.
+    pub fn recover(&mut self, Records { jobs, cgroups, node }: &Records) {
+        self.saved.extend(jobs.iter().map(|(&key, job)| (RecordName::Job(key), Record::Job(job.clone().into()))));
+        self.saved.extend(
+            cgroups.iter().map(|(&id, cgroup)| (RecordName::Cgroup(id), Record::Cgroup(cgroup.clone().into()))),
+        );
+        self.saved.insert(RecordName::Node, Record::Node(node.clone().into()));
+    }
+
+    /// Returns the effect that saves the record, or with `None` removes it, unless it is saved already.
+    pub fn save(&mut self, name: RecordName, record: Option<Record>) -> Option<Effect> {
+        if self.saved.get(&name) == record.as_ref() {
+            return None;
+        }
+        match &record {
+            Some(record) => _ = self.saved.insert(name, record.clone()),
+            None => self.forget(name),
+        }
+        Some(Effect::Save { name, record })
+    }
+
+    /// Forgets a record that another effect removes.
+    pub fn forget(&mut self, name: RecordName) {
+        self.saved.remove(&name);
+        self.failures.remove(&name);
+    }
+
+    pub fn finish(&mut self, name: RecordName, result: Result<(), String>, out: &mut Outbox) {
+        let Err(cause) = result else { return drop(self.failures.remove(&name)) };
+        if self.failures.is_empty() {
+            out.log(Level::Warning, None, None, format!("a restart would forget what was decided: {cause}"));
+        }
+        self.failures.insert(name, cause);
+    }
+
+    pub fn retries(&self) -> impl Iterator<Item = Effect> {
+        self.failures.keys().map(|&name| Effect::Save { name, record: self.saved.get(&name).cloned() })
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.failures.values().next().map(|cause| Failure { change: "record".into(), cause: cause.clone() })
+    }
+}

@@ -1,0 +1,99 @@
+//! What is shown of one job, in a snapshot or in the journal.
+
+use std::time::Duration;
+
+use super::gaps;
+use crate::{
+    advice,
+    core::{
+        cpus::arrangement,
+        job::{Job, Phase},
+        life::turns::TICK,
+        messages::{Note, Now},
+        state::State,
+        verdicts::judging,
+    },
+    model::{Activity, Details, Entry, JobState, JobView, Sample},
+    policy::fork_bomb,
+};
+
+const MOST_PAYLOADS_SHOWN: usize = 32;
+
+pub fn of(state: &State, job: &Job) -> JobView {
+    let State { cgroups, listings, out, .. } = state;
+    let assessment = &job.assessment;
+    let eviction = job.eviction.wanted();
+    let cpuset = arrangement::in_force(job, cgroups);
+    let last_cpus = job.last_cpus.as_ref().filter(|_| job.has_ended());
+    let runs = !job.members.is_empty();
+    let write_failures = job.members.iter().flat_map(|member| cgroups.failures(member.id()));
+    let failures: Vec<_> = write_failures.chain(job.eviction.failure().filter(|_| runs)).collect();
+    let payloads = job.pilot.as_ref().map_or(&[][..], |pilot| &pilot.payloads);
+    let mut sample = Sample { details: Details::default(), ..Sample::clone(&job.sample) };
+    sample.io.lower_bound |= job.past.is_adopted;
+    advice::with_advice(JobView {
+        identity: job.spec.identity.clone(),
+        program: job.spec.program.clone(),
+        run_seconds: run_seconds(job, out.now),
+        state: match job.phase {
+            Phase::EmptyUnnamed { .. } | Phase::Over { .. } | Phase::Ended { .. } => JobState::Ended,
+            _ if runs && job.members.iter().all(|member| cgroups.is_frozen(member.id())) => JobState::Frozen,
+            _ => JobState::Running,
+        },
+        cgroup: Some(job.past.path.clone()),
+        pilot: job.spec.pilot,
+        payloads: payloads.iter().take(MOST_PAYLOADS_SHOWN).cloned().collect(),
+        payload_count: payloads.len() as u64,
+        payload_bombs: assessment.judgement.payload_bombs,
+        adopted: job.past.is_adopted,
+        placed: cpuset.is_some() || last_cpus.is_some(),
+        own_cpus: cpuset.map(|cpuset| &cpuset.own).or(last_cpus).cloned(),
+        borrowed_cpus: cpuset.map(|cpuset| cpuset.shared.within(&job.loan.borrowed)).unwrap_or_default(),
+        gang: job.cpus.gang.clone(),
+        swarming: runs && !assessment.has(&fork_bomb::RULE) && assessment.is_swarming(),
+        request: if job.is_named() { job.spec.request.clone() } else { Default::default() },
+        sample,
+        verdict: eviction.map(|eviction| &eviction.verdict).or(assessment.hardest()).cloned(),
+        verdicts: assessment.judgement.verdicts.clone(),
+        eviction: eviction.map(|eviction| eviction.verdict.action),
+        eviction_at_once: eviction.is_some_and(|eviction| eviction.at_once),
+        eviction_retired: job.eviction.is_retired,
+        eviction_overdue: runs && job.eviction.is_overdue,
+        retiring: listings.activity(job) == Activity::Retiring,
+        pardoned: assessment.judgement.pardoned,
+        permits: job.permits.clone(),
+        gaps: gaps::of_job(state, job, &failures),
+        failures,
+        slow_mounts: job.past.slow_mounts.clone(),
+        advice: Vec::new(),
+        from_ad: None,
+    })
+}
+
+/// The time over which the job's totals have added up.
+fn run_seconds(job: &Job, now: Now) -> Option<f64> {
+    let start = if job.past.is_adopted {
+        let age = now.epoch_seconds.saturating_sub(job.spec.identity.started_at?);
+        now.uptime.saturating_sub(Duration::from_secs(age))
+    } else {
+        // The job's first process is seen up to a tick late.
+        job.past.began?.saturating_sub(TICK).max(job.past.found_at)
+    };
+    Some(job.read_at?.saturating_sub(start).as_millis() as f64 / 1000.0)
+}
+
+/// Completes a note for the journal. Returns `None` if its job has been forgotten.
+pub fn entry(state: &State, Note { job, event, actor, detail, verdict }: Note) -> Option<Box<Entry>> {
+    let job = state.jobs.get(job)?;
+    let view = of(state, job);
+    Some(Box::new(Entry {
+        time: state.out.now.epoch_seconds,
+        event,
+        mode: state.config.mode,
+        actor,
+        detail,
+        verdict: verdict.or(view.verdict.clone()),
+        job: view,
+        checks: judging::checks(job, &state.config),
+    }))
+}

@@ -1,0 +1,153 @@
+//! Carries out what admins, alerts and jobs ask for.
+
+use super::{
+    judging::{self, Tally},
+    replies::Wait,
+};
+use crate::{
+    config::Config,
+    core::{
+        job::{Job, Jobs},
+        life::{listings::Listings, runs::Runs},
+        limits::{claims, plan, watch_mode},
+        messages::{Need, Outbox},
+    },
+    model::{Action, Activity, Alert, Answer, Event, Identity, Order, Permit, Rule, Verdict},
+};
+
+pub enum Outcome {
+    Answer(Answer),
+    Wait(Wait),
+}
+
+/// An error is the refusal that the caller gets.
+pub fn carry_out(
+    order: Order,
+    jobs: &mut Jobs,
+    runs: &mut Runs,
+    tally: &mut Tally,
+    listings: &Listings,
+    config: &Config,
+    out: &mut Outbox,
+) -> Result<Outcome, String> {
+    if let Order::Evict { job, .. } | Order::Pardon { job, .. } | Order::Checks { job } = &order
+        && let Some(run) = runs.find(job)
+    {
+        if let Order::Checks { .. } = order {
+            return Ok(Outcome::Answer(Answer::Checks(run.checks.clone())));
+        }
+        run.orders.push(order);
+        return Ok(Outcome::Answer(Answer::Done("passed on to its `slotguard run`".into())));
+    }
+    match order {
+        Order::Evict { job, by, reason, action, at_once } => {
+            let job = running(jobs, &job)?;
+            job.assessment.note_admins_order(at_once);
+            let verdict = Verdict { rule: Rule::ADMIN, action, reason: format!("admin: {reason}") };
+            let takes_its_gang = judging::impose(job, verdict, &by, tally, config, out);
+            let judgement = &job.assessment.judgement;
+            let eviction = watch_mode::restrict(judgement.mode, plan::evictions(config, judgement)).eviction;
+            let eviction = eviction.ok_or("the job cannot be evicted")?;
+            let manner = if eviction.at_once { "frozen, and ended at once" } else { "ended gracefully" };
+            let outcome = once_in_force(job, format!("it will be {manner} ({})", eviction.verdict.action.name()));
+            if takes_its_gang {
+                judging::evict_gang_of(job.key, jobs, tally, config, out);
+            }
+            Ok(outcome)
+        }
+        Order::Pardon { job, by } => Ok(pardon(running(jobs, &job)?, &by, listings, out)),
+        Order::Checks { job } => Ok(Outcome::Answer(Answer::Checks(judging::checks(running(jobs, &job)?, config)))),
+        Order::Alert(alert) => answer_alert(&alert, jobs, tally, config, out),
+        Order::Wrap { .. } if !watch_mode::changes_jobs(config.mode) => {
+            Ok(Outcome::Answer(Answer::Done("watch mode".into())))
+        }
+        Order::Wrap { cgroup, hints } => {
+            let cgroup = jobs.cgroup_around(&cgroup).ok_or("the caller is in no job's cgroup")?;
+            Ok(Outcome::Wait(Wait::Start { cgroup, hints }))
+        }
+        Order::Permit { cgroup, permit } => take_claim(&cgroup, permit, jobs, config, out).map(Outcome::Answer),
+        Order::Report { job, checks } => {
+            let orders = runs.report(*job, checks, out.now.uptime);
+            // A job that has come or gone changes which CPUs are free.
+            out.must_arrange |= orders.is_none();
+            out.must_publish |= orders.is_none();
+            Ok(Outcome::Answer(Answer::Orders(orders.unwrap_or_default())))
+        }
+    }
+}
+
+fn running<'a>(jobs: &'a mut Jobs, run: &Identity) -> Result<&'a mut Job, &'static str> {
+    let key = jobs.of_run(run).filter(|job| !job.has_ended()).map(|job| job.key);
+    key.and_then(|key| jobs.get_mut(key)).ok_or("the job has ended, or has no cgroup that slotguard can guard")
+}
+
+fn once_in_force(job: &Job, text: String) -> Outcome {
+    Outcome::Wait(Wait::Writes { job: job.key, answer: Answer::Done(text) })
+}
+
+fn pardon(job: &mut Job, by: &str, listings: &Listings, out: &mut Outbox) -> Outcome {
+    let detail = match job.eviction.wanted().is_some() && listings.activity(job) == Activity::Retiring {
+        true => "no rule applies to it any more, but its scheduler has begun its retirement and may not take that back",
+        false => "no rule applies to it any more",
+    };
+    job.assessment.pardon();
+    out.note(job.key, Event::Pardon, by, detail.into());
+    out.need(job.key, Need::Review);
+    out.has_news = true;
+    once_in_force(job, detail.into())
+}
+
+fn answer_alert(
+    alert: &Alert,
+    jobs: &mut Jobs,
+    tally: &mut Tally,
+    config: &Config,
+    out: &mut Outbox,
+) -> Result<Outcome, String> {
+    let is_named = |job: &&mut Job| {
+        let identity = &job.spec.identity;
+        identity.id.as_ref() == Some(&alert.job_id)
+            && identity.slot.as_ref() == Some(&alert.slot)
+            && (alert.global_id.is_none() || alert.global_id == identity.global_id)
+    };
+    let job = jobs.iter_mut().filter(|job| job.is_known()).rfind(is_named).ok_or("no such job runs here")?;
+    let started_at = job.spec.identity.started_at;
+    let is_this_run = match alert.job_started_at {
+        Some(named) => Some(named) == started_at,
+        None => started_at.or(job.past.first_seen).is_some_and(|started| started < alert.fired_at),
+    };
+    let refusals = [
+        (!is_this_run, "it is about an earlier run of the job"),
+        (!job.assessment.may_be_evicted(), "the job is a pilot, or pardoned"),
+        (job.assessment.is_condemned(), "the job has an evicting verdict already"),
+    ];
+    if let Some((_, refusal)) = refusals.into_iter().find(|(holds, _)| *holds) {
+        return Err(refusal.into());
+    }
+    let action = if config.webhook.hold { Action::Hold } else { Action::Requeue };
+    let mut verdict = Verdict { rule: Rule::ADMIN, action, reason: format!("admin: the alert {} fired.", alert.name) };
+    tally.pass_the_breaker(&mut job.assessment, &mut verdict, config, out);
+    let text =
+        if watch_mode::changes_jobs(config.mode) { verdict.action.name() } else { "recorded only, in watch mode" };
+    let outcome = once_in_force(job, text.into());
+    if judging::impose(job, verdict, "alertmanager", tally, config, out) {
+        judging::evict_gang_of(job.key, jobs, tally, config, out);
+    }
+    Ok(outcome)
+}
+
+fn take_claim(
+    cgroup: &str,
+    permit: Permit,
+    jobs: &mut Jobs,
+    config: &Config,
+    out: &mut Outbox,
+) -> Result<Answer, String> {
+    let name = permit.name.to_lowercase();
+    if !config.permits.allowed.iter().any(|allowed| allowed.0 == name) {
+        return Err(format!("the site does not list {name:?} in claims.allowed"));
+    }
+    let job = jobs.cgroup_around(cgroup).and_then(|cgroup| jobs.owner_mut(cgroup));
+    let job = job.filter(|job| job.abilities.has_pool_limits).ok_or("the caller is in no batch job")?;
+    claims::request(job, Permit { name, ..permit }, out).map(Answer::Permit)
+}
