@@ -1,4 +1,5 @@
-//! A lint over the agent's imports: none goes upward or in a circle, and the pure modules reach nothing impure.
+//! A lint over the imports of the agent and the probes: none goes upward or in a circle, and the pure modules reach
+//! nothing impure.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,6 +35,10 @@ const PURE_STD: [&str; 13] =
     ["array", "borrow", "cell", "cmp", "collections", "fmt", "iter", "mem", "num", "ops", "path", "str", "time"];
 /// Those that may name a scheduler: for its source, its table in the config, its commands, and its own folder.
 const MAY_NAME_A_SCHEDULER: [&str; 4] = ["model", "config", "cli", "scheduler"];
+
+/// The layers that decide for every scheduler alike. Not even a comment in them may have one of these words.
+const SCHEDULER_NEUTRAL: [&str; 4] = ["advice", "policy", "placement", "core"];
+const WORDS_OF_SCHEDULERS: [&str; 4] = ["condor", "startd", "classad", "slurm"];
 
 type Words = Vec<String>;
 
@@ -164,11 +169,24 @@ impl Crate {
                 faults.extend(fault.map(|why| format!("{name} uses {}, {why}", path.join("::"))));
             }
             let mut code = file.text.lines().filter(|line| !line.trim().starts_with("//")).map(str::to_lowercase);
-            if !MAY_NAME_A_SCHEDULER.contains(&&*module[0]) && code.any(|line| line.contains("condor")) {
+            let is_of_the_agent = layer(module).is_some();
+            if is_of_the_agent
+                && !MAY_NAME_A_SCHEDULER.contains(&&*module[0])
+                && code.any(|line| line.contains("condor"))
+            {
                 faults.insert(format!("{name} names HTCondor, which belongs under scheduler/htcondor"));
             }
-            if module[0] == "core" && name != "core/watch_mode" && file.text.contains(" Mode::") {
-                faults.insert(format!("{name} tells the modes apart, which only core/watch_mode may"));
+            if SCHEDULER_NEUTRAL.contains(&&*module[0]) {
+                let text = file.text.to_lowercase();
+                let found = WORDS_OF_SCHEDULERS.iter().filter(|word| text.contains(*word));
+                faults.extend(found.map(|word| format!("{name} has the word {word:?}, and must suit every scheduler")));
+            }
+            if module[0] == "core" && file.text.contains("&mut State") && !["core/step", "core/tick"].contains(&&*name)
+            {
+                faults.insert(format!("{name} takes the whole state to change it; pass it the parts that it needs"));
+            }
+            if module[0] == "core" && name != "core/limits/watch_mode" && file.text.contains(" Mode::") {
+                faults.insert(format!("{name} tells the modes apart, which only core/limits/watch_mode may"));
             }
         }
         // What is left when every file that imports nothing has gone, again and again, leads into a circle.
@@ -202,17 +220,30 @@ fn is_pure_item(path: &[String]) -> bool {
     }
 }
 
-fn main() -> ExitCode {
-    let (source, mut agent) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../agent/src"), Crate(BTreeMap::new()));
-    let root = fs::read_to_string(source.join("lib.rs")).expect("the agent has a root");
-    for name in root.lines().filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
+/// Reads the modules that `root` declares outside its tests.
+fn read_crate(root: &Path) -> Crate {
+    let (text, mut modules) = (fs::read_to_string(root).expect("the crate has a root"), Crate(BTreeMap::new()));
+    for name in text.lines().filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
     {
-        if !root.contains(&format!("#[cfg(test)]\nmod {name};")) {
-            assert!(LAYERS.contains(&name), "{name} has no place among the layers");
-            agent.read(&source.join(name), vec![name.into()]);
+        if !text.contains(&format!("#[cfg(test)]\nmod {name};")) {
+            modules.read(&root.with_file_name(name), vec![name.into()]);
         }
     }
-    let faults = agent.faults();
+    modules
+}
+
+fn main() -> ExitCode {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let agent = read_crate(&workspace.join("agent/src/lib.rs"));
+    for module in agent.0.keys() {
+        assert!(LAYERS.contains(&&*module[0]), "{} has no place among the layers", module[0]);
+    }
+    let mut faults = agent.faults();
+    faults.extend(
+        ["ebpf/src/lib.rs", "ebpf/src/probes/main.rs"]
+            .iter()
+            .flat_map(|root| read_crate(&workspace.join(root)).faults()),
+    );
     faults.iter().for_each(|fault| eprintln!("error: {fault}"));
     if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -8,56 +8,17 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::generated::bpf_probe_read_user,
-    macros::{btf_tracepoint, map},
-    maps::HashMap,
-    programs::BtfTracePointContext,
-};
-use slotguard_common::{ABSENT, Process, job_event, lost};
+use aya_ebpf::{helpers::generated::bpf_probe_read_user, macros::btf_tracepoint, programs::BtfTracePointContext};
+use slotguard_common::{ABSENT, job_event};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
     failures, fuse, gate,
     jobs::{Job, cgroup_id, cgroup_of_task, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
-    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset, registers},
+    kernel::{Address, Struct, atomic_add, current_task, offset, registers},
     payloads,
+    processes::{PROCESSES, Processes, process_key},
 };
-
-#[map]
-static PROCESSES: HashMap<u64, Process> = HashMap::with_max_entries(131_072, BPF_F_NO_PREALLOC);
-
-pub struct Processes;
-
-impl Family for Processes {
-    #[inline(always)]
-    fn with<T>(&self, key: u64, change: impl FnOnce(&mut Process) -> T) -> Option<T> {
-        entry(&PROCESSES, &key).map(change)
-    }
-
-    #[inline(always)]
-    fn insert(&self, key: u64, process: &Process) -> bool {
-        PROCESSES.insert(key, process, BPF_NOEXIST.into()).inspect_err(|_| count_lost(lost::FORKS)).is_ok()
-    }
-
-    #[inline(always)]
-    fn remove(&self, key: u64) -> bool {
-        PROCESSES.remove(key).is_ok()
-    }
-
-    #[inline(always)]
-    fn add(counter: &mut i32, amount: i32) {
-        atomic_add(counter, amount);
-    }
-}
-
-/// An entry can outlive its process, so the key holds more than the process id, which is reused.
-#[inline(always)]
-pub fn process_key(task: Address, job: u64) -> u64 {
-    let started: u64 = task.follow(offset!(task.group_leader)).get(offset!(task.start_time));
-    u64::from(task.get::<u32>(offset!(task.tgid))) << 32 | u64::from((started ^ job) as u32)
-}
 
 #[inline(always)]
 fn mix(hash: u64, word: u64) -> u64 {

@@ -20,10 +20,10 @@ use slotguard_ebpf::{
 
 use crate::{
     failures,
-    forks::{Processes, process_key},
     jobs::{GATES, Job, SETTINGS, cgroup_id, current_job, is_unified, likely_job, tell_agent},
     kernel::{Address, SIGKILL, SIGSTOP, Struct, atomic_add, current_task, entry, offset},
     payloads,
+    processes::{Processes, process_key},
 };
 
 const EAGAIN: i32 = 11;

@@ -11,17 +11,17 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::warn;
 use slotguard_common::{
-    ABSENT, CGROUP_PATH_LEN, Gate, JobCounters, JobEvent, MAX_JOBS, MAX_LEVELS, Settings, WATCH_PREFIX_LEN, WatchKey,
-    job_event, lost,
+    ABSENT, CGROUP_PATH_LEN, Gate, JobCounters, JobEvent, MAX_JOBS, MAX_LEVELS, PayloadCounters, Settings,
+    WATCH_PREFIX_LEN, WatchKey, job_event, lost,
 };
 
-use crate::{
-    kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset},
-    payloads::PAYLOADS,
-};
+use crate::kernel::{Address, Struct, atomic_add, count_lost, current_task, entry, offset};
 
 #[map]
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+/// By the id of a pilot's sub-cgroup.
+#[map]
+pub static PAYLOADS: HashMap<u64, PayloadCounters> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
 /// Each watch holds the gate that its jobs start with.
 #[map]
 static WATCHES: LpmTrie<WatchKey, Gate> = LpmTrie::with_max_entries(1024, 0);

@@ -23,6 +23,7 @@ mod mounts;
 mod numa;
 mod own_io;
 mod payloads;
+mod processes;
 mod starts;
 mod volumes;
 

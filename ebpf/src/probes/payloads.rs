@@ -3,22 +3,16 @@
 //! Hook: the tracepoint `cgroup_rmdir`. `forks` reports the processes that come.
 
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::generated::bpf_get_current_cgroup_id,
-    macros::{btf_tracepoint, map},
-    maps::HashMap,
+    bindings::BPF_NOEXIST, helpers::generated::bpf_get_current_cgroup_id, macros::btf_tracepoint,
     programs::BtfTracePointContext,
 };
-use slotguard_common::{MAX_JOBS, MAX_PAYLOADS_PER_JOB, PayloadCounters, lost, payloads};
+use slotguard_common::{MAX_PAYLOADS_PER_JOB, PayloadCounters, lost, payloads};
 
 use crate::{
-    jobs::{GATES, JOBS, cgroup_id, is_unified, start_generation},
+    jobs::{GATES, JOBS, PAYLOADS, cgroup_id, is_unified, start_generation},
     kernel::{Address, atomic_add, count_lost, entry},
     volumes,
 };
-
-#[map]
-pub static PAYLOADS: HashMap<u64, PayloadCounters> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
 
 #[inline(always)]
 pub fn current() -> Option<&'static mut PayloadCounters> {
