@@ -15,7 +15,7 @@ say = @printf '==> %s\n' '$(1)'
 
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
-.PHONY: node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
+.PHONY: mutants node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
 
 build:
 	@scripts/setup build
@@ -63,6 +63,11 @@ unit-test:
 	$(CACHE)/prometheus/usr/bin/promtool test rules dashboards/rules.test.yml
 
 # SEEDS=n runs that many. SEED=n replays one, and prints every input and effect.
+# MUTANTS=200 is the size of the sample, and SEED=1 chooses it.
+mutants:
+	@scripts/setup build mutants
+	@scripts/mutants $(or $(MUTANTS),200) $(or $(SEED),1)
+
 simulate:
 	@scripts/setup build
 	$(call say,simulating nodes)
