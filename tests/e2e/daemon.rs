@@ -131,5 +131,5 @@ fn users_see_their_own_jobs_and_only_one_agent_runs() {
     agent.wait_for_job(&unit.0, |_| true);
     let sees = |user| sh(&format!("setpriv --reuid {user} slotguard status")).contains("job-mine");
     assert_eq!(["ada", "bob", "condor"].map(sees), [true, false, true]);
-    assert_eq!(attempt("slotguard agent").stderr, b"slotguard: another agent is running\n");
+    assert!(attempt("slotguard agent").stderr.starts_with(b"slotguard: another agent is running; "));
 }

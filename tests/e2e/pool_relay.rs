@@ -1,28 +1,21 @@
-//! The two ways in which the relay's attributes reach the slots.
+//! How the relay's attributes reach the slots.
 
 use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
     pool::Pool,
-    shell::{sh, succeeds, wait_until},
+    shell::{attempt, sh, succeeds, wait_until},
 };
 
-/// What a drop-in that defines no attributes has in their place.
+/// A drop-in from before the table.
 const EARLIER_DROP_IN: &str = "STARTD_ATTRS =
-STARTD_CRON_JOBLIST = SLOTGUARD SLOTGUARDJOBS
-STARTD_CRON_SLOTGUARD_EXECUTABLE = $(SLOTGUARD)
-STARTD_CRON_SLOTGUARD_ARGS = condor relay --ads-per-minute 60 --prompt-startd
-STARTD_CRON_SLOTGUARD_MODE = WaitForExit
-STARTD_CRON_SLOTGUARD_PERIOD = 5s
-STARTD_CRON_SLOTGUARDJOBS_EXECUTABLE = $(SLOTGUARD)
-STARTD_CRON_SLOTGUARDJOBS_ARGS = condor relay --job-ads
-STARTD_CRON_SLOTGUARDJOBS_MODE = WaitForExit
-STARTD_CRON_SLOTGUARDJOBS_PERIOD = 5s
-STARTD_CRON_SLOTGUARDJOBS_METRICS = PEAK:SlotguardScratch, PEAK:SlotguardJob";
+STARTD_CRON_SLOTGUARDRELAY_ARGS = condor relay --ads-per-minute 60 --prompt-startd";
 
 #[test]
-fn an_earlier_drop_in_works_and_gives_way_to_the_table_under_a_running_job() {
-    let _agent = Agent::start("");
+fn an_earlier_drop_in_is_refused_with_its_fix_and_the_table_takes_over_under_a_running_job() {
+    let agent = Agent::start("");
+    let refusal = attempt("slotguard condor relay --ads-per-minute 60");
+    assert!(!refusal.status.success() && String::from_utf8_lossy(&refusal.stderr).contains("slotguard condor config"));
     let earlier = Pool::around_drop_in("", EARLIER_DROP_IN);
     let id =
         earlier.submit("kept", "request_disk = 1G", "ln -sfn $PWD /home/ada/kept.dir; fallocate -l 10M a; sleep 900");
@@ -33,10 +26,11 @@ fn an_earlier_drop_in_works_and_gives_way_to_the_table_under_a_running_job() {
         usage.map(|kibibytes| kibibytes >> 10) == Some(mebibytes)
             && earlier.job(&id, "'int(SlotguardScratchUsage / 1024)'") == mebibytes.to_string()
     };
-    wait_until("the first reading", || shows(10));
+    agent.wait_for_job(&id, |job| job["disk"]["bytes"].as_u64() >= Some(10 << 20));
+    wait_until("the relay to be missed", || !succeeds("slotguard doctor"));
 
     let pool = Pool::start("");
-    wait_until("the new relay alone", || succeeds("pgrep -f 'rela[y].*--table' && ! pgrep -f 'rela[y] --job-ads'"));
+    wait_until("the first reading", || shows(10));
     sh("fallocate -l 20M /home/ada/kept.dir/b");
     wait_until("the second reading", || shows(30));
     let ads = sh("condor_status -long");

@@ -2,24 +2,25 @@
 
 #![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+mod recommendation;
 mod requests;
 mod speed;
-mod suggestion;
 #[cfg(test)]
 mod tests;
 mod time;
 mod usage;
 
+pub use recommendation::{Change, Finding, Recommendation};
 pub use requests::{Sizing, peak_memory, sizing};
 pub use time::time_spent;
 pub use usage::{Tally, wasted_cores};
 
 use crate::model::JobView;
 
-/// Gives the job its advice, the most valuable first.
-pub fn with_advice(job: JobView) -> JobView {
+/// The job's advice, the most valuable first.
+pub fn of(job: &JobView) -> Vec<Recommendation> {
     let topics = [requests::memory, requests::cpus, requests::disk, requests::gpus, speed::mounts, speed::locality];
-    let mut suggestions: Vec<_> = topics.iter().filter_map(|topic| topic(&job)).collect();
-    suggestions.sort_by(|a, b| b.worth.total_cmp(&a.worth));
-    JobView { advice: suggestions.into_iter().map(|suggestion| suggestion.advice).collect(), ..job }
+    let mut advice: Vec<_> = topics.iter().filter_map(|topic| topic(job)).collect();
+    advice.sort_by(|a, b| b.worth.total_cmp(&a.worth));
+    advice
 }

@@ -1,58 +1,52 @@
 //! What slowed a job down, other than the size of its slot.
 
 use super::{
+    recommendation::{Change, Finding, Recommendation},
     requests::{Sizing, sizing},
-    suggestion::Suggestion,
-    time::share_of,
+    time::{share_of, time_spent},
 };
-use crate::{
-    model::{JobView, TimeUse, Topic, VolumeIo, printable},
-    units::round_size,
-};
+use crate::model::{JobView, TimeUse, VolumeIo};
 
-/// Of the job's time.
+/// A wait is long from this share of one CPU's time on.
 const LONG_WAIT: f64 = 0.2;
 const LEAST_WAIT_SECONDS: f64 = 5.0;
-/// So many, and so many in a second, weigh on a server even if the job hardly waits.
+/// This many operations, at this rate, weigh on a server even if the job hardly waits.
 const MANY_OPERATIONS: u64 = 100_000;
 const HIGH_RATE: f64 = 500.0;
 const POOR_LOCALITY: f64 = 0.5;
 
-/// About the one that cost it most.
-pub fn mounts(job: &JobView) -> Option<Suggestion> {
+/// Advice about the mount that cost the job most.
+pub fn mounts(job: &JobView) -> Option<Recommendation> {
     let (seconds, cpus) = (job.run_seconds?, f64::from(job.request.cpus.unwrap_or(1)));
+    let spent = time_spent(job);
     let suggest = |volume: &VolumeIo| {
         let (operations, wait) = (volume.operations?, volume.wait_seconds?);
         let is_storm = operations >= MANY_OPERATIONS && operations as f64 >= HIGH_RATE * seconds;
-        let share = share_of(job, |time| matches!(time, TimeUse::MountWait { mount } if *mount == volume.mount));
+        let share = share_of(&spent, |time| matches!(time, TimeUse::MountWait { mount } if *mount == volume.mount));
         if !is_storm && (wait < LEAST_WAIT_SECONDS || share * cpus < LONG_WAIT) {
             return None;
         }
-        let (mount, worth) = (printable(&volume.mount), (share * cpus).max(LONG_WAIT));
-        if !is_storm && job.slow_mounts.contains(&volume.mount) {
-            let text = format!(
-                "It waited {wait:.0} s for {mount}, which was slow for most jobs on the node: tell the pool's admins."
-            );
-            return Some(Suggestion::in_words(Topic::Io, worth, text));
+        let (mount, worth) = (volume.mount.clone(), (share * cpus).max(LONG_WAIT));
+        if !is_storm && job.slow_mounts.contains(&mount) {
+            return Some(Recommendation {
+                finding: Finding::WaitedForASlowMount { mount, seconds: wait },
+                change: None,
+                worth,
+            });
         }
-        Some(Suggestion::submit(Topic::Io, worth, "should_transfer_files = YES".into(), |line| {
-            format!(
-                "It waited {wait:.0} s for {mount}, over {operations} file operations and {} of data: work in scratch, \
-                 with {line} and its inputs in transfer_input_files, small ones packed into one archive.",
-                round_size(volume.read_bytes.saturating_add(volume.write_bytes))
-            )
-        }))
+        let bytes = volume.read_bytes.saturating_add(volume.write_bytes);
+        Some(
+            Finding::WorkedOnAMount { mount, wait_seconds: wait, operations, bytes }
+                .calls_for(Change::WorkInScratch, worth),
+        )
     };
     job.sample.io.volumes.iter().flatten().filter_map(suggest).max_by(|a, b| a.worth.total_cmp(&b.worth))
 }
 
-pub fn locality(job: &JobView) -> Option<Suggestion> {
+pub fn locality(job: &JobView) -> Option<Recommendation> {
     let locality = job.sample.numa.locality.filter(|&locality| locality < POOR_LOCALITY)?;
     let busy = job.sample.cpu_seconds? / job.run_seconds?;
-    (busy >= 0.5 && sizing(job) == Sizing::Possible).then(|| {
-        // Remote memory costs a program a tenth or so.
-        Suggestion::submit(Topic::Numa, busy / 10.0, "+SlotguardPlacement = \"numa\"".into(), |line| {
-            format!("Only {:.0}% of its memory was near the CPUs that it ran on: try {line}.", 100.0 * locality)
-        })
-    })
+    // Remote memory costs a program a tenth or so.
+    (busy >= 0.5 && sizing(job) == Sizing::Possible)
+        .then(|| Finding::RemoteMemory { locality }.calls_for(Change::OneNumaNode, busy / 10.0))
 }

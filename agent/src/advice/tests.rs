@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{GpuUse, Grouping, Request, Topic, VolumeIo};
+use crate::model::{GpuUse, Grouping, Request, VolumeIo};
 
 const MIB: u64 = 1 << 20;
 
@@ -20,10 +20,10 @@ fn job() -> JobView {
     job
 }
 
-fn lines(change: impl FnOnce(&mut JobView)) -> Vec<String> {
+fn changes(change: impl FnOnce(&mut JobView)) -> Vec<Option<Change>> {
     let mut job = job();
     change(&mut job);
-    with_advice(job).advice.into_iter().map(|advice| advice.submit.unwrap_or(advice.text)).collect()
+    of(&job).into_iter().map(|advice| advice.change).collect()
 }
 
 fn on_a_mount(operations: u64, wait_seconds: f64) -> Option<Vec<VolumeIo>> {
@@ -38,18 +38,22 @@ fn oversize(job: &mut JobView) {
 
 #[test]
 fn the_most_valuable_advice_comes_first_and_a_short_or_fitting_job_gets_none() {
-    let expected = ["request_gpus = 0", "request_memory = 900M", "request_cpus = 1", "request_disk = 700M"];
-    assert_eq!(lines(oversize), expected);
-    assert_eq!(lines(|_| {}), [""; 0]);
-    assert_eq!(lines(|job| (oversize(job), job.run_seconds = Some(5.0)).0), [""; 0]);
+    let expected =
+        [Some(Change::Gpus(0)), Some(Change::Memory(900 * MIB)), Some(Change::Cpus(1)), Some(Change::Disk(700 * MIB))];
+    assert_eq!(changes(oversize), expected);
+    assert_eq!(changes(|_| {}), []);
+    assert_eq!(changes(|job| (oversize(job), job.run_seconds = Some(5.0)).0), []);
 }
 
 #[test]
 fn a_job_that_ran_out_is_told_to_ask_for_more_and_to_shrink_nothing() {
-    assert_eq!(lines(|job| (oversize(job), job.sample.memory.oom_kills = Some(1)).0), ["request_memory = 128G"]);
-    assert_eq!(lines(|job| job.sample.memory.needed_bytes = Some(3000 * MIB)), ["request_memory = 3800M"]);
-    assert_eq!(lines(|job| job.sample.disk.peak_bytes = Some(2000 * MIB)), ["request_disk = 2500M"]);
-    assert_eq!(lines(|job| job.sample.cpu_seconds = Some(3.5 * 3600.0)), ["request_cpus = 4"]);
+    assert_eq!(
+        changes(|job| (oversize(job), job.sample.memory.oom_kills = Some(1)).0),
+        [Some(Change::Memory(128 << 30))]
+    );
+    assert_eq!(changes(|job| job.sample.memory.needed_bytes = Some(3000 * MIB)), [Some(Change::Memory(3800 * MIB))]);
+    assert_eq!(changes(|job| job.sample.disk.peak_bytes = Some(2000 * MIB)), [Some(Change::Disk(2500 * MIB))]);
+    assert_eq!(changes(|job| job.sample.cpu_seconds = Some(3.5 * 3600.0)), [Some(Change::Cpus(4))]);
 }
 
 #[test]
@@ -63,7 +67,7 @@ fn what_only_looks_spare_is_kept() {
     let no_monitor = |job: &mut JobView| job.sample.gpu = Some(GpuUse { count: 1, ..GpuUse::default() });
     let default_disk = |job: &mut JobView| (job.request.disk_bytes, job.request.disk_stated) = (Some(50 << 30), false);
     for change in [mapped_database, kept_from_its_cpus, no_monitor, default_disk] {
-        assert_eq!(lines(change), [""; 0]);
+        assert_eq!(changes(change), []);
     }
 }
 
@@ -71,15 +75,15 @@ fn what_only_looks_spare_is_kept() {
 fn a_wait_for_a_mount_is_the_jobs_to_mend_unless_the_mount_was_slow_for_all() {
     let waits =
         |job: &mut JobView| (job.sample.cpu_seconds, job.sample.io.volumes) = (Some(1000.0), on_a_mount(9000, 2000.0));
-    assert_eq!(lines(waits), ["should_transfer_files = YES"]);
-    assert!(lines(|job| (waits(job), job.slow_mounts.insert("/home".into())).0)[0].contains("slow for most jobs"));
-    assert_eq!(lines(|job| job.sample.io.volumes = on_a_mount(9000, 6.0)), [""; 0]);
+    assert_eq!(changes(waits), [Some(Change::WorkInScratch)]);
+    assert_eq!(changes(|job| (waits(job), job.slow_mounts.insert("/home".into())).0), [None]);
+    assert_eq!(changes(|job| job.sample.io.volumes = on_a_mount(9000, 6.0)), []);
 }
 
 #[test]
 fn keys_past_the_limit_share_a_row_and_no_job_is_lost() {
     let mut tally = Tally::new(Grouping::Program);
-    (0..20_100).for_each(|number| tally.add(&JobView { program: Some(number.to_string()), ..JobView::default() }));
+    (0..20_100).for_each(|number| tally.add(&JobView { program: Some(number.to_string()), ..JobView::default() }, &[]));
     let rows = tally.rows();
     assert_eq!((rows.len(), rows.iter().map(|row| row.jobs).sum::<u64>()), (20_001, 20_100));
 }
@@ -91,9 +95,8 @@ proptest! {
         let advised = |asked| {
             let mut job = job();
             (job.request.memory_bytes, job.sample.memory.peak_used_bytes) = (Some(asked), Some(peak * MIB));
-            let advice = with_advice(job).advice.into_iter().find(|advice| advice.topic == Topic::Memory)?;
-            crate::units::parse_size(advice.submit?.strip_prefix("request_memory = ")?).ok()
-        };
+                        of(&job).into_iter().find_map(|advice| if let Change::Memory(bytes) = advice.change? { Some(bytes) } else { None })
+};
         if let Some(bytes) = advised(asked * MIB) {
             prop_assert!(bytes >= peak * MIB * 5 / 4 && bytes >= (peak + 64) * MIB);
             prop_assert_eq!(advised(bytes), None);

@@ -2,6 +2,9 @@
 
 use crate::model::{JobView, TimeSpent, TimeUse};
 
+/// An ad's figures stand for the whole run if they cover this share of it.
+pub const LEAST_MEASURED_SHARE: f64 = 1.0 / 3.0;
+
 /// The shares add up to one. Threads wait side by side, so waits that would overfill the time are scaled down together.
 pub fn time_spent(job: &JobView) -> Vec<TimeSpent> {
     let (sample, seconds) = (&job.sample, job.run_seconds.filter(|&seconds| seconds > 0.0));
@@ -20,8 +23,11 @@ pub fn time_spent(job: &JobView) -> Vec<TimeSpent> {
         (TimeUse::DiskWait, sample.pressure.io_seconds.map(|io| (io - elsewhere).max(0.0))),
     ];
     // An ad's waits are those of the part of the run that was measured.
-    let measured =
-        job.from_ad.as_ref().and_then(|ad| ad.measured_seconds).map_or(seconds, |part| part.max(seconds / 3.0));
+    let measured = job
+        .from_ad
+        .as_ref()
+        .and_then(|ad| ad.measured_seconds)
+        .map_or(seconds, |part| part.max(seconds * LEAST_MEASURED_SHARE));
     let share = |(on, wait): (TimeUse, Option<f64>)| Some(TimeSpent { on, share: wait? / (measured * cpus) });
     let mut waits: Vec<_> = stalls.into_iter().chain(mounts).filter_map(share).collect();
     let waiting: f64 = waits.iter().map(|wait| wait.share).sum();
@@ -35,6 +41,6 @@ pub fn time_spent(job: &JobView) -> Vec<TimeSpent> {
     [TimeSpent { on: TimeUse::Computing, share: computing }].into_iter().chain(waits).chain([rest]).collect()
 }
 
-pub fn share_of(job: &JobView, is_wanted: impl Fn(&TimeUse) -> bool) -> f64 {
-    time_spent(job).iter().filter(|time| is_wanted(&time.on)).map(|time| time.share).sum()
+pub fn share_of(spent: &[TimeSpent], is_wanted: impl Fn(&TimeUse) -> bool) -> f64 {
+    spent.iter().filter(|time| is_wanted(&time.on)).map(|time| time.share).sum()
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{
+    recommendation::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_MEMORY_PER_CORE, Recommendation},
     requests::peak_memory,
-    suggestion::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_MEMORY_PER_CORE},
 };
-use crate::model::{Advice, Grouping, JobView, Sign, UsageRow};
+use crate::model::{Grouping, JobView, Sign, UsageRow};
 
 /// The jobs of any further key share one row.
 const MOST_ROWS: usize = 20_000;
@@ -23,7 +23,7 @@ impl Tally {
         Self { by, rows: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, job: &JobView) {
+    pub fn add(&mut self, job: &JobView, advice: &[Recommendation]) {
         let key = match self.by {
             Grouping::Owner => &job.identity.owner,
             Grouping::Group => &job.identity.group,
@@ -36,7 +36,7 @@ impl Tally {
         let (row, sample) = (self.rows.entry(key).or_default(), &job.sample);
         row.jobs += 1;
         row.measured_jobs += u64::from(sample.memory.peak_used_bytes.is_some());
-        job.advice.iter().for_each(|Advice { topic, .. }| *row.advice.entry(*topic).or_default() += 1);
+        advice.iter().for_each(|piece| *row.advice.entry(piece.finding.topic()).or_default() += 1);
         Sign::Plus.merge(&mut row.oom_kills, sample.memory.oom_kills);
         for volume in sample.io.volumes.iter().flatten() {
             Sign::Plus.merge(&mut row.mount_operations, volume.operations);
@@ -63,7 +63,7 @@ impl Tally {
     }
 }
 
-/// Its three kinds of waste as one figure, in core-hours.
+/// A row's three kinds of waste as one figure, in core-hours.
 pub fn wasted_cores(row: &UsageRow) -> f64 {
     let [cores, memory, gpus] =
         [row.wasted_core_hours, row.wasted_memory_gib_hours, row.wasted_gpu_hours].map(Option::unwrap_or_default);

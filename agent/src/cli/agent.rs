@@ -61,7 +61,12 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let (config, token) = arguments.load()?;
     let records = RecordFiles::lock()?;
-    let metrics = config.listen.bind().with_context(|| format!("cannot listen on {}", config.listen))?;
+    let metrics = config.listen.bind().with_context(|| {
+        format!(
+            "cannot listen on {}; end the program that has this port, or change `listen` in the config",
+            config.listen
+        )
+    })?;
     // Each job holds a descriptor.
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;

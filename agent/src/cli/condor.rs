@@ -1,6 +1,6 @@
 use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
 use super::{output::print, process::replace_with};
@@ -53,12 +53,9 @@ pub enum Command {
     /// Copy readings and verdicts into slot ads; the startd runs this as a cron job
     #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay --table")]
     Relay {
-        /// Print all slots' attributes in a few records, for a drop-in that defines them
+        /// Print all slots' attributes as one table; every drop-in that this version supports passes this
         #[arg(long)]
         table: bool,
-        /// Print the metrics for job ads instead, for a drop-in that does not
-        #[arg(long, conflicts_with = "table")]
-        job_ads: bool,
         /// The most slot ads to have sent to the collector
         #[arg(long, value_name = "N", default_value_t = DEFAULT_ADS_PER_MINUTE)]
         ads_per_minute: NonZeroU32,
@@ -106,13 +103,13 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             config.mode = mode.unwrap_or(config.mode);
             print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
         }
-        Command::Relay { table, job_ads, ads_per_minute, prompt_startd } => {
-            let form = match (table, job_ads) {
-                (true, _) => relay::Form::Table,
-                (_, true) => relay::Form::JobAdRecords,
-                _ => relay::Form::SlotRecords,
-            };
-            relay::run(relay::Options { form, ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
+        Command::Relay { table, ads_per_minute, prompt_startd } => {
+            ensure!(
+                table,
+                "the relay needs --table, which the drop-in of an older slotguard does not pass. Write the drop-in again with \
+                 `slotguard condor config`, and run `systemctl reload condor`"
+            );
+            relay::run(relay::Options { ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
         }
         Command::Limits(arguments) => keep_limits(arguments).await,
     }

@@ -6,6 +6,7 @@ use super::{history, output::print, show::explanation};
 use crate::{
     control,
     model::{Answer, Check, Entry, Event, JobView},
+    scheduler,
 };
 
 const MOST_ENTRIES: usize = 200;
@@ -19,7 +20,7 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { job: name }: Arguments) -> Result<ExitCode> {
-    let job = running_or_ended(&name).await?;
+    let job = scheduler::with_advice(running_or_ended(&name).await?);
     let entries = entries_of(&job).await?;
     let live = checks(&job).await;
     if !live.is_empty() {
@@ -38,8 +39,11 @@ pub async fn running_or_ended(name: &str) -> Result<JobView> {
     let entries = history::entries(Some(name.into()), MOST_ENTRIES).await?;
     let latest: BTreeMap<_, _> =
         entries.into_iter().map(|entry| (entry.job.identity.global_id.clone(), entry.into_job())).collect();
-    control::only(name, latest.into_values().collect())?
-        .with_context(|| format!("no job is called {name:?}, running or in the journal"))
+    control::only(name, latest.into_values().collect())?.with_context(|| {
+        format!(
+            "no job is called {name:?}, running or in the journal; `slotguard history` lists the jobs that you may see"
+        )
+    })
 }
 
 /// None for a job that is unguarded, or has just ended.

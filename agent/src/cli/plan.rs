@@ -81,7 +81,10 @@ pub fn execute(arguments: Arguments) -> Result<ExitCode> {
 
 fn play(node: &mut Node, event: &str) -> Result<()> {
     match event.strip_prefix("end:") {
-        Some(arrival) => ensure!(arrival.parse().is_ok_and(|arrival| node.end(arrival)), "no such arrival is running"),
+        Some(arrival) => ensure!(
+            arrival.parse().is_ok_and(|arrival| node.end(arrival)),
+            "no such arrival is running; end:K names an earlier job, counting from 0"
+        ),
         None => node.start(arrival(node.topology, event)?),
     }
     Ok(())

@@ -18,7 +18,7 @@ pub struct Arguments {}
 
 pub async fn execute() -> Result<ExitCode> {
     require_root("release")?;
-    let files = RecordFiles::lock().context("stop the agent first")?;
+    let files = RecordFiles::lock().context("stop the agent first, with `systemctl stop slotguard`")?;
     sensors::detach_probes()?;
     keeper::dismiss().await?;
     let (tree, records) = (CgroupTree::find()?, files.load());

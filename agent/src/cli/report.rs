@@ -13,6 +13,7 @@ use super::{
 use crate::{
     advice, control,
     model::{JobView, TimeSpent},
+    scheduler,
 };
 
 /// Enough to tell that a name is ambiguous, and to list some.
@@ -42,10 +43,10 @@ struct Report {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
-    let job = match &arguments.ads {
+    let job = scheduler::with_advice(match &arguments.ads {
         Some(path) => from_ads(path, &arguments.job)?,
-        None => advice::with_advice(explain::running_or_ended(&arguments.job).await?),
-    };
+        None => explain::running_or_ended(&arguments.job).await?,
+    });
     if arguments.json {
         print_json(&Report { time: advice::time_spent(&job), job })
     } else {
@@ -62,5 +63,6 @@ fn from_ads(path: &Path, name: &str) -> Result<JobView> {
             found.push(job);
         }
     })?;
-    control::only(name, found)?.with_context(|| format!("no job in the ads is called {name:?}"))
+    control::only(name, found)?
+        .with_context(|| format!("no job in the ads is called {name:?}; give its id as cluster.process, such as 812.0"))
 }

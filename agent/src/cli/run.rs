@@ -60,7 +60,10 @@ pub struct Arguments {
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let config = Config { mode: Mode::Enforce, ..Config::load(arguments.config.as_deref())? };
     require_root("run")?;
-    let find_user = |name: &String| User::from_name(name)?.with_context(|| format!("there is no user {name:?}"));
+    let find_user = |name: &String| {
+        User::from_name(name)?
+            .with_context(|| format!("there is no user {name:?} on this machine; --user takes a login name"))
+    };
     let user = arguments.user.as_ref().map(find_user).transpose()?;
     // Opened first: a bad path should not cost a whole run.
     let mut report = arguments.report.as_deref().map(Output::create).transpose()?;

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     control,
     model::{JobView, NodeView},
+    scheduler,
 };
 
 /// Show the running jobs
@@ -33,7 +34,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         None => control::running_jobs().await?,
     };
     if arguments.json {
-        return print_json(&Listing { jobs });
+        return print_json(&Listing { jobs: jobs.into_iter().map(scheduler::with_advice).collect() });
     }
     let node: NodeView = control::call(&control::Request::Node).await?;
     let notices: String = table::notices(&node).iter().map(|notice| format!("{notice}\n\n")).collect();

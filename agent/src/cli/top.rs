@@ -14,7 +14,7 @@ use super::{
     explain,
     show::{explanation, screen::Screen},
 };
-use crate::control;
+use crate::{control, scheduler};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -46,7 +46,9 @@ async fn show(terminal: &mut DefaultTerminal, screen: &mut Screen) -> Result<()>
             next_refresh = Instant::now() + REFRESH;
         }
         screen.detail = match screen.selected() {
-            Some(job) => explanation::of_job(job, &explain::checks(job).await, &entries),
+            Some(job) => {
+                explanation::of_job(&scheduler::with_advice(job.clone()), &explain::checks(job).await, &entries)
+            }
             None => "No jobs are running.".into(),
         };
         terminal.draw(|frame| screen.draw(frame))?;

@@ -8,7 +8,7 @@ use super::{
     show::usage,
 };
 use crate::{
-    advice::{Tally, wasted_cores},
+    advice::{self, Tally, wasted_cores},
     config::STATE_DIR,
     control,
     export::journal,
@@ -60,7 +60,7 @@ pub async fn execute(Arguments { by, since, sort, ads, json }: Arguments) -> Res
             let mut tally = Tally::new(by);
             ads::each_job(&path, |job| {
                 if job.from_ad.as_ref().and_then(|ad| ad.ended_at).is_none_or(|end| end >= since) {
-                    tally.add(&job);
+                    tally.add(&job, &advice::of(&job));
                 }
             })?;
             tally.rows()

@@ -37,12 +37,16 @@ pub async fn call<T: DeserializeOwned>(request: &Request) -> Result<T> {
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
         let mut reply = Vec::new();
         stream.read_to_end(&mut reply).await?;
-        match serde_json::from_slice(&reply).context("the agent hung up without an answer")? {
+        match serde_json::from_slice(&reply).context(
+            "the agent hung up without an answer; it may be restarting, or have too many calls from you at once",
+        )? {
             Response::Ok(answer) => Ok(answer),
             Response::Error(message) => Err(anyhow!(Refusal(message))),
         }
     };
-    timeout(TIMEOUT, exchange).await.with_context(|| format!("the agent gave no answer in {TIMEOUT:?}"))?
+    timeout(TIMEOUT, exchange)
+        .await
+        .with_context(|| format!("the agent gave no answer in {TIMEOUT:?}; see `journalctl -u slotguard`"))?
 }
 
 /// Those that the caller may see, and that run or have just ended.
@@ -55,7 +59,9 @@ pub async fn running_jobs() -> Result<Vec<JobView>> {
 }
 
 pub async fn running_job(name: &str) -> Result<JobView> {
-    only(name, running_jobs().await?)?.with_context(|| format!("no running job is called {name:?}"))
+    only(name, running_jobs().await?)?.with_context(|| {
+        format!("no running job is called {name:?}; `slotguard status` lists the jobs that you may see")
+    })
 }
 
 /// Ids repeat across schedds, so a name that matches two jobs is refused.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::relays::Relays;
-use crate::model::{Answer, Order, Snapshot};
+use crate::model::{Answer, EvictionOrder, Order, Snapshot};
 
 /// The agent has given no answer, and the next one may.
 #[derive(Debug)]
@@ -26,10 +26,12 @@ pub struct Received {
 
 #[derive(Clone)]
 pub struct Link {
-    /// The latest.
+    /// The latest snapshot.
     pub snapshots: watch::Sender<Arc<Snapshot>>,
-    /// The latest whose jobs the scheduler's user has read.
-    pub fetched: watch::Sender<Arc<Snapshot>>,
+    /// The orders that wait for a scheduler whose relay has to fetch them.
+    pub evictions: watch::Sender<Vec<EvictionOrder>>,
+    /// The orders as they last reached that scheduler.
+    pub delivered_evictions: watch::Sender<Vec<EvictionOrder>>,
     pub relays: Relays,
     orders: mpsc::Sender<Received>,
 }
@@ -40,7 +42,8 @@ impl Link {
         (
             Self {
                 snapshots: watch::Sender::default(),
-                fetched: watch::Sender::default(),
+                evictions: watch::Sender::default(),
+                delivered_evictions: watch::Sender::default(),
                 relays: Relays::default(),
                 orders,
             },

@@ -6,15 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Action, Check, Grouping, Hints, Identity, JobView};
 
-/// Of an answer. Reading the whole journal takes longest.
+/// The longest wait for an answer. Reading the whole journal takes longest.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
     Jobs,
-    /// Of the jobs that have a slot. It costs far less than all of each.
+    /// The disk usage of the jobs that have a slot, which costs far less than their whole views.
     Disks,
+    /// The orders that the scheduler is to carry out.
+    Evictions,
     Node,
     History {
         job: Option<String>,

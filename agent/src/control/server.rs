@@ -126,7 +126,7 @@ impl Server {
                 | Request::Report { .. }
                 | Request::Wrap { cgroup: Some(_), .. }
         );
-        ensure!(caller.uid == 0 || !is_for_root, "only root may do that");
+        ensure!(caller.uid == 0 || !is_for_root, "only root may do that; run the command with sudo");
         let snapshot = self.link.snapshots.borrow().clone();
         let order = match request {
             Request::Node => {
@@ -137,12 +137,18 @@ impl Server {
             }
             Request::Jobs => {
                 let visibility = self.visibility(caller).await?;
-                if caller.uid != 0 && matches!(visibility, Visibility::All) {
-                    self.scheduler_uid.get_or_init(|| caller.uid);
-                    self.link.fetched.send_replace(snapshot.clone());
-                }
+
                 let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));
                 return reply(visible.map(Arc::as_ref).collect::<Vec<_>>());
+            }
+            Request::Evictions => {
+                let visibility = self.visibility(caller).await?;
+                let orders = self.link.evictions.borrow().clone();
+                if caller.uid != 0 && matches!(visibility, Visibility::All) {
+                    self.scheduler_uid.get_or_init(|| caller.uid);
+                    self.link.delivered_evictions.send_replace(orders.clone());
+                }
+                return reply(orders.iter().filter(|order| visibility.covers(&order.job)).collect::<Vec<_>>());
             }
             Request::Disks => {
                 let visibility = self.visibility(caller).await?;
@@ -189,7 +195,11 @@ impl Server {
                 }
             }
         };
-        reply(timeout(TIMEOUT, self.link.ask(order)).await.context("the agent is busy")??)
+        reply(
+            timeout(TIMEOUT, self.link.ask(order))
+                .await
+                .context("the agent is busy, and may still carry the order out; check with `slotguard status`")??,
+        )
     }
 
     async fn read_journal<T: Serialize>(

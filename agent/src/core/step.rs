@@ -152,11 +152,11 @@ fn take(state: &mut State, input: Input) {
             }
             cgroups.finish(cgroup, setting, result, out);
         }
-        Input::Evicted { job, eviction, result } => {
-            if let Some(job) = jobs.get_mut(job) {
-                job.eviction.finish(eviction, result, now);
+        Input::Evicted { job, order, result } => {
+            if let Some(tracked) = jobs.get_mut(job).and_then(|job| job.eviction.order.as_mut()) {
+                tracked.finish(order, result, now);
             }
-            out.need(job, Need::Show);
+            out.need(job, Need::Review);
         }
         Input::Saved { name, result } => store.finish(name, result, out),
     }
@@ -242,6 +242,10 @@ fn gather(state: &mut State, reviewed: BTreeSet<JobKey>) -> Vec<Effect> {
     effects.append(&mut ends);
     effects.extend(closed.into_iter().filter_map(|id| store.save(RecordName::Cgroup(id), None)));
 
+    // A scheduler that sees the news in the snapshot must find its orders in place.
+    effects.extend(
+        state.out.effects.extract_if(.., |it| matches!(it, Effect::Evict { .. } | Effect::WithdrawEviction(_))),
+    );
     if has_news {
         state.publisher.note_news();
     }

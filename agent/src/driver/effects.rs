@@ -5,6 +5,7 @@ use std::{
     convert::identity,
     fs::File,
     io::Write,
+    sync::Arc,
 };
 
 use anyhow::{Result, anyhow};
@@ -22,6 +23,7 @@ use super::{
     workers::{Task, Workers},
 };
 use crate::{
+    config::Config,
     control::Link,
     core::{Effect, Input, Ticket, record::RecordName},
     enforce::{
@@ -32,11 +34,13 @@ use crate::{
     model::{
         Answer, CgroupId, Depth, Entry, JobKey, JobView, KernelEvent, Originals, Pinning, Scratch, Setting, Watch,
     },
+    scheduler,
     sensors::{DiskMeter, JobEvent, Location, Probes, census, clock, payloads},
 };
 
 /// Everything outside the core that an effect can reach.
 pub struct Outside {
+    pub config: Arc<Config>,
     pub cgroups: Cgroups,
     pub probes: Probes,
     pub schedulers: Schedulers,
@@ -79,6 +83,10 @@ impl Queue {
     }
 }
 
+fn with_advice(entry: Entry) -> Box<Entry> {
+    Entry { job: scheduler::with_advice(entry.job), ..entry }.into()
+}
+
 fn in_words<T>(result: Result<T>) -> Result<T, String> {
     result.map_err(|error| format!("{error:#}"))
 }
@@ -119,7 +127,7 @@ impl Outside {
     }
 
     pub fn read_mounts(&mut self) {
-        self.queue.push(self.mount_table.read(&mut self.probes));
+        self.queue.push(self.mount_table.read(&self.config, &mut self.probes));
     }
 
     pub fn take_kernel_events(&mut self) {
@@ -241,12 +249,15 @@ impl Outside {
             Effect::Ask { source, with_history } => {
                 self.schedulers.of(source).iter().for_each(|scheduler| scheduler.ask(with_history))
             }
-            Effect::Evict { job, identity, eviction } => {
-                let Some(scheduler) = self.schedulers.of(identity.source) else { return };
-                let call = scheduler.evict(identity, eviction.clone());
+            Effect::Evict { job, order } => {
+                let Some(scheduler) = self.schedulers.of(order.job.source) else { return };
+                let call = scheduler.evict(order.clone());
                 self.workers.start_call(Task::Evict(job), async move {
-                    Some(Input::Evicted { job, eviction, result: in_words(call.await) })
+                    Some(Input::Evicted { job, order, result: in_words(call.await) })
                 });
+            }
+            Effect::WithdrawEviction(run) => {
+                self.schedulers.of(run.source).iter().for_each(|scheduler| scheduler.withdraw_eviction(&run));
             }
             Effect::CountPermits { source, name } => {
                 let Some(call) = self.schedulers.of(source).map(|scheduler| scheduler.count_permits(&name)) else {
@@ -276,10 +287,11 @@ impl Outside {
                 self.queue.push(Input::Saved { name, result: in_words(result) });
             }
             Effect::Journal(entry) => {
+                let entry = with_advice(*entry);
                 log::entry(&entry);
                 self.journal.write(self.journal.spool(entry, None), identity);
             }
-            Effect::End { job, entry, asks_cause } => self.end(job, entry, asks_cause),
+            Effect::End { job, entry, asks_cause } => self.end(job, with_advice(*entry), asks_cause),
             Effect::Publish(snapshot) => drop(self.link.snapshots.send_replace(snapshot)),
             Effect::Answer { ticket, answer } => drop(self.replies.remove(&ticket).map(|reply| reply.send(answer))),
             Effect::Trace(seen) => {
@@ -315,7 +327,9 @@ impl Outside {
                         .extend(had_stopped.then_some(Input::Kernel { cgroup, event: KernelEvent::GateOpened }));
                 })
             }
-            _ if self.workers.is_outstanding(&task) => Err(anyhow!("an earlier write has not returned")),
+            _ if self.workers.is_outstanding(&task) => Err(anyhow!(
+                "an earlier write has not returned; the kernel is holding it, most likely for a process in uninterruptible I/O"
+            )),
             (_, None) => Ok(()),
             (_, Some(handle)) => {
                 return self.workers.start(task, move || {

@@ -74,9 +74,11 @@ impl Driver {
             scheduler.advertise(&link);
         }
         let config = Arc::new(config);
-        let mount_table = MountTable::open(config.clone())?;
-        let state = State::new(config, abilities, machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
+        let mount_table = MountTable::open()?;
+        let state =
+            State::new(config.clone(), abilities, machine.topology(), probes.statuses.clone()).tracing(trace.is_some());
         let outside = Outside {
+            config,
             cgroups,
             probes,
             schedulers: Schedulers(schedulers),
@@ -126,15 +128,15 @@ impl Driver {
         while self.outside.scratches.is_opening() && Instant::now() < deadline {
             self.turn().await;
         }
-        self.outside.scratches.start_rounds(self.outside.mount_table.config.clone(), &mut self.outside.probes, false);
+        self.outside.scratches.start_rounds(self.outside.config.clone(), &mut self.outside.probes, false);
     }
 
     pub fn reload(&mut self, config: Config) {
         self.outside.schedulers.0.iter_mut().for_each(|scheduler| scheduler.reconfigure(&config));
         self.outside.queue.push(Input::Watches(self.outside.schedulers.watches()));
-        self.outside.mount_table.config = Arc::new(config);
+        self.outside.config = Arc::new(config);
         self.outside.read_mounts();
-        self.tell(Input::Reload(self.outside.mount_table.config.clone()));
+        self.tell(Input::Reload(self.outside.config.clone()));
     }
 
     /// Limits stay, for the next agent or for `slotguard release`.

@@ -1,6 +1,6 @@
 //! Follows the host's mount table, and tells the probes and the core which mounts are watched.
 
-use std::{collections::BTreeSet, fs::File, sync::Arc};
+use std::{collections::BTreeSet, fs::File};
 
 use anyhow::{Context, Result};
 use tokio::io::{Interest, unix::AsyncFd};
@@ -13,19 +13,18 @@ use crate::{
 };
 
 pub struct MountTable {
-    pub config: Arc<Config>,
     pub names: HostMounts,
     /// The kernel signals each change on it, so an automounted folder is counted from its first moments.
     changes: AsyncFd<File>,
 }
 
 impl MountTable {
-    pub fn open(config: Arc<Config>) -> Result<Self> {
+    pub fn open() -> Result<Self> {
         let table = File::open("/proc/self/mountinfo").context("cannot open the mount table")?;
         // SAFETY: a file owns its descriptor, and keeps the same one open until it is dropped.
         let changes =
             unsafe { AsyncFd::register_with_interest(table, Interest::PRIORITY) }.map_err(std::io::Error::from)?;
-        Ok(Self { config, names: HostMounts::default(), changes })
+        Ok(Self { names: HostMounts::default(), changes })
     }
 
     /// Safe to cancel.
@@ -36,13 +35,13 @@ impl MountTable {
         }
     }
 
-    /// It asks no server, so a dead one cannot block it.
-    pub fn read(&mut self, probes: &mut Probes) -> Input {
+    /// Reading the table asks no file server, so a dead one cannot block this.
+    pub fn read(&mut self, config: &Config, probes: &mut Probes) -> Input {
         let table = mounts::of("self");
         self.names.update(&table);
         let chosen = table
             .iter()
-            .filter(|mount| mount.kind != "autofs" && self.config.watches_mount(&mount.point, mount.is_shared()));
+            .filter(|mount| mount.kind != "autofs" && config.watches_mount(&mount.point, mount.is_shared()));
         let mut devices = BTreeSet::new();
         let watched = chosen.filter(|mount| devices.insert(mount.device)).map(|mount| WatchedMount {
             mount: self.names.get(mount.device).map(|known| known.name.clone()).unwrap_or_default(),

@@ -52,7 +52,7 @@ impl RecordFiles {
         fs::set_permissions(&directory, fs::Permissions::from_mode(0o700))?;
         // Whoever can open the file can take the lock.
         let lock = File::options().create(true).append(true).mode(0o600).open(runtime.join("agent.lock"))?;
-        ensure!(lock.try_lock().is_ok(), "another agent is running");
+        ensure!(lock.try_lock().is_ok(), "another agent is running; `systemctl status slotguard` shows it");
         Ok(Self { directory, tree: None, spares: RefCell::default(), _lock: lock })
     }
 
@@ -193,6 +193,9 @@ mod tests {
     #[test]
     fn only_one_process_has_them() {
         let (runtime, _files) = files_with(&[]);
-        assert_eq!(RecordFiles::lock_in(runtime.path()).err().unwrap().to_string(), "another agent is running");
+        assert_eq!(
+            RecordFiles::lock_in(runtime.path()).err().unwrap().to_string(),
+            "another agent is running; `systemctl status slotguard` shows it"
+        );
     }
 }

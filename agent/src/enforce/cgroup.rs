@@ -32,13 +32,13 @@ pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
     };
     let depth = job.path.matches('/').count();
     let nearest =
-        (0..=depth).find(|&up| offers(up)).with_context(|| format!("cgroup v2 has no {controller} controller here"))?;
+        (0..=depth).find(|&up| offers(up)).with_context(|| format!("cgroup v2 has no {controller} controller here; check that the kernel has it, and that no cgroup v1 hierarchy holds it"))?;
     let turn_on = || {
         (1..=nearest).rev().try_for_each(|up| {
             let ancestor = "../".repeat(up);
             // The kernel would accept this for some controllers, and then let no process into the cgroups below.
             let is_empty = job.read(&format!("{ancestor}cgroup.procs")).is_some_and(|list| list.is_empty());
-            ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own");
+            ensure!(up == depth || is_empty, "a cgroup above the job has processes of its own, so the kernel enables no controller below it; move those into a leaf");
             write(&job.held_path().join(&ancestor), "cgroup.subtree_control", &format!("+{controller}"))
         })
     };

@@ -220,7 +220,8 @@ pub fn usage(
     let mut tally = Tally::new(by);
     each_entry(directory, None, is_visible, |entry| {
         if entry.event == Event::Ended && entry.time >= since {
-            tally.add(&advice::with_advice(entry.into_job()));
+            let job = entry.into_job();
+            tally.add(&job, &advice::of(&job));
         }
     })?;
     Ok(tally.rows())

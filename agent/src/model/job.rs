@@ -14,6 +14,9 @@ pub enum Source {
     Htcondor,
     Pattern,
     Run,
+    /// The simulator's second scheduler.
+    #[cfg(test)]
+    Hooked,
 }
 
 /// Who a job is. Everything here comes from its scheduler, never from the job.

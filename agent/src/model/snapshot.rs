@@ -6,8 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, Advice, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus, Request, Rule, Sample,
-    Source, Verdict,
+    Action, Advice, EvictionOrder, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus,
+    Request, Rule, Sample, Source, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -106,6 +106,14 @@ impl DiskUsage {
 }
 
 impl JobView {
+    /// Makes the view show this order, or no eviction, whatever its snapshot said.
+    pub fn take_order(&mut self, order: Option<&EvictionOrder>) {
+        self.eviction = order.map(|order| order.verdict.action);
+        self.eviction_at_once = order.is_some_and(|order| order.at_once);
+        self.eviction_retired = order.is_some_and(|order| order.is_retired);
+        self.verdict = order.map(|order| order.verdict.clone()).or(self.verdict.take());
+    }
+
     /// Its HTCondor slot, until it has ended.
     pub fn busy_slot(&self) -> Option<&str> {
         self.identity

@@ -2,6 +2,8 @@ use std::{borrow::Cow, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::Identity;
+
 /// The name of one of `policy`'s rules, or of a verdict that no rule gives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Rule(Cow<'static, str>);
@@ -74,4 +76,16 @@ pub struct Eviction {
     pub at_once: bool,
     /// Its scheduler may let it run on for this long at most.
     pub max_retirement: Option<Duration>,
+}
+
+/// What a scheduler is asked to do in order to end one run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EvictionOrder {
+    pub job: Identity,
+    /// Its action says whether to hold or to requeue the job, and its reason is for the owner.
+    pub verdict: Verdict,
+    /// The job is frozen, so it gets no retirement time and no soft kill.
+    pub at_once: bool,
+    /// The job has had all the retirement that it gets. It still gets the soft kill.
+    pub is_retired: bool,
 }

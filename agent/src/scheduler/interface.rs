@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::Config,
     control::Link,
-    model::{Abilities, Description, Eviction, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
+    model::{Abilities, Description, EvictionOrder, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
     sensors::{Cgroup, Location, Probes},
 };
 
@@ -36,10 +36,14 @@ pub trait Scheduler {
     /// For `lists_jobs`: sends [`News`] soon.
     fn ask(&self, _with_history: bool) {}
 
-    /// For `evicts`: completes once the scheduler has the request. Ending the job is then the scheduler's business.
-    fn evict(&self, _job: Identity, _eviction: Eviction) -> Call<()> {
+    /// For `evicts`: completes once the scheduler has the order, which replaces any earlier one about that run. Ending
+    /// the job is then the scheduler's business. The same order can come twice.
+    fn evict(&self, _order: EvictionOrder) -> Call<()> {
         Box::pin(async { Err(anyhow!("this scheduler ends no job")) })
     }
+
+    /// For `evicts`: forgets the order about this run. A scheduler that has begun to end the job may go on.
+    fn withdraw_eviction(&self, _run: &Identity) {}
 
     /// For `advertises`: called once. From then on the scheduler may tell its jobs, or its pool, what each snapshot holds.
     fn advertise(&mut self, _link: &Link) {}

@@ -4,7 +4,9 @@ pub mod htcondor;
 mod interface;
 mod local;
 mod pattern;
+mod wording;
 
 pub use interface::{News, Scheduler};
 pub use local::{Local, RUN_PARENT};
 pub use pattern::Patterns;
+pub use wording::with_advice;

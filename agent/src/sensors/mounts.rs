@@ -118,6 +118,10 @@ pub fn name_of(table: &[Mount], device: u32) -> Option<String> {
     (!mounts.is_empty()).then(|| name_for(&mounts).to_string_lossy().into_owned())
 }
 
+pub fn device_of(status: &rustix::fs::Statx) -> u32 {
+    device(status.stx_dev_major, status.stx_dev_minor)
+}
+
 /// The file system mounted at exactly this path. It asks no server, so a dead one cannot block it.
 pub fn device_at(mounts: &[Mount], point: &Path) -> Option<u32> {
     mounts.iter().rfind(|mount| mount.point == point).filter(|mount| mount.kind != "autofs").map(|mount| mount.device)

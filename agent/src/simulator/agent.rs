@@ -9,17 +9,18 @@ use std::{
 use super::{
     kernel::{Event, Kernel, MOUNT},
     pool::{Health, Pool, abilities},
+    workload::Stage,
 };
 use crate::{
     config::Config,
     core::{
-        Effect, Input, State, Ticket,
+        Effect, Input, Level, State, Ticket,
         record::{Record, RecordName, Records},
     },
     model::{
-        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, JobKey, KernelEvent, Load, Losses,
-        Machine, NodeReadings, Occupancy, Originals, Pinning, Probe, ProbeStatus, ProblemKind, Reading, Setting,
-        Snapshot, Source, Topology, Watch, WatchedMount,
+        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, IdSet, JobKey, KernelEvent, Load,
+        Losses, Machine, NodeReadings, Occupancy, Originals, Probe, ProbeStatus, ProblemKind, Reading, Setting,
+        Snapshot, Source, Space, Topology, Watch, WatchedMount,
     },
 };
 
@@ -52,6 +53,12 @@ pub struct World {
     pub faults: Faults,
     /// Scratch is on a file system that counts holes as used.
     pub overstates_disk: bool,
+    /// The size of the one volume that holds every job's scratch, if it can fill.
+    pub scratch_size_bytes: Option<u64>,
+    /// The warnings in the agent's log.
+    pub warnings: Vec<String>,
+    /// The memory nodes to which each migration has gone.
+    pub migrations: Vec<IdSet>,
     pub random: fastrand::Rng,
     pub now: Duration,
 }
@@ -167,8 +174,10 @@ impl Agent {
             next_question: None,
         };
         let watch = |(prefix, only_jobs): (&str, bool)| Watch { prefix: prefix.into(), level: 2, only_jobs };
-        let watches = [("/batch/", true), ("/containers/", false), ("/units/", false)].map(watch).into();
+        let watches =
+            [("/batch/", true), ("/steps/", true), ("/containers/", false), ("/units/", false)].map(watch).into();
         world.pool.inspected.clear();
+        world.pool.orders.clear();
         agent.schedule(Duration::ZERO, Work::Tell(Input::Start { records: world.load_records(), watches }));
         agent.tell(Input::Mounts(vec![WatchedMount { mount: MOUNT.into(), ..WatchedMount::default() }]), world);
         agent.schedule(world.now, Work::Ask);
@@ -339,8 +348,10 @@ impl Agent {
                     run.map(|run| world.pool.runs[run].program.waits(world.kernel.mount_stalls)).unwrap_or_default();
                 self.send("census", Input::Census { job, waits }, world);
             }
-            Effect::Inspect { job, .. } => {
-                self.send("inspection", Input::Inspected { job, pinning: Pinning::default() }, world)
+            Effect::Inspect { job, cgroups } => {
+                let mut runs = world.pool.runs.iter().filter(|run| run.cgroup.is_some_and(|id| cgroups.contains(&id)));
+                let pinning = runs.next_back().map(|run| run.pinning).unwrap_or_default();
+                self.send("inspection", Input::Inspected { job, pinning }, world);
             }
             Effect::ReadPayloads { job, cgroups, .. } => {
                 let payloads = cgroups.iter().flat_map(|&id| world.kernel.payloads(id)).collect();
@@ -355,7 +366,12 @@ impl Agent {
             Effect::ForgetScratch(job) => _ = self.scratches.remove(&job),
             Effect::WatchSockets(_) => {}
             Effect::MeasureScratch(_) => {
+                let on_the_node = world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
+                let used: u64 = on_the_node.map(|run| run.disk_bytes).sum();
+                let space =
+                    |size_bytes: u64| Space { device: 1, size_bytes, free_bytes: size_bytes.saturating_sub(used) };
                 let disk = |bytes| Disk {
+                    space: world.scratch_size_bytes.map(space),
                     bytes,
                     sure_bytes: bytes,
                     peak_bytes: bytes,
@@ -374,10 +390,11 @@ impl Agent {
                     self.schedule(world.now + Duration::from_millis(if self.is_asking { 320 } else { 50 }), Work::Ask);
                 }
             }
-            Effect::Evict { job, identity, eviction } => {
-                let fails = world.pool.runs.iter().any(|run| run.spec.identity == identity && !world.pool.attends(run));
-                self.send("eviction", Input::Evicted { job, eviction, result: outcome(fails) }, world);
+            Effect::Evict { job, order } => {
+                let fails = !world.pool.evict(order.clone(), world.now);
+                self.send("eviction", Input::Evicted { job, order, result: outcome(fails) }, world);
             }
+            Effect::WithdrawEviction(run) => world.pool.orders.retain(|_, order| order.job != run),
             Effect::CheckHolders { job, mut permits } => {
                 let claims = || world.pool.runs.iter().filter_map(|run| run.claim.as_ref());
                 permits.retain(|permit| claims().all(|claim| claim.pid != permit.pid));
@@ -406,11 +423,9 @@ impl Agent {
             }
             Effect::Publish(snapshot) => world.snapshot = snapshot,
             Effect::Answer { ticket, answer } => _ = world.answers.insert(ticket, answer),
-            Effect::SetDiskLimit { .. }
-            | Effect::Migrate { .. }
-            | Effect::StopMigration(_)
-            | Effect::Trace(_)
-            | Effect::Log { .. } => {}
+            Effect::Migrate { nodes, .. } => world.migrations.push(nodes),
+            Effect::Log { level: Level::Warning, text, .. } => world.warnings.push(text),
+            Effect::SetDiskLimit { .. } | Effect::StopMigration(_) | Effect::Trace(_) | Effect::Log { .. } => {}
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{
     core::{Effect, Input, record::RecordName},
     model::{
         Action, Activity, CgroupId, Control, Entry, Event, IdSet, JobState, JobView, Mode, PayloadGate, Rule, Setting,
-        Snapshot,
+        Snapshot, Source,
     },
 };
 
@@ -26,6 +26,8 @@ const RECOVERED_WITHIN: Duration = Duration::from_secs(75);
 const NOTICED_WITHIN: Duration = Duration::from_secs(20);
 /// The slowest rule's time, and the scheduler's for ending a job.
 const EVICTED_WITHIN: Duration = Duration::from_secs(40);
+/// The gate stops finite trees near a pilot's limit a few times, each time until the evidence is in.
+const TREES_PAUSED_FOR: Duration = Duration::from_secs(10);
 /// Three counts of the pool's limit, and two updates of its collector.
 const GRANTED_WITHIN: Duration = Duration::from_secs(21);
 /// Three of the windows in which waits for a mount are measured.
@@ -116,7 +118,16 @@ impl Checks {
                     "watch mode arms a first gate"
                 );
             }
-            Effect::Write { cgroup, setting, .. } => self.write(*cgroup, setting, world, config.mode),
+            Effect::Write { cgroup, setting, .. } => self.write(*cgroup, setting, world, config),
+            Effect::Evict { order, .. } => {
+                let run = world.pool.runs.iter().find(|run| run.spec.identity == order.job).expect("it names a run");
+                assert!(run.is_batch(), "a scheduler that does not evict is asked to");
+                assert!(run.may_be_ended() || has_too_many_bombs(run, config), "{order:?} is about an honest job");
+                assert!(config.mode == Mode::Enforce || run.was_ordered_out, "watch mode gives {order:?}");
+            }
+            Effect::CountPermits { source, .. } => {
+                assert_eq!(*source, Source::Htcondor, "only the startds have pool limits")
+            }
             Effect::Publish(snapshot) => self.snapshot(snapshot, world, config),
             Effect::Journal(entry) => self.job(&entry.job, world, config, config.mode),
             Effect::End { entry, .. } => self.end(entry, world, config),
@@ -124,7 +135,7 @@ impl Checks {
         }
     }
 
-    fn write(&self, cgroup: CgroupId, setting: &Setting, world: &World, mode: Mode) {
+    fn write(&self, cgroup: CgroupId, setting: &Setting, world: &World, config: &Config) {
         // Its scheduler gives a job every cgroup of its slot, even one that holds only what an earlier job has left.
         let unused = world.kernel.cgroups.get(&cgroup).filter(|cgroup| cgroup.living().next().is_none());
         let is_its = |run: &Run| {
@@ -142,10 +153,18 @@ impl Checks {
             // It finishes an eviction that has been carried out, and `signals` checks whom it reaches.
             Setting::KillOlder(_) => true,
             Setting::Freeze(true) => ordered_out().any(|run| run.was_ordered_out_at_once),
-            Setting::Terminate | Setting::Kill => ordered_out().any(|run| !run.is_batch()),
+            Setting::Terminate => ordered_out().any(|run| !run.is_batch()),
+            Setting::Kill => {
+                ordered_out().any(|run| !run.is_batch() || (run.is_hooked() && config.eviction.kill_when_overdue))
+            }
             limit => Setting::LIFTED.contains(limit),
         };
-        assert!(mode == Mode::Enforce || is_harmless, "watch mode writes {setting:?} to {cgroup:?}");
+        assert!(config.mode == Mode::Enforce || is_harmless, "watch mode writes {setting:?} to {cgroup:?}");
+        let is_hooked = runs_in(world, cgroup).any(|(_, run)| run.is_hooked());
+        assert!(
+            !(is_hooked && setting.control() == Control::Cpuset),
+            "a cpuset that the scheduler owns is overwritten"
+        );
         for (number, run) in runs_in(world, cgroup).filter(|_| *setting == Setting::Freeze(false)) {
             let Some(since) = run.suspended_since else { continue };
             let could_know = !self.has_had_faults && world.now > since + Duration::from_secs(1);
@@ -187,10 +206,12 @@ impl Checks {
                 seen.forks
             );
             assert!(cpu_seconds.is_none() || cpu_seconds >= seen.cpu_seconds, "job {number}'s CPU time falls");
-            (seen.forks, seen.cpu_seconds) = (forks.or(seen.forks), job.sample.cpu_seconds.or(seen.cpu_seconds));
+            seen.forks = forks.or(seen.forks);
+            seen.cpu_seconds = job.sample.cpu_seconds.or(seen.cpu_seconds);
+            let was_named = |other| self.runs.get(&other).is_some_and(|seen| seen.is_named);
             assert!(
                 forks <= Some(run.forks)
-                    || forks <= Some(run.forks + self.handovers.forks_in_doubt(number, &world.pool.runs)),
+                    || forks <= Some(run.forks + self.handovers.forks_in_doubt(number, &world.pool.runs, was_named)),
                 "job {number} has forks of another: {forks:?} of {}",
                 run.forks
             );
@@ -307,11 +328,13 @@ impl Checks {
                 .values()
                 .flat_map(Cgroup::living)
                 .any(|family| family.run == number && family.role != Role::Main);
+            let has_trees =
+                cgroup.is_some_and(|own| own.living().any(|family| family.role == Role::Payload(Program::Tree)));
             let may_be_spared = world.snapshot.node.breaker_open;
             seen.loose_since =
                 (is_loose && !has_helper && !may_be_spared).then(|| seen.loose_since.unwrap_or(world.now));
             assert!(
-                !is_overdue(seen.hindered_since, Duration::ZERO),
+                !is_overdue(seen.hindered_since, if has_trees { TREES_PAUSED_FOR } else { Duration::ZERO }),
                 "job {number} stays hindered with no verdict: {cgroup:?}"
             );
             assert!(
@@ -348,6 +371,7 @@ impl Checks {
             RecordName::Node => true,
         };
         assert!(world.records.keys().all(is_needed), "records are left: {:?}", world.records);
+        assert!(world.pool.orders.is_empty(), "orders are left: {:?}", world.pool.orders);
         assert!(world.kernel.counters.is_empty(), "the probes still count for {:?}", world.kernel.counters);
         assert!(
             world.snapshot.jobs.is_empty() && world.snapshot.node.failures.is_empty(),

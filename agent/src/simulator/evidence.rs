@@ -75,3 +75,20 @@ fn where_holes_count_as_used_a_job_is_held_only_for_what_it_has_written() {
     assert_eq!((rule(&node, sparse), node.view(sparse).sample.disk.upper_bound), (None, true));
     assert_eq!(node.run(filler).stage, Stage::Done);
 }
+
+#[test]
+fn what_an_unnamed_job_has_left_on_a_slot_is_not_counted_for_the_next_job_there() {
+    let mut node = node("");
+    node.checks.has_had_faults = true;
+    node.world.pool.remnants_stay = std::time::Duration::from_secs(999);
+    node.world.pool.startds[0] = Health::Refuses;
+    let unnamed = start(&mut node, Program::Computes, 1, 0);
+    node.run(unnamed).leaves_a_child = true;
+    node.stop(unnamed);
+    node.pass(3);
+    let container = node.submit(Program::Sleeps, 1, Some(0));
+    node.run(container).spec.starts_unprepared = true;
+    node.world.pool.startds[0] = Health::Well;
+    node.pass(20);
+    assert_eq!((node.view(container).sample.forks.processes, node.entries(unnamed, Event::Ended).len()), (Some(0), 1));
+}

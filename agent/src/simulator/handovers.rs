@@ -1,7 +1,9 @@
-//! Finds the only case in which a job may be shown with another job's forks.
+//! Finds the only cases in which a job may be shown with another job's forks.
 //!
 //! A slot's next job can enter the cgroup of the last. The agent tells their counts apart by a reading at that moment. If
 //! a fault keeps the reading off until the newcomer has forked, nothing can say whose those forks were.
+//!
+//! A cgroup that an unnamed job has left is told from the next job's by their start times, unless the clock has stepped.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -13,6 +15,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct Handovers {
+    pub clock_stepped_at: Option<Duration>,
     unread: Vec<Entrance>,
     /// Each run that forked in a cgroup before the agent had read it.
     blind: BTreeSet<(usize, CgroupId)>,
@@ -58,10 +61,15 @@ impl Handovers {
     }
 
     /// The most forks of other runs that this run may be shown with.
-    pub fn forks_in_doubt(&self, number: usize, runs: &[Run]) -> u64 {
+    pub fn forks_in_doubt(&self, number: usize, runs: &[Run], was_named: impl Fn(usize) -> bool) -> u64 {
+        // The scheduler gives a job every cgroup of its slot, even one that only an earlier job has used.
         let is_mixed_with = |other: usize| {
-            let mut shared = runs[number].cgroups.intersection(&runs[other].cgroups);
-            shared.any(|&cgroup| self.blind.contains(&(number.max(other), cgroup)))
+            let (slot, later) = (&runs[number].spec.identity.slot, number.max(other));
+            let reuses = |cgroup| runs[..later].iter().any(|run| run.cgroups.contains(cgroup));
+            let is_blind = self.blind.iter().any(|(run, cgroup)| *run == later && reuses(cgroup));
+            let has_left_a_cgroup = other < number && runs[other].leaves_a_child && !was_named(other);
+            let is_undated = has_left_a_cgroup && self.clock_stepped_at > Some(runs[other].since);
+            *slot == runs[other].spec.identity.slot && (is_blind || is_undated)
         };
         (0..runs.len()).filter(|&other| other != number && is_mixed_with(other)).map(|other| runs[other].forks).sum()
     }

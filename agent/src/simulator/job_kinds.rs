@@ -10,14 +10,20 @@ use super::{
 };
 use crate::model::{Action, Control, Event, GapKind, JobState};
 
-fn start_as(node: &mut Simulation, program: Program, cpus: u32, slot: usize, change: impl FnOnce(&mut Run)) -> usize {
+pub fn start_as(
+    node: &mut Simulation,
+    program: Program,
+    cpus: u32,
+    slot: usize,
+    change: impl FnOnce(&mut Run),
+) -> usize {
     let number = node.submit(program, cpus, Some(slot));
     change(node.run(number));
     node.pass(2);
     number
 }
 
-fn gaps(node: &Simulation, number: usize) -> Vec<GapKind> {
+pub fn gaps(node: &Simulation, number: usize) -> Vec<GapKind> {
     node.view(number).gaps.iter().map(|gap| gap.kind).collect()
 }
 

@@ -357,6 +357,9 @@ impl Kernel {
         let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) else { return };
         (sample.cpu_seconds, sample.details.system_cpu_seconds) = (Some(cgroup.cpu_seconds), Some(0.0));
         (sample.forks.live, sample.details.is_frozen) = (Some(cgroup.tasks()), cgroup.is_frozen);
+        let main = cgroup.living().find(|family| family.role == Role::Main);
+        sample.details.anonymous_by_node =
+            main.map(|family| runs[family.run].memory_by_node.clone()).unwrap_or_default();
         if depth >= Depth::Everything {
             (sample.forks.limit, sample.details.cgroup_peak) = (cgroup.task_limit(), Some(cgroup.peak));
             sample.details.memory_max = cgroup.memory_max;

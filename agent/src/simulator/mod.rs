@@ -4,12 +4,16 @@
 
 mod agent;
 mod checks;
+mod cpus;
 mod evidence;
 mod handovers;
+mod hooks;
 mod job_kinds;
 mod kernel;
+mod orders;
 mod pool;
 mod random;
 mod scenarios;
+mod sharing;
 mod simulation;
 mod workload;

@@ -1,14 +1,19 @@
-//! The schedulers' side: a startd with slots, and a service manager that starts a pattern's jobs.
+//! The schedulers' side. There are three, with different [abilities]:
+//!
+//! - Two startds with slots, whose relay fetches the evictions.
+//! - One shaped like Slurm. Its hooks name each job and keep a list of them, it sets the cpusets, it ends a job by a command,
+//!   it advertises nothing, and each of a job's steps has a cgroup of its own.
+//! - A service manager, which only starts a pattern's jobs.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     kernel::{Kernel, Role},
-    workload::{Program, Run, STARTDS, Stage},
+    workload::{HOOKS, Program, Run, STARTDS, Stage},
 };
 use crate::model::{
-    Abilities, Activity, CgroupId, Description, Finished, Identity, JobSpec, Listed, Listing, PermitState, PoolCount,
-    Request, Snapshot, Source, Starts,
+    Abilities, Activity, CgroupId, Description, EvictionOrder, Finished, Identity, JobSpec, Listed, Listing,
+    PermitState, PoolCount, Request, Snapshot, Source, Starts,
 };
 
 const RETIREMENT: Duration = Duration::from_secs(4);
@@ -28,8 +33,16 @@ pub fn abilities() -> BTreeMap<Source, Abilities> {
         takes_estimates: true,
         ..Abilities::default()
     };
+    let of_hooks = Abilities {
+        lists_jobs: true,
+        evicts: true,
+        starts: Starts::Held,
+        owns_cpusets: true,
+        takes_estimates: true,
+        ..Abilities::default()
+    };
     let of_units = Abilities { sets_task_limits: true, ..Abilities::default() };
-    [(Source::Htcondor, of_startds), (Source::Pattern, of_units)].into()
+    [(Source::Htcondor, of_startds), (Source::Hooked, of_hooks), (Source::Pattern, of_units)].into()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -47,6 +60,10 @@ pub struct Pool {
     pub runs: Vec<Run>,
     /// In the order of [`STARTDS`].
     pub startds: [Health; 2],
+    /// The hooks' controller is down, so it starts and ends nothing. The hooks' own list can still be read.
+    pub is_controller_down: bool,
+    /// The orders that the agent keeps for the relay, by run.
+    pub orders: BTreeMap<usize, EvictionOrder>,
     /// The claims that the collector has heard of, by slot.
     collected_claims: BTreeMap<String, f64>,
     /// For its output, after its processes have gone.
@@ -61,6 +78,9 @@ pub struct Pool {
 impl Pool {
     /// Whether the run's scheduler is at work.
     pub fn attends(&self, run: &Run) -> bool {
+        if run.is_hooked() {
+            return !self.is_controller_down;
+        }
         STARTDS.iter().zip(self.startds).all(|(startd, health)| health != Health::Silent || !run.is_under(startd))
     }
 
@@ -104,31 +124,26 @@ impl Pool {
             gpu: None,
             spec: run.spec.clone(),
             activity,
-            cgroup_endings: vec![format!("_{}", run.spec.identity.slot.as_ref().unwrap()), run.path(false)],
+            cgroup_endings: match &run.spec.identity.slot {
+                Some(slot) => vec![format!("_{slot}"), run.path(false)],
+                None => {
+                    (1..=run.steps).map(|step| format!("/{}/{step}", run.spec.identity.id.as_ref().unwrap())).collect()
+                }
+            },
             gaps: Vec::new(),
         }
     }
 
-    /// Of each startd that answers.
+    /// The listing of each daemon that answers.
     pub fn listings(&self, asked: Duration, received: Duration) -> Vec<Listing> {
-        let listing = |daemon: &str| {
-            let running = self
-                .runs
-                .iter()
-                .filter(|run| run.is_under(daemon) && run.stage != Stage::Done)
-                .map(Self::listed)
-                .collect();
-            Listing {
-                source: Source::Htcondor,
-                daemon: daemon.into(),
-                daemons: STARTDS.map(String::from).into(),
-                asked,
-                received,
-                running,
-            }
+        let listing = |source, daemon: &str, daemons: &[&str]| {
+            let running = self.runs.iter().filter(|run| run.is_under(daemon) && run.stage != Stage::Done);
+            let (daemon, daemons) = (daemon.into(), daemons.iter().map(|&name| name.into()).collect());
+            Listing { source, daemon, daemons, asked, received, running: running.map(Self::listed).collect() }
         };
         let answering = STARTDS.into_iter().zip(self.startds).filter(|(_, health)| *health == Health::Well);
-        answering.map(|(startd, _)| listing(startd)).collect()
+        let of_startds = answering.map(|(startd, _)| listing(Source::Htcondor, startd, &STARTDS));
+        of_startds.chain([listing(Source::Hooked, HOOKS, &[HOOKS])]).collect()
     }
 
     pub fn history(&self) -> Vec<Finished> {
@@ -137,6 +152,12 @@ impl Pool {
     }
 
     pub fn describe(&self, path: &str, weight: Option<u64>) -> Description {
+        if let Some((id, _)) = path.strip_prefix("/steps/").and_then(|rest| rest.split_once('/')) {
+            // The hook that ends a job takes it off the list.
+            let run =
+                self.runs.iter().find(|run| run.spec.identity.id.as_deref() == Some(id) && run.stage != Stage::Done);
+            return run.map_or(Description::Undecided, |run| Description::Known(run.spec.clone()));
+        }
         let is_known = |(number, run): &(usize, &Run)| {
             (!run.is_batch() || self.inspected.contains(number)) && run.path(false) == path
         };
@@ -176,6 +197,8 @@ impl Pool {
             match run.stage {
                 Stage::Waiting { .. } if is_killed => self.stop(number, kernel, now),
                 Stage::Waiting { until } if now >= until && (is_attended || run.has_started) => {
+                    run.steps += 1;
+                    run.main_step = run.steps;
                     let cgroup = kernel.make(run.path(false));
                     let own = kernel.cgroups.get_mut(&cgroup).unwrap();
                     (own.weight, own.memory_max) = (100 * u64::from(run.cpus()), run.spec.request.memory_bytes);
@@ -232,6 +255,7 @@ impl Pool {
 
     /// A login into the job's own cgroup, or a container in one `beside` it.
     pub fn add_helper(&mut self, number: usize, kernel: &mut Kernel, beside: bool, until: Duration, now: Duration) {
+        self.runs[number].steps += u32::from(beside);
         let cgroup = kernel.make(self.runs[number].path(beside));
         kernel.enter(cgroup, number, Role::Helper { until }, now);
         self.runs[number].cgroups.insert(cgroup);
@@ -255,16 +279,29 @@ impl Pool {
         its.for_each(|cgroup| cgroup.is_frozen = is_frozen);
     }
 
+    /// Takes an order as its scheduler does. Returns false if the scheduler is not at work.
+    pub fn evict(&mut self, order: EvictionOrder, now: Duration) -> bool {
+        let number = self.runs.iter().position(|run| run.spec.identity == order.job).expect("the order is about a run");
+        if self.runs[number].is_hooked() {
+            self.carry_out(number, order.at_once, now);
+        } else {
+            self.orders.insert(number, order);
+        }
+        self.attends(&self.runs[number])
+    }
+
     /// The relay and the drop-in's policy.
-    pub fn take_evictions(&mut self, snapshot: &Snapshot, now: Duration) {
-        for job in snapshot.jobs.iter().filter(|job| job.eviction.is_some()) {
-            let is_it = |run: &Run| run.is_batch() && run.spec.identity == job.identity && self.attends(run);
-            if let Some(number) = self.runs.iter().position(is_it) {
-                let run = &mut self.runs[number];
-                let time = now
-                    + if job.eviction_at_once { Duration::from_secs(1) } else { self.retirement.unwrap_or(RETIREMENT) };
-                run.killed_at = Some(run.killed_at.map_or(time, |earlier| earlier.min(time)));
-            }
+    pub fn relay_evictions(&mut self, now: Duration) {
+        for (number, order) in self.orders.clone() {
+            self.carry_out(number, order.at_once, now);
+        }
+    }
+
+    fn carry_out(&mut self, number: usize, at_once: bool, now: Duration) {
+        if self.attends(&self.runs[number]) {
+            let time = now + if at_once { Duration::from_secs(1) } else { self.retirement.unwrap_or(RETIREMENT) };
+            let killed_at = &mut self.runs[number].killed_at;
+            *killed_at = Some(killed_at.map_or(time, |earlier| earlier.min(time)));
         }
     }
 }

@@ -1,10 +1,16 @@
 //! A node's life, drawn from a seed: a time of jobs and faults, a time of calm, and then an empty node.
 
 use std::{
+    collections::BTreeSet,
     panic::catch_unwind,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
+
+use strum::VariantArray;
 
 use super::{
     agent::Faults,
@@ -12,6 +18,8 @@ use super::{
     simulation::{STEP, Simulation},
     workload::{Program, Stage, slot_name},
 };
+
+use crate::core::Mark;
 
 /// One seed in this many has a full node, on which the jobs take turns to be read.
 const SEEDS_FOR_EACH_FULL_NODE: u64 = 200;
@@ -23,6 +31,15 @@ const CALM_SECONDS: u64 = 130;
 /// Past the longest that the core waits for anything.
 const EMPTY_SECONDS: u64 = 150;
 const SEEDS_IN_CHECK: u64 = 24;
+/// From this many seeds on, a run must reach every mark. A shorter run need not reach these.
+const SEEDS_FOR_EVERY_MARK: u64 = 2000;
+const RARE_MARKS: [Mark; 5] = [
+    Mark::OlderCgroupLeft,
+    Mark::PayloadAcquitted,
+    Mark::StaleCountsDropped,
+    Mark::HalfSavedHandoverDropped,
+    Mark::JobsTakeTurns,
+];
 
 struct Size {
     cpus: u32,
@@ -81,11 +98,13 @@ fn kinds(random: &mut fastrand::Rng) -> Kinds {
     }
 }
 
-fn simulate(seed: u64, is_verbose: bool) {
+/// Returns the marks that the node has reached.
+fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<Mark> {
     let mut random = fastrand::Rng::with_seed(!seed);
     let size = if (seed + 1).is_multiple_of(SEEDS_FOR_EACH_FULL_NODE) { FULL_NODE } else { SMALL_NODE };
     let mut node = Simulation::with_cpus(size.cpus, seed, &keys(&mut random));
     let (kinds, mut ends) = (kinds(&mut random), Ends::default());
+    let has_hooks = seed % 3 == 2;
     node.is_verbose = is_verbose;
     node.say(|| format!("{kinds:?}, {:?} mode", node.config.mode));
     let Faults { late, lost, failed, failed_saves, .. } = kinds.rates;
@@ -94,7 +113,7 @@ fn simulate(seed: u64, is_verbose: bool) {
         (node.checks.calm_since, node.checks.has_had_faults, node.world.faults) = (None, true, kinds.rates.clone());
     }
     for _ in 0..BUSY_SECONDS * 4 {
-        (0..size.submissions_per_step).for_each(|_| submit(&mut node, &size, containers, &mut random));
+        (0..size.submissions_per_step).for_each(|_| submit(&mut node, &size, has_hooks, containers, &mut random));
         use_the_node(&mut node, &mut random);
         add_faults(&mut node, &kinds, &mut ends, &mut random);
         node.advance();
@@ -103,6 +122,7 @@ fn simulate(seed: u64, is_verbose: bool) {
     node.say(|| "the faults stop".into());
     node.world.faults = Faults::default();
     node.world.pool.startds = [Health::Well; 2];
+    node.world.pool.is_controller_down = false;
     node.world.kernel.loses_events = false;
     node.world.kernel.mount_stalls = false;
     (node.effects_left, node.stalled_until) = (None, Duration::ZERO);
@@ -119,6 +139,7 @@ fn simulate(seed: u64, is_verbose: bool) {
     node.world.pool.runs.iter_mut().for_each(|run| run.killed_at = Some(now));
     node.pass(EMPTY_SECONDS);
     node.checks.aftermath(&node.world);
+    node.marks()
 }
 
 /// Whether something happens in this step that does so once in `seconds`, on average.
@@ -132,14 +153,14 @@ fn up_to(seconds: u64, random: &mut fastrand::Rng) -> Duration {
 }
 
 /// Now and then submits a job, if there is room for it.
-fn submit(node: &mut Simulation, size: &Size, has_containers: bool, random: &mut fastrand::Rng) {
+fn submit(node: &mut Simulation, size: &Size, has_hooks: bool, has_containers: bool, random: &mut fastrand::Rng) {
     let now = node.world.now;
     let live = || node.world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
     let cpus = random.u32(1..=size.most_cpus_for_a_job);
     let slot = (random.u8(..5) > 0).then(|| random.usize(..size.slots));
     let name = slot.map(slot_name);
     let has_room = || live().map(|run| run.cpus()).sum::<u32>() + cpus <= size.cpus;
-    if once_in(1.0, random) && has_room() && live().all(|run| run.spec.identity.slot != name) {
+    if once_in(1.0, random) && has_room() && (name.is_none() || live().all(|run| run.spec.identity.slot != name)) {
         let program = random
             .choice(if random.clone().u8(..3) == 0 { &Program::RUNAWAYS[..] } else { &Program::HONEST })
             .copied()
@@ -149,7 +170,10 @@ fn submit(node: &mut Simulation, size: &Size, has_containers: bool, random: &mut
         run.stage = Stage::Waiting { until: now + up_to(2, random) };
         run.ends_at = (run.is_honest() || random.u8(..4) == 0).then(|| now + up_to(150, random));
         (run.leaves_a_child, run.leaves_its_cgroup) = (random.u8(..6) == 0, random.u8(..5) == 0);
-        if has_containers && run.is_batch() && random.bool() {
+        if has_hooks && run.is_batch() {
+            run.give_to_hooks();
+            run.leaves_its_cgroup = false;
+        } else if has_containers && run.is_batch() && random.bool() {
             (run.spec.starts_unprepared, run.leaves_its_cgroup) = (true, false);
         }
     }
@@ -184,11 +208,21 @@ fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
             pool.add_helper(number, kernel, random.bool(), now + up_to(20, random), now);
             "gets a helper"
         } else if is_a_pilot && !is_still && once_in(10.0, random) {
-            let program = random.choice([Program::Bomb, Program::Computes, Program::Sleeps]).unwrap();
+            // Two trees come near the pilot's limit. With anything more, they would be larger than it, and rightly be killed.
+            let has_trees = number.is_multiple_of(2);
+            if has_trees && kernel.payloads(run.cgroup.unwrap()).count() >= 2 {
+                continue;
+            }
+            let program = if has_trees {
+                Program::Tree
+            } else {
+                random.choice([Program::Bomb, Program::Computes, Program::Sleeps]).unwrap()
+            };
             pool.add_payload(number, kernel, program, now);
             "starts a payload"
         } else if is_batch
             && !is_still
+            && !run.is_hooked()
             && run.program == Program::Computes
             && run.claim.is_none()
             && once_in(15.0, random)
@@ -214,6 +248,7 @@ fn use_the_node(node: &mut Simulation, random: &mut fastrand::Rng) {
     }
     if once_in(100.0, random) {
         node.epoch_offset = random.u64(1_000_000_000..2_000_000_000);
+        node.checks.handovers.clock_stepped_at = Some(now);
     }
 }
 
@@ -243,6 +278,7 @@ fn add_faults(node: &mut Simulation, kinds: &Kinds, ends: &mut Ends, random: &mu
     if kinds.lost_events && once_in(40.0, random) {
         ends.lost_events = now + up_to(5, random);
     }
+    node.world.pool.is_controller_down = node.world.pool.startds[0] == Health::Silent;
     node.world.kernel.loses_events = now < ends.lost_events;
 }
 
@@ -251,13 +287,15 @@ fn whatever_happens_on_a_node_the_checks_hold() {
     let number =
         |name| std::env::var(name).ok().filter(|text| !text.is_empty()).map(|text| text.parse::<u64>().expect(name));
     if let Some(seed) = number("SEED") {
-        return simulate(seed, true);
+        return drop(simulate(seed, true));
     }
     let (seeds, next) = (number("SEEDS").unwrap_or(SEEDS_IN_CHECK), AtomicU64::new(0));
+    let reached = Mutex::new(BTreeSet::new());
     let work = || {
         let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&seed| seed < seeds);
         own.filter(|&seed| {
-            catch_unwind(|| simulate(seed, false)).inspect_err(|_| eprintln!("that was seed {seed}")).is_err()
+            let outcome = catch_unwind(|| simulate(seed, false)).map(|marks| reached.lock().unwrap().extend(marks));
+            outcome.inspect_err(|_| eprintln!("that was seed {seed}")).is_err()
         })
         .collect::<Vec<_>>()
     };
@@ -273,4 +311,8 @@ fn whatever_happens_on_a_node_the_checks_hold() {
         failed.len(),
         failed[0]
     );
+    let reached = reached.into_inner().unwrap();
+    let is_due = |mark: &&Mark| seeds >= if RARE_MARKS.contains(mark) { SEEDS_FOR_EVERY_MARK } else { SEEDS_IN_CHECK };
+    let missed: Vec<_> = Mark::VARIANTS.iter().filter(is_due).filter(|mark| !reached.contains(mark)).collect();
+    assert!(missed.is_empty(), "{seeds} seeds never reach these branches: {missed:?}");
 }

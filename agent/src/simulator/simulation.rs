@@ -1,6 +1,10 @@
 //! The clock, and the handles by which a test runs the node.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     agent::{Agent, World},
@@ -11,7 +15,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    core::{self, Input, Now, Ticket, record::Record},
+    core::{self, Input, Mark, Now, Ticket, record::Record},
     model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order, Permit, PermitState},
 };
 
@@ -33,6 +37,8 @@ pub struct Simulation {
     /// The wall clock, less the uptime.
     pub epoch_offset: u64,
     pub is_verbose: bool,
+    /// The marks that the agents before the present one have reached.
+    earlier_marks: BTreeSet<Mark>,
     tickets: u64,
     /// The process that waits for each.
     wrappers: BTreeMap<Ticket, u32>,
@@ -71,6 +77,7 @@ impl Simulation {
             effects_left: None,
             epoch_offset: 1_800_000_000,
             is_verbose: false,
+            earlier_marks: BTreeSet::new(),
             tickets: 0,
             wrappers: BTreeMap::new(),
             claimants: BTreeMap::new(),
@@ -85,6 +92,10 @@ impl Simulation {
         if self.is_verbose {
             println!("{:9.4} {}", self.world.now.as_secs_f64(), text());
         }
+    }
+
+    pub fn marks(&self) -> BTreeSet<Mark> {
+        self.agent.iter().flat_map(|agent| agent.state.marks()).chain(&self.earlier_marks).copied().collect()
     }
 
     pub fn has_agent(&self) -> bool {
@@ -103,7 +114,10 @@ impl Simulation {
 
     pub fn crash(&mut self) {
         self.say(|| "the agent dies".into());
-        (self.agent, self.effects_left, self.checks.has_had_faults) = (None, None, true);
+        self.earlier_marks = self.marks();
+        self.agent = None;
+        self.effects_left = None;
+        self.checks.has_had_faults = true;
         self.checks.note_crash();
     }
 
@@ -186,7 +200,7 @@ impl Simulation {
         world.kernel.run(&mut world.pool.runs, STEP.as_secs_f64(), world.now);
         self.checks.handovers.note_forks(&world.pool.runs);
         if self.agent.is_some() {
-            world.pool.take_evictions(&world.snapshot, world.now);
+            world.pool.relay_evictions(world.now);
         }
         for (number, cgroup) in world.pool.advance(&mut world.kernel, world.now) {
             self.say(|| format!("job {number} enters {cgroup:?} as {}", self.world.pool.runs[number].last_pid));

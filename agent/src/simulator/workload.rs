@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::model::{Action, CgroupId, Identity, JobSpec, Request, Scratch, Source, Verdict, Waits};
+use crate::model::{Action, CgroupId, Identity, JobSpec, Pinning, Request, Scratch, Source, Verdict, Waits};
 
 /// The config's `tasks.max`, and its `tasks.per_extra_cpu`.
 pub const TASKS_PER_CPU: u64 = 100;
 /// Each startd, by what the names of its slots end with.
 pub const STARTDS: [&str; 2] = ["@node", "@second"];
+/// The daemon of the scheduler that names its jobs by hooks.
+pub const HOOKS: &str = "hooks";
 pub const DISK_REQUEST: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,6 +97,9 @@ pub struct Run {
     pub cgroup: Option<CgroupId>,
     /// Every cgroup in which it has had a process.
     pub cgroups: BTreeSet<CgroupId>,
+    /// How many steps it has begun under the hooks, and which of them is its main one.
+    pub steps: u32,
+    pub main_step: u32,
     pub last_pid: u32,
     pub since: Duration,
     pub ends_at: Option<Duration>,
@@ -120,13 +125,27 @@ pub struct Run {
     pub is_pardoned: bool,
     pub forks: u64,
     pub disk_bytes: u64,
+    /// Its anonymous memory on each NUMA node.
+    pub memory_by_node: Vec<u64>,
+    pub pinning: Pinning,
 }
 
 impl Run {
-    /// `daemon` is one of [`STARTDS`].
+    /// `daemon` is [`HOOKS`] or one of [`STARTDS`].
     pub fn is_under(&self, daemon: &str) -> bool {
-        self.spec.identity.slot.as_ref().is_some_and(|slot| slot.ends_with(daemon))
+        self.spec.identity.slot.as_ref().map_or(daemon == HOOKS, |slot| slot.ends_with(daemon))
     }
+
+    pub fn is_hooked(&self) -> bool {
+        self.spec.identity.source == Source::Hooked
+    }
+
+    /// Gives the run to the scheduler that has no slots, and that makes a cgroup for each step.
+    pub fn give_to_hooks(&mut self) {
+        self.spec.identity.source = Source::Hooked;
+        self.spec.identity.slot = None;
+    }
+
     /// With no `slot`, it is a pattern's.
     pub fn new(
         number: usize,
@@ -153,6 +172,8 @@ impl Run {
             stage: Stage::Waiting { until: now },
             cgroup: None,
             cgroups: BTreeSet::new(),
+            steps: 0,
+            main_step: 0,
             last_pid: 0,
             since: now,
             ends_at: None,
@@ -171,6 +192,8 @@ impl Run {
             is_pardoned: false,
             forks: 0,
             disk_bytes: 0,
+            memory_by_node: Vec::new(),
+            pinning: Pinning::default(),
         }
     }
 
@@ -202,6 +225,10 @@ impl Run {
     pub fn path(&self, beside: bool) -> String {
         let identity = &self.spec.identity;
         match (self.is_batch(), beside) {
+            _ if self.is_hooked() => {
+                let step = if beside { self.steps } else { self.main_step };
+                format!("/steps/{}/{step}", identity.id.as_ref().unwrap())
+            }
             (true, false) if self.is_elsewhere => format!("/elsewhere/{}", identity.id.as_ref().unwrap()),
             (true, false) if self.spec.starts_unprepared => format!("/containers/{}", identity.id.as_ref().unwrap()),
             (true, false) => format!("/batch/job_{}", identity.slot.as_ref().unwrap()),

@@ -173,7 +173,9 @@ mod tests {
     use super::*;
 
     fn report(job: &str) -> String {
-        text(&advice::with_advice(serde_json::from_str(&job.replacen('{', r#"{"source": "run", "#, 1)).unwrap()))
+        text(&crate::scheduler::with_advice(
+            serde_json::from_str(&job.replacen('{', r#"{"source": "run", "#, 1)).unwrap(),
+        ))
     }
 
     #[test]

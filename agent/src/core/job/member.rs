@@ -7,7 +7,7 @@ use crate::{
         messages::Effect,
         record::{Arrival, Membership},
     },
-    model::{CgroupId, Depth, Occupancy, Reading, Sample, Sign},
+    model::{CgroupId, Depth, Found, Occupancy, Reading, Sample, Sign},
 };
 
 /// A systemd unit is empty for a moment between its commands.
@@ -49,9 +49,9 @@ impl Member {
         }
     }
 
-    /// Notes how the cgroup was when it was found.
-    pub fn seen(self, occupancy: Occupancy) -> Self {
-        Self { was_alive: occupancy == Occupancy::Populated, ..self }
+    /// Notes how the cgroup was when it was found. Its first reading may come too late to tell when it began.
+    pub fn seen(self, found: &Found) -> Self {
+        Self { was_alive: found.occupancy == Occupancy::Populated || found.first_pid.is_some(), ..self }
     }
 
     pub fn id(&self) -> CgroupId {

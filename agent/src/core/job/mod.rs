@@ -14,6 +14,7 @@ mod whole;
 
 pub use assessment::Assessment;
 pub use cpus::{JobCpus, Loan};
+pub use eviction::JobEviction;
 pub use member::{Member, Stretch};
 pub use mount_loads::MountLoad;
 pub use phase::Phase;

@@ -76,7 +76,7 @@ pub fn take_found(found: Found, lives: &mut Lives) {
 }
 
 fn add_job(found: &Found, spec: &JobSpec, lives: &mut Lives) -> JobKey {
-    let Found { cgroup, path, has_run, occupancy, .. } = found;
+    let Found { cgroup, path, has_run, .. } = found;
     let Lives { cgroups, out, .. } = lives;
     if has_stale_counts(found, cgroups) {
         out.mark(Mark::StaleCountsDropped);
@@ -91,7 +91,7 @@ fn add_job(found: &Found, spec: &JobSpec, lives: &mut Lives) -> JobKey {
     let membership = Membership { cgroup: *cgroup, path: path.clone(), baseline, arrivals: Vec::new() };
     lives.add_job(spec.identity.source, Phase::Starting, Past { found_at, ..Past::default() }, |job| {
         job.spec = spec.clone();
-        job.attach(Member::new(membership, found_at).seen(*occupancy));
+        job.attach(Member::new(membership, found_at).seen(found));
     })
 }
 

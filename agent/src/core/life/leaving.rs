@@ -17,7 +17,7 @@ use crate::{
         },
         messages::{Effect, Level, Mark, Need, Outbox},
         record::{Past, Vacancy},
-        verdicts::disks,
+        verdicts::{disks, evictions},
     },
     model::{CgroupId, Mode, Occupancy},
 };
@@ -97,6 +97,7 @@ fn release_resources(job: &mut Job, out: &mut Outbox) {
 /// Drops the job with no entry in the journal. It must have no cgroup left.
 pub fn forget(job: &mut Job, out: &mut Outbox) {
     disks::forget_scratch(job, out);
+    evictions::withdraw_order(job, out);
     job.phase = Phase::Forgotten;
     // The review finds the job gone, and removes its record.
     out.need(job.key, Need::Review);

@@ -11,7 +11,7 @@ use crate::{
     core::{
         job::{Job, Jobs, Phase},
         limits::cgroups::Cgroups,
-        messages::{Level, Mark, Need, Outbox},
+        messages::{Level, Mark, Need, Now, Outbox},
         verdicts::disks,
     },
     model::{Depth, Description, Finished, JobSpec, Listed, Listing, Occupancy},
@@ -19,6 +19,8 @@ use crate::{
 
 /// A cgroup that its scheduler has not listed by then belongs to something else, such as one of the scheduler's helpers.
 const LISTED_WITHIN: Duration = Duration::from_secs(10);
+/// Both times come from the node's clock, in whole seconds.
+const CLOCKS_AGREE_WITHIN_SECONDS: u64 = 1;
 
 pub fn take_listing(listing: Listing, jobs: &mut Jobs, listings: &mut Listings, cgroups: &Cgroups, out: &mut Outbox) {
     let source = listing.source;
@@ -84,6 +86,13 @@ pub fn seek_name(job: &mut Job, since: Duration, lives: &mut Lives) {
     };
     let mut members = job.members.iter().map(|member| member.is(Occupancy::Populated));
     match answer.with_cgroup(&job.past.path) {
+        Some(run) if is_older_than(job, &run.listed, lives.out.now) => {
+            // If the listed run has entered the cgroup unseen, the next scan finds it there.
+            if read_unless_read_since(job, answer.received, lives.out) {
+                lives.out.mark(Mark::OlderCgroupLeft);
+                leaving::leave(job, &job.cgroups(), None, lives);
+            }
+        }
         Some(run) => {
             if read_unless_read_since(job, answer.received, lives.out) && members.all(|is_alive| is_alive) {
                 name_as_listed(job, run.listed.clone(), lives);
@@ -97,6 +106,15 @@ pub fn seek_name(job: &mut Job, since: Duration, lives: &mut Lives) {
             }
         }
     }
+}
+
+/// Whether the job was seen before the listed run began, and so is what an earlier job has left on that slot. An adopted
+/// job is never taken for that, so that a step of the clock can cost a run its first counts at most, and not its name.
+fn is_older_than(job: &Job, listed: &Listed, now: Now) -> bool {
+    let seen = now.epoch_seconds.saturating_sub((now.uptime - job.past.found_at).as_secs());
+    // A start in the future shows that the clock has been set back since.
+    let started = listed.spec.identity.started_at.filter(|&started| started <= now.epoch_seconds);
+    !job.past.is_adopted && started.is_some_and(|started| seen + CLOCKS_AGREE_WITHIN_SECONDS < started)
 }
 
 pub fn name_as_listed(job: &mut Job, listed: Listed, lives: &mut Lives) {

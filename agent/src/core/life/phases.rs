@@ -68,7 +68,7 @@ fn note_first_process(job: &mut Job, out: &mut Outbox) {
 
 fn finished_cgroups(job: &Job) -> Vec<CgroupId> {
     // A listed job can rejoin its run, and an evicted one is not expected back. Any other gets a moment to go on.
-    let is_final = job.abilities.lists_jobs || job.eviction.wanted().is_some();
+    let is_final = job.abilities.lists_jobs || job.eviction.wanted.is_some();
     // Nothing can tell whether an unnamed job and a process that has arrived in its cgroup are the same, so they count apart.
     let is_split = |member: &Member| {
         matches!(job.phase, Phase::Unnamed { .. }) && member.has_arrivals() && member.is_read_since(Duration::ZERO)
@@ -135,7 +135,7 @@ pub fn end(job: &mut Job, listings: &mut Listings, hangs: &mut Hangs, out: &mut 
         listings.note_end(&job.spec.identity, out.now.uptime);
     }
     enter(job, Phase::Ended { at: out.now.uptime }, out);
-    match job.eviction.wanted().map(|eviction| &eviction.verdict) {
+    match job.eviction.wanted.as_ref().map(|eviction| &eviction.verdict) {
         Some(verdict) => {
             let detail =
                 format!("it ended under slotguard's eviction ({}, {})", verdict.rule.name(), verdict.action.name());

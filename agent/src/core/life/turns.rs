@@ -25,7 +25,7 @@ pub fn ticks_between_usage_readings(jobs: usize) -> usize {
 
 /// Asks for the readings that the job is due in this tick, on a node with this many `cgroups`.
 pub fn read(job: &Job, ticks: usize, cgroups: usize, out: &mut Outbox) {
-    let is_being_ended = job.eviction.wanted().is_some() || job.pilot.as_ref().is_some_and(|pilot| pilot.has_a_bomb());
+    let is_being_ended = job.eviction.wanted.is_some() || job.pilot.as_ref().is_some_and(|pilot| pilot.has_a_bomb());
     for member in &job.members {
         let due = match job.phase {
             _ if member.is_urgent() => Some(Depth::SetUp),

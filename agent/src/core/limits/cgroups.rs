@@ -105,6 +105,10 @@ impl Cgroups {
                 cgroup.writes.retain(|write| write.wanted().control() != Control::ForkGate);
                 cgroup.openings = 0;
                 cgroup.record.must_open_gate = false;
+            } else {
+                // The new job may be suspended, so a thaw that is still pending must be decided again.
+                cgroup.writes.retain(|write| *write.wanted() != Setting::Freeze(false));
+                cgroup.thaw_wanted_since = None;
             }
             std::mem::replace(&mut cgroup.record.vacancy, vacancy)
         })?

@@ -21,7 +21,7 @@ pub fn request(job: &mut Job, permit: Permit, out: &mut Outbox) -> Result<Permit
         return Ok(known.state);
     }
     if job.permits.len() >= MOST_IN_ONE_JOB {
-        return Err(format!("a job can have {MOST_IN_ONE_JOB} claims at most"));
+        return Err(format!("a job can have {MOST_IN_ONE_JOB} claims at most; let one of them end first"));
     }
     job.permits.push(Permit { state: PermitState::Waiting, ..permit });
     note_change(job.key, out);

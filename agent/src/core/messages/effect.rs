@@ -6,8 +6,8 @@ use crate::{
     config::Config,
     core::record::{Record, RecordName},
     model::{
-        Answer, CgroupId, Depth, Entry, Eviction, ForkGate, IdSet, Identity, JobKey, Observation, Originals, Permit,
-        Scratch, Setting, Snapshot, Source, Watch,
+        Answer, CgroupId, Depth, Entry, EvictionOrder, ForkGate, IdSet, Identity, JobKey, Observation, Originals,
+        Permit, Scratch, Setting, Snapshot, Source, Watch,
     },
 };
 
@@ -104,12 +104,13 @@ pub enum Effect {
         source: Source,
         with_history: bool,
     },
-    /// Answered by `Evicted`.
+    /// Gives the order to the job's scheduler, in place of any earlier one about that run. Answered by `Evicted`.
     Evict {
         job: JobKey,
-        identity: Identity,
-        eviction: Eviction,
+        order: EvictionOrder,
     },
+    /// Takes back the order about this run, which has been pardoned or has ended.
+    WithdrawEviction(Identity),
     /// Answered by `Counted`.
     CountPermits {
         source: Source,

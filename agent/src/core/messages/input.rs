@@ -7,8 +7,9 @@ use crate::{
     config::Config,
     core::record::{RecordName, Records},
     model::{
-        CgroupId, Disk, Eviction, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine, NodeReadings,
-        Order, Payload, Permit, Pinning, PoolCount, ProbeStatus, Problem, Reading, Setting, Waits, Watch, WatchedMount,
+        CgroupId, Disk, EvictionOrder, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine,
+        NodeReadings, Order, Payload, Permit, Pinning, PoolCount, ProbeStatus, Problem, Reading, Setting, Waits, Watch,
+        WatchedMount,
     },
 };
 
@@ -98,7 +99,7 @@ pub enum Input {
     },
     Evicted {
         job: JobKey,
-        eviction: Eviction,
+        order: EvictionOrder,
         result: Result<(), String>,
     },
     Saved {

@@ -6,6 +6,7 @@ pub enum Mark {
     CgroupJoinsItsRun,
     NamedFromHistory,
     NextJobTakesOverACgroup,
+    OlderCgroupLeft,
     StaleCountsDropped,
     HalfSavedHandoverDropped,
     CgroupDisowned,

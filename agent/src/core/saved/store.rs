@@ -45,7 +45,7 @@ impl Store {
     pub fn finish(&mut self, name: RecordName, result: Result<(), String>, out: &mut Outbox) {
         let Err(cause) = result else { return drop(self.failures.remove(&name)) };
         if self.failures.is_empty() {
-            out.log(Level::Warning, None, None, format!("a restart would forget what was decided: {cause}"));
+            out.log(Level::Warning, None, None, format!("cannot save a record, so a restart of the agent would forget what was decided: {cause}. Check that /run has room"));
         }
         self.failures.insert(name, cause);
     }

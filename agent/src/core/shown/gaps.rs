@@ -18,7 +18,7 @@ pub fn of_unguarded(listed: &Listed) -> Gap {
     listed.gaps.iter().find(|gap| gap.kind == GapKind::Cgroup).cloned().unwrap_or_else(|| {
         GapKind::Cgroup.because(
             "its processes are in no cgroup that slotguard watches",
-            "look in its starter's log for why it has none, and give the starter the same BASE_CGROUP as the startd",
+            "look in its scheduler's log for why it has no cgroup, or has one in another place",
         )
     })
 }
@@ -30,8 +30,10 @@ pub fn of_job(state: &State, job: &Job, failures: &[Failure]) -> Vec<Gap> {
     let listed = state.listings.listed(job);
     let matters = |gap: &&Gap| gap.kind != GapKind::Eviction || watch_mode::changes_jobs(state.config.mode);
     let failed = failures.first().map(|Failure { change, cause }| {
-        GapKind::Limits
-            .because(format!("a change ({change}) has failed: {cause}"), "remove the cause; it is tried again")
+        GapKind::Limits.because(
+            format!("slotguard could not change its {change}: {cause}"),
+            "slotguard keeps trying; `slotguard doctor` checks the cgroup controllers and the scheduler",
+        )
     });
     let own = [name(job), counts(state, job), disk(state, job), cpus(state, job), failed].into_iter().flatten();
     listed.into_iter().flat_map(|listed| &listed.gaps).filter(matters).cloned().chain(own).collect()
@@ -40,7 +42,7 @@ pub fn of_job(state: &State, job: &Job, failures: &[Failure]) -> Vec<Gap> {
 fn name(job: &Job) -> Option<Gap> {
     matches!(job.phase, Phase::Unnamed { .. } | Phase::Recovered { .. }).then(|| {
         GapKind::Name
-            .because("its scheduler has not said who it is", "`slotguard doctor` shows whether the startd answers")
+            .because("its scheduler has not said who it is", "`slotguard doctor` shows whether the scheduler answers")
     })
 }
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::gaps;
 use crate::{
-    advice,
     core::{
         cpus::arrangement,
         job::{Job, Phase},
@@ -22,7 +21,7 @@ const MOST_PAYLOADS_SHOWN: usize = 32;
 pub fn of(state: &State, job: &Job) -> JobView {
     let State { cgroups, listings, out, .. } = state;
     let assessment = &job.assessment;
-    let eviction = job.eviction.wanted();
+    let eviction = job.eviction.wanted.as_ref();
     let cpuset = arrangement::in_force(job, cgroups);
     let last_cpus = job.last_cpus.as_ref().filter(|_| job.has_ended());
     let runs = !job.members.is_empty();
@@ -31,7 +30,7 @@ pub fn of(state: &State, job: &Job) -> JobView {
     let payloads = job.pilot.as_ref().map_or(&[][..], |pilot| &pilot.payloads);
     let mut sample = Sample { details: Details::default(), ..Sample::clone(&job.sample) };
     sample.io.lower_bound |= job.past.is_adopted;
-    advice::with_advice(JobView {
+    JobView {
         identity: job.spec.identity.clone(),
         program: job.spec.program.clone(),
         run_seconds: run_seconds(job, out.now),
@@ -57,7 +56,7 @@ pub fn of(state: &State, job: &Job) -> JobView {
         verdicts: assessment.judgement.verdicts.clone(),
         eviction: eviction.map(|eviction| eviction.verdict.action),
         eviction_at_once: eviction.is_some_and(|eviction| eviction.at_once),
-        eviction_retired: job.eviction.is_retired,
+        eviction_retired: job.eviction.is_retired(),
         eviction_overdue: runs && job.eviction.is_overdue,
         retiring: listings.activity(job) == Activity::Retiring,
         pardoned: assessment.judgement.pardoned,
@@ -65,9 +64,10 @@ pub fn of(state: &State, job: &Job) -> JobView {
         gaps: gaps::of_job(state, job, &failures),
         failures,
         slow_mounts: job.past.slow_mounts.clone(),
+        // The job's scheduler words its advice, when someone asks for it.
         advice: Vec::new(),
         from_ad: None,
-    })
+    }
 }
 
 /// The time over which the job's totals have added up.

@@ -5,30 +5,58 @@ use std::time::Duration;
 use crate::{
     config,
     core::{
-        job::Job,
+        job::{Job, JobEviction},
         life::listings::{ANSWERS_LAST, Listings},
-        messages::{Effect, Mark, OURSELVES, Outbox},
+        messages::{Effect, Mark, OURSELVES, Outbox, Tracked},
     },
-    model::{Activity, Event, Setting},
+    model::{Activity, Event, Eviction, EvictionOrder, Setting},
 };
 
 /// The longest time between questions, until the scheduler has begun an eviction.
 const ASKED_EVERY: Duration = Duration::from_secs(15);
 
-/// Asks the job's scheduler to end it, and notes when that is overdue. Returns the signal that slotguard must send itself:
-/// where the scheduler does not evict, or is overdue and the site has allowed a kill.
+/// Begins the job's eviction, changes it, or with `None` withdraws it. Every eviction reaches its scheduler this way.
+pub fn set(job: &mut Job, eviction: Option<Eviction>, out: &mut Outbox) {
+    let now = out.now.uptime;
+    let Some(eviction) = eviction else {
+        withdraw_order(job, out);
+        job.eviction = JobEviction::default();
+        return;
+    };
+    let since = *job.eviction.since.get_or_insert(now);
+    if job.has_ended() {
+        withdraw_order(job, out);
+    } else if job.abilities.evicts {
+        let order = EvictionOrder {
+            job: job.spec.identity.clone(),
+            verdict: eviction.verdict.clone(),
+            at_once: eviction.at_once,
+            is_retired: eviction.max_retirement.is_some_and(|most| now >= since + most),
+        };
+        let tracked = job.eviction.order.get_or_insert_with(|| Tracked::new(order.clone()).into());
+        tracked.want(order);
+        if let Some(order) = tracked.take_due(now) {
+            out.push(Effect::Evict { job: job.key, order });
+            out.has_news = true;
+        }
+    }
+    job.eviction.wanted = Some(eviction);
+}
+
+pub fn withdraw_order(job: &mut Job, out: &mut Outbox) {
+    if job.eviction.order.take().is_some() {
+        out.push(Effect::WithdrawEviction(job.spec.identity.clone()));
+        out.has_news = true;
+    }
+}
+
+/// Notes when the job's eviction is overdue. Returns the signal that slotguard must send itself: where the scheduler does
+/// not evict, or is overdue and the site has allowed a kill.
 pub fn follow(job: &mut Job, listings: &Listings, config: &config::Eviction, out: &mut Outbox) -> Option<Setting> {
     let now = out.now.uptime;
     let is_ours = !job.abilities.evicts;
-    let request = job.eviction.request.as_mut()?;
-    if !is_ours && let Some(eviction) = request.take_due(now) {
-        out.push(Effect::Evict { job: job.key, identity: job.spec.identity.clone(), eviction });
-    }
-    let (at_once, max_retirement) = (request.wanted().at_once, request.wanted().max_retirement);
+    let at_once = job.eviction.wanted.as_ref()?.at_once;
     let elapsed = now.saturating_sub(job.eviction.since?);
-    let is_retired = !is_ours && max_retirement.is_some_and(|most| elapsed >= most);
-    out.has_news |= job.eviction.is_retired != is_retired;
-    job.eviction.is_retired = is_retired;
 
     let is_retiring = !at_once && listings.activity(job) == Activity::Retiring;
     let unheard_for = now.saturating_sub(listings.about(job).map(|answer| answer.asked).unwrap_or_default());

@@ -2,7 +2,7 @@
 
 pub mod breaker;
 pub mod disks;
-mod evictions;
+pub mod evictions;
 pub mod judging;
 pub mod mounts;
 pub mod orders;

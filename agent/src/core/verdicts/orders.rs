@@ -86,7 +86,7 @@ fn once_in_force(job: &Job, text: String) -> Outcome {
 }
 
 fn pardon(job: &mut Job, by: &str, listings: &Listings, out: &mut Outbox) -> Outcome {
-    let detail = match job.eviction.wanted().is_some() && listings.activity(job) == Activity::Retiring {
+    let detail = match job.eviction.wanted.is_some() && listings.activity(job) == Activity::Retiring {
         true => "no rule applies to it any more, but its scheduler has begun its retirement and may not take that back",
         false => "no rule applies to it any more",
     };
@@ -145,9 +145,13 @@ fn take_claim(
 ) -> Result<Answer, String> {
     let name = permit.name.to_lowercase();
     if !config.permits.allowed.iter().any(|allowed| allowed.0 == name) {
-        return Err(format!("the site does not list {name:?} in claims.allowed"));
+        return Err(format!(
+            "the site does not list {name:?} in claims.allowed; check the name, or ask the admin to add it"
+        ));
     }
     let job = jobs.cgroup_around(cgroup).and_then(|cgroup| jobs.owner_mut(cgroup));
-    let job = job.filter(|job| job.abilities.has_pool_limits).ok_or("the caller is in no batch job")?;
+    let job = job
+        .filter(|job| job.abilities.has_pool_limits)
+        .ok_or("the caller is in no job of a scheduler that has concurrency limits")?;
     claims::request(job, Permit { name, ..permit }, out).map(Answer::Permit)
 }

@@ -67,7 +67,10 @@ pub fn send(replies: &mut Vec<Reply>, jobs: &Jobs, cgroups: &Cgroups, places_job
             Wait::Start { cgroup, .. } => match jobs.owner(*cgroup) {
                 Some(job) if may_start(job) => Ok(Answer::Done("its limits are in force".into())),
                 Some(_) if !is_late => return true,
-                Some(_) => Err("its limits could not be set in time".into()),
+                Some(_) => {
+                    Err("the job's limits could not be set in time; `slotguard doctor` on the node gives the cause"
+                        .into())
+                }
                 None => Err("the job has ended".into()),
             },
         };

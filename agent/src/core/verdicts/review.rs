@@ -76,7 +76,7 @@ pub fn review(
     }
 
     let plan = make_plan(job, &limits, gate, around, out);
-    job.eviction.set(plan.eviction.clone(), out.now.uptime);
+    evictions::set(job, plan.eviction.clone(), out);
     if may_act {
         carry_out(job, plan, around, cgroups, out);
     }

@@ -138,15 +138,6 @@ pub fn of_slot(job: &JobView) -> Attributes {
     named(SLOT_ATTRIBUTES, values).chain(growth).chain(permits).collect()
 }
 
-pub fn of_job_ad(job: &JobView) -> Attributes {
-    let disk = &job.sample.disk;
-    named(
-        ["UptimeSlotguardScratchPeakUsage", RECENT_SCRATCH],
-        [disk.peak_bytes, disk.bytes].map(|bytes| bytes.map(kibibytes)),
-    )
-    .collect()
-}
-
 fn named<const N: usize>(names: [&str; N], values: [Option<Value>; N]) -> impl Iterator<Item = (String, Value)> {
     names.into_iter().zip(values).filter_map(|(name, value)| Some((name.to_owned(), value?)))
 }

@@ -12,10 +12,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Seq
 use serde_json::error::Category;
 
 use super::{ad::Ad, figures};
-use crate::{
-    advice,
-    model::{AdFacts, Identity, JobState, JobView, Request},
-};
+use crate::model::{AdFacts, Identity, JobState, JobView, Request};
 
 const MAX_AD_BYTES: usize = 16 << 20;
 const ATTRIBUTES: [&str; 41] = [
@@ -230,7 +227,7 @@ fn view(ad: &Ad) -> JobView {
             .or(ad.number("EnteredCurrentStatus"))
             .filter(|_| is_over),
     }));
-    advice::with_advice(job)
+    job
 }
 
 #[cfg(test)]
@@ -238,7 +235,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{advice::Tally, model::Grouping};
+    use crate::{
+        advice::{self, Tally},
+        model::Grouping,
+        scheduler::with_advice,
+    };
 
     /// From a node without slotguard.
     const STOCK: &str = r#"{
@@ -250,7 +251,7 @@ mod tests {
 
     fn jobs(bytes: impl AsRef<[u8]>) -> Result<Vec<JobView>> {
         let mut jobs = Vec::new();
-        each_job(bytes.as_ref(), |job| jobs.push(job)).map(|()| jobs)
+        each_job(bytes.as_ref(), |job| jobs.push(with_advice(job))).map(|()| jobs)
     }
 
     #[test]
@@ -258,7 +259,7 @@ mod tests {
         let (job, mut tally) = (jobs(format!("[{STOCK}]")).unwrap().remove(0), Tally::new(Grouping::Program));
         let lines: Vec<_> = job.advice.iter().filter_map(|advice| advice.submit.as_deref()).collect();
         assert_eq!(lines, ["request_cpus = 1", "request_memory = 300M"]);
-        tally.add(&job);
+        tally.add(&job, &advice::of(&job));
         let row = tally.rows().remove(0);
         assert_eq!(
             (row.key.as_deref(), row.wasted_core_hours, row.wasted_gpu_hours),
@@ -323,7 +324,7 @@ mod tests {
             value in r#"0|-?[1-9][0-9]{0,25}(e[0-9]{1,2})?|"[a-z@:, .0-9]*"|null|true|\[\]"#,
         ) {
             let mut tally = Tally::new(Grouping::Owner);
-            tally.add(&jobs(STOCK.replacen('{', &format!(r#"{{"{name}": {value},"#), 1)).unwrap()[0]);
+            tally.add(&jobs(STOCK.replacen('{', &format!(r#"{{"{name}": {value},"#), 1)).unwrap()[0], &[]);
             prop_assert!(advice::wasted_cores(&tally.rows()[0]) >= 0.0);
         }
 

@@ -51,7 +51,10 @@ impl Updater {
             .chain(licences)
             .map(|(name, resource)| Limit { name: name.0.clone(), resource, call: None, value: 0.0, failure: None })
             .collect();
-        ensure!(!limits.is_empty(), "the config names no [[volumes]] and no [[licences]]");
+        ensure!(
+            !limits.is_empty(),
+            "the config names no [[volumes]] and no [[licences]]; copy those entries from the execute nodes' config"
+        );
         Ok(Self { limits, file, negotiator_rereads: false })
     }
 

@@ -25,7 +25,6 @@ mod run_records;
 mod scheduler;
 mod scratch;
 mod slot_policy;
-mod slot_records;
 mod standing;
 mod start;
 mod start_log;
@@ -34,6 +33,7 @@ mod starters;
 mod table;
 pub mod tools;
 mod unrelayed;
+pub mod wording;
 pub mod wrapper;
 
 pub use cgroups::DAEMONS_CGROUP;

@@ -9,9 +9,9 @@ use super::attributes::{Attributes, NODE_ATTRIBUTES, facts_differ, of_node, read
 use crate::model::NodeView;
 
 /// Between two batches of readings. Each record makes the startd rebuild its ads.
-pub const BATCH_EVERY: Duration = Duration::from_secs(3);
+const BATCH_EVERY: Duration = Duration::from_secs(3);
 
-/// The tag of the record that every relay but the job ads' sends in its first batch.
+/// The tag of the record that a relay sends in its first batch.
 pub const NODE: &str = "node";
 
 /// It takes the place of the last with that tag.

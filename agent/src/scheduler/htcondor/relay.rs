@@ -16,13 +16,12 @@ use tracing::warn;
 
 use super::{
     records::{Batch, NodeRecord},
-    slot_records::{Audience, SlotRecords},
     table::Table,
     tools,
 };
 use crate::{
     control,
-    model::{DiskUsage, JobState, JobView, NodeView, Sample},
+    model::{DiskUsage, EvictionOrder, JobState, JobView, NodeView, Sample},
     sensors::{census, node},
 };
 
@@ -30,9 +29,7 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 const PUSH_EVERY: Duration = Duration::from_secs(3);
 /// Readings are fetched less often than news, and on a full node less often still.
 const READ_EVERY: Duration = Duration::from_millis(2900);
-const JOBS_READ_PER_SECOND: u32 = 16;
-/// Where disk usage is fetched apart.
-const JOBS_READ_PER_SECOND_FOR_THE_TABLE: u32 = 2;
+const JOBS_READ_PER_SECOND: u32 = 2;
 /// While the collector must wait anyway. With the agent's 2 s, a change still reaches the slot within 10.
 const DISKS_WAIT_AT_MOST: Duration = Duration::from_millis(6900);
 /// Pushes that a quiet node saves up.
@@ -40,16 +37,7 @@ const BURST: f64 = 12.0;
 const NO_AGENT: &str = "the agent does not answer the relay";
 const STOPPED: &str = "the relay has been stopped, as when the startd shuts down, so nothing is known";
 
-/// The drop-in says which it needs.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Form {
-    Table,
-    SlotRecords,
-    JobAdRecords,
-}
-
 pub struct Options {
-    pub form: Form,
     pub ads_per_minute: NonZeroU32,
     /// This startd takes no notice of `update:true`.
     pub prompt_startd: bool,
@@ -116,17 +104,20 @@ enum Fetched {
 }
 
 impl Copy {
-    async fn refresh(&mut self, form: Form, pacer: &Pacer, now: Instant) -> Result<Fetched> {
+    async fn refresh(&mut self, pacer: &Pacer, now: Instant) -> Result<Fetched> {
         let node: NodeView = control::call(&control::Request::Node).await?;
         let has_news = self.node.as_ref().is_none_or(|old| old.changes != node.changes);
         let fetched = if has_news || self.next_reading <= Some(now) {
+            let orders: Vec<EvictionOrder> = control::call(&control::Request::Evictions).await?;
             self.jobs = control::jobs().await?;
-            let rate = if form == Form::Table { JOBS_READ_PER_SECOND_FOR_THE_TABLE } else { JOBS_READ_PER_SECOND };
-            self.next_reading = Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64) / rate));
+            for job in &mut self.jobs {
+                job.take_order(orders.iter().find(|order| order.job.is_same_run(&job.identity)));
+            }
+            self.next_reading =
+                Some(now + READ_EVERY.max(Duration::from_secs(self.jobs.len() as u64) / JOBS_READ_PER_SECOND));
             Fetched::Jobs
-        } else if form == Form::Table && self.next_disks <= Some(now) {
-            // The agent of an earlier release refuses it.
-            control::call(&control::Request::Disks).await.map_or(Fetched::Nothing, Fetched::Disks)
+        } else if self.next_disks <= Some(now) {
+            Fetched::Disks(control::call(&control::Request::Disks).await?)
         } else {
             Fetched::Nothing
         };
@@ -152,21 +143,12 @@ impl Copy {
     }
 }
 
-enum Publisher {
-    Table(Table),
-    Records(SlotRecords),
-}
-
 pub async fn run(options: Options) -> Result<()> {
     // With nothing to print, it would never notice that the startd has died.
     set_parent_process_death_signal(Some(Signal::TERM))?;
     let mut batch = Batch::default();
-    let mut publisher = match options.form {
-        Form::Table => Publisher::Table(Table::new(&mut batch)),
-        Form::SlotRecords => Publisher::Records(SlotRecords::new(Audience::Slot)),
-        Form::JobAdRecords => Publisher::Records(SlotRecords::new(Audience::JobAd)),
-    };
-    let mut node_record = (options.form != Form::JobAdRecords).then(NodeRecord::default);
+    let mut table = Table::new(&mut batch);
+    let mut node_record = NodeRecord::default();
     let mut pacer = Pacer::new(options.ads_per_minute, Instant::now());
     let mut copy = Copy::default();
     let mut prompt = None::<JoinHandle<()>>;
@@ -176,7 +158,7 @@ pub async fn run(options: Options) -> Result<()> {
     loop {
         let refresh = async {
             tokio::time::sleep(std::mem::replace(&mut pause, POLL_EVERY)).await;
-            copy.refresh(options.form, &pacer, Instant::now()).await
+            copy.refresh(&pacer, Instant::now()).await
         };
         // The ads keep the last records, so those must not claim what nobody will correct.
         let (answer, is_stopping) = tokio::select! {
@@ -191,30 +173,24 @@ pub async fn run(options: Options) -> Result<()> {
             Fetched::Jobs
         });
         let now = Instant::now();
-        match (&mut publisher, fetched) {
-            (Publisher::Records(records), _) => records.update(&copy.jobs, now, &mut batch),
-            (Publisher::Table(table), Fetched::Jobs) => table.update(&copy.jobs, now, &mut batch),
-            (Publisher::Table(table), Fetched::Disks(disks)) => table.update_disks(&disks, now, &mut batch),
-            (Publisher::Table(_), Fetched::Nothing) => {}
+        match fetched {
+            Fetched::Jobs => table.update(&copy.jobs, now, &mut batch),
+            Fetched::Disks(disks) => table.update_disks(&disks, now, &mut batch),
+            Fetched::Nothing => {}
         }
-        if let Some(record) = &mut node_record {
-            record.update(
-                copy.node.as_ref().ok_or(if is_stopping { STOPPED } else { NO_AGENT }),
-                node::is_restart_pending(),
-                now,
-                &mut batch,
-            );
-            has_news |= !batch.records.is_empty();
-            if has_news
-                && prompt.as_ref().is_none_or(JoinHandle::is_finished)
-                && pacer.allows(copy.running(), batch.is_urgent, now)
-            {
-                (has_news, batch.is_urgent) = (false, false);
-                if options.prompt_startd {
-                    prompt = Some(tokio::spawn(prompt_startd()));
-                } else {
-                    record.push(&mut batch);
-                }
+        let node = copy.node.as_ref().ok_or(if is_stopping { STOPPED } else { NO_AGENT });
+        node_record.update(node, node::is_restart_pending(), now, &mut batch);
+        has_news |= !batch.records.is_empty();
+        if has_news
+            && prompt.as_ref().is_none_or(JoinHandle::is_finished)
+            && pacer.allows(copy.running(), batch.is_urgent, now)
+        {
+            has_news = false;
+            batch.is_urgent = false;
+            if options.prompt_startd {
+                prompt = Some(tokio::spawn(prompt_startd()));
+            } else {
+                node_record.push(&mut batch);
             }
         }
         std::io::stdout().write_all(std::mem::take(&mut batch.records).as_bytes())?;

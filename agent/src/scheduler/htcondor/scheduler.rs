@@ -13,14 +13,16 @@ use super::{
     keeper_process::KeeperProcess,
     limits,
     poller::{Poller, Requests, Settings},
-    scratch, start_log, tools, unrelayed,
+    scratch,
+    standing::Standing,
+    start_log, tools, unrelayed,
 };
 use crate::{
     config::Config,
-    control::{Link, Relays},
+    control::Link,
     model::{
-        Abilities, Description, Eviction, Identity, JobSpec, JobView, PoolCount, Problem, ProblemKind, Request,
-        Snapshot, Source, Starts, Watch,
+        Abilities, Description, EvictionOrder, Identity, JobSpec, PoolCount, Problem, ProblemKind, Request, Source,
+        Starts, Watch,
     },
     scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
     sensors::{Cgroup, Probes, clock},
@@ -33,11 +35,10 @@ pub struct Htcondor {
     settings: watch::Receiver<Settings>,
     requests: Arc<Requests>,
     containers: Containers,
-    /// What the relay has last taken, or what has reached the startd without it.
-    relayed: watch::Receiver<Arc<Snapshot>>,
+    /// The way to the relay. `None` until the driver has given it.
+    link: Option<Link>,
     keeper: KeeperProcess,
     keeper_failure: Option<String>,
-    relays: Relays,
 }
 
 impl Htcondor {
@@ -54,15 +55,7 @@ impl Htcondor {
             // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
             tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
         }
-        Self {
-            settings,
-            requests,
-            containers,
-            relayed: watch::Sender::default().subscribe(),
-            keeper,
-            keeper_failure: None,
-            relays: Relays::default(),
-        }
+        Self { settings, requests, containers, link: None, keeper, keeper_failure: None }
     }
 
     fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
@@ -120,21 +113,29 @@ impl Scheduler for Htcondor {
         self.requests.ask(with_history);
     }
 
-    /// The eviction travels in the job's slot ad, where the drop-in's policy finds it.
-    fn evict(&self, job: Identity, eviction: Eviction) -> Call<()> {
-        let mut relayed = self.relayed.clone();
-        let has_it = move |view: &Arc<JobView>| view.identity == job && view.eviction == Some(eviction.verdict.action);
+    /// The relay fetches the order, and puts it into the job's slot ad, where the drop-in's policy finds it.
+    fn evict(&self, order: EvictionOrder) -> Call<()> {
+        self.withdraw_eviction(&order.job);
+        let delivered = self.link.as_ref().map(|link| {
+            link.evictions.send_modify(|orders| orders.push(order.clone()));
+            link.delivered_evictions.subscribe()
+        });
         Box::pin(async move {
-            let taken =
-                tokio::time::timeout(RELAYED_WITHIN, relayed.wait_for(|snapshot| snapshot.jobs.iter().any(&has_it)));
-            taken.await.ok().and_then(Result::ok).map(drop).context("the startd's relay has not asked for it")
+            let delivery = async { delivered?.wait_for(|orders| orders.contains(&order)).await.ok().map(drop) };
+            let outcome = tokio::time::timeout(RELAYED_WITHIN, delivery).await.ok().flatten();
+            outcome.context("the startd's relay has not asked for it; `slotguard doctor` shows whether the relay runs")
         })
+    }
+
+    fn withdraw_eviction(&self, run: &Identity) {
+        if let Some(link) = &self.link {
+            link.evictions.send_modify(|orders| orders.retain(|order| !order.job.is_same_run(run)));
+        }
     }
 
     /// Only a startd's own cron job can add to its ads, so the relay fetches the snapshots.
     fn advertise(&mut self, link: &Link) {
-        self.relayed = link.fetched.subscribe();
-        self.relays = link.relays.clone();
+        self.link = Some(link.clone());
         tokio::spawn(unrelayed::run(link.clone(), self.settings.clone()));
     }
 
@@ -148,8 +149,8 @@ impl Scheduler for Htcondor {
 
     fn problems(&self) -> Vec<Problem> {
         let (settings, now) = (self.settings.borrow(), clock::uptime());
-        let of_startds =
-            settings.startds.iter().filter_map(|startd| startd.problem(startd.has_a_relay(&self.relays), now));
+        let has_a_relay = |startd: &Standing| self.link.as_ref().is_some_and(|link| startd.has_a_relay(&link.relays));
+        let of_startds = settings.startds.iter().filter_map(|startd| startd.problem(has_a_relay(startd), now));
         of_startds.chain(self.keeper_failure.iter().map(|cause| ProblemKind::Starts.because(cause))).collect()
     }
 

@@ -8,7 +8,6 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
-    sync::Arc,
 };
 
 use anyhow::{Context, Result};
@@ -18,7 +17,7 @@ use tracing::{info, warn};
 use super::{attributes::quoted, daemons, poller::Settings, standing::Standing};
 use crate::{
     control::{Link, RELAY_HEARD_WITHIN},
-    model::{Action, JobView},
+    model::{Action, EvictionOrder},
 };
 
 pub const FILE: &str = "/run/slotguard/evictions.conf";
@@ -32,8 +31,9 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
     let mut last_failure = None;
     while snapshots.changed().await.is_ok() {
         let snapshot = snapshots.borrow_and_update().clone();
+        let orders = link.evictions.borrow().clone();
         let is_in_use = delivered.as_ref().is_none_or(|delivered| !delivered.is_empty());
-        if Instant::now() < relays_known_at || !(is_in_use || snapshot.jobs.iter().any(|job| job.eviction.is_some())) {
+        if Instant::now() < relays_known_at || (!is_in_use && orders.is_empty()) {
             continue;
         }
         let startds: Vec<Standing> =
@@ -41,13 +41,15 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
         if !is_in_use && startds.iter().all(|startd| startd.has_a_relay(&link.relays)) {
             continue;
         }
-        let jobs = || snapshot.jobs.iter().map(Arc::as_ref).filter_map(|job| Some((job.busy_slot()?, job)));
         let wanted: BTreeMap<String, String> =
-            jobs().filter_map(|(slot, job)| Some((slot.into(), lines(job)?))).collect();
+            orders.iter().filter_map(|order| Some((order.job.slot.clone()?, lines(order)?))).collect();
+        let mut busy_slots = snapshot.jobs.iter().filter_map(|job| job.busy_slot());
         if delivered.as_ref() != Some(&wanted) {
             // The lines of a job that has ended match no slot, and are not worth a reconfig.
-            let matters =
-                delivered.as_ref().is_none_or(|old| jobs().any(|(slot, _)| old.get(slot) != wanted.get(slot)));
+            let matters = delivered.as_ref().is_none_or(|old| {
+                wanted.iter().any(|(slot, lines)| old.get(slot) != Some(lines))
+                    || busy_slots.any(|slot| old.get(slot) != wanted.get(slot))
+            });
             let failure =
                 deliver(&wanted, if matters { &startds } else { &[] }).err().map(|error| format!("{error:#}"));
             if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
@@ -59,7 +61,7 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
             }
             delivered = Some(wanted);
         }
-        link.fetched.send_replace(snapshot);
+        link.delivered_evictions.send_replace(orders);
     }
 }
 
@@ -81,21 +83,20 @@ fn save(text: &str) -> std::io::Result<()> {
     if text.is_empty() { fs::remove_file(FILE) } else { Ok(()) }
 }
 
-/// They extend the macros of `policy.conf`. `None` for a job that is not being evicted.
-fn lines(job: &JobView) -> Option<String> {
-    let (action, verdict) = (job.eviction?, job.verdict.as_ref()?);
+/// The lines that extend the macros of `policy.conf` for one order.
+fn lines(EvictionOrder { job, verdict, at_once, is_retired }: &EvictionOrder) -> Option<String> {
     // HTCondor would take a dollar sign in a job's text for a macro.
     let text = |text: &str| quoted(text).replace('$', "$(DOLLAR)");
-    let (start, id) = (job.identity.started_at?, text(job.identity.global_id.as_ref()?));
+    let (start, id) = (job.started_at?, text(job.global_id.as_ref()?));
     let is_this_run = format!("(MY.JobStart =?= {start} && eval(\"MY.GlobalJobId\") =?= {id})");
     let values = [("VERDICT", verdict.rule.name()), ("REASON", &verdict.reason)].map(|(name, value)| {
         format!("SLOTGUARD_{name} = ifThenElse({is_this_run}, {}, $(SLOTGUARD_{name}))\n", text(value))
     });
     let conditions = [
         ("EVICT", true),
-        ("HOLD", action == Action::Hold),
-        ("AT_ONCE", job.eviction_at_once),
-        ("RETIRED", job.eviction_at_once || job.eviction_retired),
+        ("HOLD", verdict.action == Action::Hold),
+        ("AT_ONCE", *at_once),
+        ("RETIRED", *at_once || *is_retired),
     ];
     let conditions = conditions.into_iter().filter(|(_, holds)| *holds);
     let conditions = conditions.map(|(name, _)| format!("SLOTGUARD_{name} = ({is_this_run} || $(SLOTGUARD_{name}))\n"));
@@ -112,10 +113,10 @@ mod tests {
         let mut job = bomb(Some(Action::Requeue));
         job.identity.started_at = Some(7);
         job.verdict.as_mut().unwrap().reason = "$(LOG) \"\nSTART = $ENV(HOME) \\".into();
-        let text = lines(&job).unwrap();
+        let verdict = crate::model::Verdict { action: Action::Requeue, ..job.verdict.unwrap() };
+        let text = lines(&EvictionOrder { job: job.identity, verdict, at_once: false, is_retired: false }).unwrap();
         assert!(text.contains(", \"$(DOLLAR)(LOG) '?START = $(DOLLAR)ENV(HOME) /\", "), "{text}");
         let names: Vec<_> = text.lines().map(|line| line.split(' ').next().unwrap()).collect();
         assert_eq!(names, ["SLOTGUARD_VERDICT", "SLOTGUARD_REASON", "SLOTGUARD_EVICT"]);
-        assert_eq!(lines(&JobView { eviction: None, ..job }), None);
     }
 }

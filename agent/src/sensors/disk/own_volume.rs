@@ -33,9 +33,5 @@ impl OwnVolume {
 
 fn key(link: &str) -> Option<FileKey> {
     let status = directory::status(CWD, link, AtFlags::empty())?;
-    Some(FileKey {
-        inode: status.stx_ino,
-        device: mounts::device(status.stx_dev_major, status.stx_dev_minor),
-        unused: 0,
-    })
+    Some(FileKey { inode: status.stx_ino, device: mounts::device_of(&status), unused: 0 })
 }

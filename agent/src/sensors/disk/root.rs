@@ -68,7 +68,7 @@ impl Root {
         let status = directory::status(&handle, c"", AtFlags::EMPTY_PATH).context("cannot read its status")?;
         let seen_at = std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
         let kind = fs::fstatfs(&handle)?.f_type as u32;
-        let (device, table) = (mounts::device(status.stx_dev_major, status.stx_dev_minor), mounts::of(namespace_of));
+        let (device, table) = (mounts::device_of(&status), mounts::of(namespace_of));
         Ok(Self {
             handle,
             inode: status.stx_ino,

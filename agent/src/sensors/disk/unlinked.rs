@@ -31,7 +31,7 @@ struct Held {
 
 impl Held {
     fn is(&self, status: &Statx) -> bool {
-        is_unlinked(status) && (device_of(status), status.stx_ino) == (self.device, self.node.inode)
+        is_unlinked(status) && (mounts::device_of(status), status.stx_ino) == (self.device, self.node.inode)
     }
 }
 
@@ -94,7 +94,7 @@ impl Unlinked {
             let was_inside = |path: PathBuf| {
                 mounts::inner_path(&mounts, status.stx_mnt_id, &path).is_some_and(|path| root.holds(&path))
             };
-            let device = device_of(&status);
+            let device = mounts::device_of(&status);
             let takes_space = match device == root.device {
                 true => path.is_none_or(was_inside),
                 // A deleted file of a lower layer keeps its link.
@@ -109,10 +109,6 @@ impl Unlinked {
 
 fn status_of(link: &Path) -> Option<Statx> {
     directory::status(CWD, link, AtFlags::empty())
-}
-
-fn device_of(status: &Statx) -> u32 {
-    mounts::device(status.stx_dev_major, status.stx_dev_minor)
 }
 
 fn is_unlinked(status: &Statx) -> bool {

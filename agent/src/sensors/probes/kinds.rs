@@ -35,7 +35,7 @@ impl Kinds {
 
     /// Whether a kind that has no hooks of its own has been mounted.
     pub fn has_unprovided_mount(&self) -> bool {
-        self.map.iter().flatten().any(|(_, state)| state == kind_state::MOUNTED)
+        reported(&self.map).next().is_some()
     }
 
     /// Lets the probes report again.
@@ -44,9 +44,8 @@ impl Kinds {
     }
 
     pub fn refresh(&mut self) {
-        let reported = self.map.iter().flatten().filter(|(_, state)| *state == kind_state::MOUNTED);
-        let name = |(name, _): (KindName, _)| Some(CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_owned());
-        self.mounted.extend(reported.filter_map(name));
+        let name = |name: KindName| Some(CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_owned());
+        self.mounted.extend(reported(&self.map).filter_map(name));
     }
 
     pub fn note_provided_for(&mut self, kind: &str) {
@@ -54,6 +53,11 @@ impl Kinds {
         // Without it, the probes only report the kind once more.
         let _ = self.map.insert(name, kind_state::PROVIDED_FOR, 0);
     }
+}
+
+/// The kinds whose mounts the probes have reported.
+fn reported(map: &HashMap<MapData, KindName, u32>) -> impl Iterator<Item = KindName> {
+    map.iter().flatten().filter(|(_, state)| *state == kind_state::MOUNTED).map(|(name, _)| name)
 }
 
 pub fn registered() -> BTreeSet<String> {

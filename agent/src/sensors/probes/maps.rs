@@ -127,7 +127,10 @@ impl Maps {
         let mut deepest_first = levels.iter().rev().copied();
         let levels = std::array::from_fn(|_| deepest_first.next().unwrap_or(0));
         self.change_settings(|settings| settings.levels = levels)?;
-        ensure!(deepest_first.next().is_none(), "jobs can sit at {MAX_LEVELS} different cgroup depths at most");
+        ensure!(
+            deepest_first.next().is_none(),
+            "jobs can sit at {MAX_LEVELS} different cgroup depths at most; use fewer depths in [[patterns]]"
+        );
         Ok(())
     }
 

@@ -31,7 +31,10 @@ pub struct Pins(PathBuf);
 impl Pins {
     pub fn open(build: impl Hash) -> Result<Self> {
         let file_system = rustix::fs::statfs("/sys/fs/bpf").map(|status| status.f_type as u32);
-        ensure!(file_system == Ok(BPF_FS_MAGIC), "no BPF file system is mounted on /sys/fs/bpf");
+        ensure!(
+            file_system == Ok(BPF_FS_MAGIC),
+            "no BPF file system is mounted on /sys/fs/bpf; run `mount -t bpf bpf /sys/fs/bpf`"
+        );
         let mut hasher = DefaultHasher::new();
         build.hash(&mut hasher);
         let directory = Path::new(ROOT).join(format!("v{MAPS_VERSION}-{:016x}", hasher.finish()));
