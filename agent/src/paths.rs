@@ -28,7 +28,7 @@ pub struct Output {
     pub file: File,
     directory: OwnedFd,
     name: OsString,
-    /// It is neither a device nor a pipe.
+    /// The file is neither a device nor a pipe.
     is_regular: bool,
 }
 

@@ -16,7 +16,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .map_err(|_| format!("{text:?} is not a size; write it like 512MiB or 2G"))
 }
 
-/// As in a sentence: `4 GiB`, `1.5 GiB`, `203 MiB`.
+/// A size as a sentence would have it: `4 GiB`, `1.5 GiB`, `203 MiB`.
 pub fn round_size(bytes: u64) -> String {
     let (fine, coarse) = (ByteSize(bytes).to_string(), format!("{:.0}", ByteSize(bytes).display()));
     if fine.find('.') == Some(1) && !fine.contains(".0") { fine } else { coarse }

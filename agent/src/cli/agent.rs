@@ -125,7 +125,7 @@ async fn start_driver(config: &Config, records: RecordFiles) -> Result<Driver> {
     Ok(driver)
 }
 
-/// So that no caller can delay the driver, or the other server.
+/// Runs a server on its own thread, so that no caller can delay the driver or the other server.
 fn on_its_own_thread(server: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     std::thread::spawn(move || runtime.block_on(server).inspect_err(|error| error!("a server has stopped: {error:#}")));

@@ -54,7 +54,7 @@ pub async fn checks(job: &JobView) -> Vec<Check> {
     }
 }
 
-/// Its earlier runs' too.
+/// The job's journal entries, including those of its earlier runs.
 pub async fn entries_of(job: &JobView) -> Result<Vec<Entry>> {
     history::entries(Some(job.identity.global_id.clone().unwrap_or_default()), MOST_ENTRIES).await
 }

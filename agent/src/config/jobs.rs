@@ -61,7 +61,7 @@ pub struct Pilots {
     pub evict: bool,
     /// Kill a sub-cgroup that is a fork bomb, and let the rest go on.
     pub kill_payloads: bool,
-    /// With this many, the pilot itself gets the verdict.
+    /// With this many payload bombs in an hour, the pilot itself gets the verdict.
     pub bombs_per_hour: NonZeroU32,
 }
 

@@ -24,7 +24,7 @@ impl Listen {
         TcpListener::bind(&*self.addresses()?)
     }
 
-    /// In the order tried.
+    /// The addresses to listen on, in the order in which they are tried.
     fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
         if let Some(port) = self.0.strip_prefix(':').and_then(|port| port.parse().ok()) {
             // The first takes IPv4 too, and fails where IPv6 is off.

@@ -61,9 +61,9 @@ pub struct Config {
     pub memory: Memory,
     pub wrapper: Wrapper,
     pub disk: Disk,
-    /// For every job.
+    /// The limits on block I/O for every job.
     pub io: Io,
-    /// For a job under the `throttle` action.
+    /// The limits on block I/O for a job under the `throttle` action.
     pub io_throttle: Io,
     pub mounts: Mounts,
     pub volumes: Vec<Volume>,
@@ -176,7 +176,7 @@ impl Config {
         }
     }
 
-    /// With the first override that matches the job.
+    /// The job's settings, with the first override that matches it.
     pub fn for_job(&self, job: &Identity) -> JobConfig<'_> {
         self.overrides.iter().find_map(|entry| entry.for_job(job)).unwrap_or(JobConfig {
             tasks: &self.tasks,
@@ -269,7 +269,7 @@ mod tests {
         }
     }
 
-    /// From the errors for an unknown key, which list the known ones.
+    /// Finds a table's keys from the error for an unknown key, which lists the known ones.
     fn keys_under(table: &str) -> Vec<String> {
         let complaints = [format!("[{table}]"), format!("[[{table}]]")].map(|header| {
             Config::parse(&format!("{}\nzzz = 1", if table.is_empty() { "" } else { &header })).unwrap_err().to_string()

@@ -31,7 +31,7 @@ pub struct Eviction {
     /// Between SIGTERM and SIGKILL, for a job that has no scheduler to end it.
     #[serde(deserialize_with = "units::interval")]
     pub grace: Duration,
-    /// From a rule's verdict. With none, the site's policy alone decides.
+    /// The longest retirement after a rule's verdict. With `None`, the site's policy alone decides.
     #[serde(deserialize_with = "some_period")]
     pub max_retirement: Option<Duration>,
 }

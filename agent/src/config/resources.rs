@@ -23,7 +23,7 @@ impl Default for Tasks {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cpu {
-    /// For each CPU of the job.
+    /// The `cpu.weight` for each CPU of the job.
     #[serde(deserialize_with = "weight")]
     pub weight: Option<u64>,
     pub idle: bool,

@@ -49,7 +49,7 @@ pub async fn call<T: DeserializeOwned>(request: &Request) -> Result<T> {
         .with_context(|| format!("the agent gave no answer in {TIMEOUT:?}; see `journalctl -u slotguard`"))?
 }
 
-/// Those that the caller may see, and that run or have just ended.
+/// The jobs that the caller may see, and that run or have just ended.
 pub async fn jobs() -> Result<Vec<JobView>> {
     call(&Request::Jobs).await
 }

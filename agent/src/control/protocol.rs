@@ -44,7 +44,7 @@ pub enum Request {
     },
     Wrap {
         hints: Hints,
-        /// That of the job, if root asks in its place.
+        /// The job's cgroup, if root asks in its place.
         cgroup: Option<String>,
     },
     #[serde(rename = "claim")]

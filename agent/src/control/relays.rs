@@ -13,7 +13,7 @@ use crate::sensors::clock;
 /// A relay calls each second, and one that has died is started again after five.
 pub const RELAY_HEARD_WITHIN: Duration = Duration::from_secs(10);
 
-/// By process id.
+/// The relays that have called, by process id.
 #[derive(Clone, Default)]
 pub struct Relays(Arc<Mutex<BTreeMap<i32, Relay>>>);
 
@@ -23,14 +23,14 @@ struct Relay {
 }
 
 impl Relays {
-    /// Without those that have fallen silent.
+    /// The relays, without those that have fallen silent.
     fn heard(&self) -> MutexGuard<'_, BTreeMap<i32, Relay>> {
         let (mut relays, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), clock::uptime());
         relays.retain(|_, relay| now < relay.heard_at + RELAY_HEARD_WITHIN);
         relays
     }
 
-    /// For a call from a process of the scheduler's user.
+    /// Notes a call from a process of the scheduler's user.
     pub fn note_call(&self, pid: i32) {
         let heard_at = clock::uptime();
         let new = || Relay {

@@ -33,7 +33,7 @@ use crate::{
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const REQUEST_WITHIN: Duration = Duration::from_secs(2);
-/// For each user but root, so that no job can crowd out the relay.
+/// The limit for each user but root, so that no job can crowd out the relay.
 const CALLS_AT_ONCE: usize = 16;
 const MAX_ENTRIES: usize = 10_000;
 

@@ -17,7 +17,7 @@ pub async fn is_named_by(instance: &str, called_as: Option<&str>) -> bool {
     addresses.into_iter().flatten().any(|address| UdpSocket::bind(address).is_ok())
 }
 
-/// Without its port, and without the brackets of an IPv6 address.
+/// The host in an `instance` label, without its port or the brackets of an IPv6 address.
 fn host_of(instance: &str) -> &str {
     match instance.strip_prefix('[') {
         Some(address) => address.split(']').next().unwrap_or_default(),

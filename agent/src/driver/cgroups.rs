@@ -23,7 +23,7 @@ struct Open {
     handle: Option<Arc<Cgroup>>,
     meter: Meter,
     is_registered: bool,
-    /// As of the last fork gate that was written.
+    /// The count of openings in the last fork gate that was written.
     openings: u32,
 }
 
@@ -48,7 +48,7 @@ impl Cgroups {
         ids.iter().filter_map(|&id| self.handle(id)).cloned().collect()
     }
 
-    /// Its readings start afresh either way.
+    /// Notes whether the probes count for the cgroup. Its readings start afresh either way.
     pub fn set_registered(&mut self, id: CgroupId, is_registered: bool, probes: &Probes) {
         if let Some(open) = self.open.get_mut(&id) {
             **open = Open { handle: open.handle.take(), is_registered, meter: Meter::new(probes), openings: 0 };
@@ -79,7 +79,7 @@ impl Cgroups {
         Some(meter.read(probes, host, id, handle.as_ref(), depth, now))
     }
 
-    /// For a file system that has gone.
+    /// Sets each job's counts aside for a file system that has gone, since the kernel will reuse its device number.
     pub fn retire_volumes(&mut self, device: u32, probes: &mut Probes, host: &HostMounts) {
         for id in probes.registered() {
             // One that the agent has not opened yet has no meter to keep the name.
@@ -101,12 +101,12 @@ impl Cgroups {
         })
     }
 
-    /// Those that are not registered by the agent.
+    /// The watched cgroups that the agent has not registered.
     pub fn scan(&self, watches: &BTreeSet<Watch>) -> impl Iterator<Item = (String, CgroupId)> {
         watches.iter().flat_map(|watch| self.tree.list(watch)).filter(|(_, id)| !self.is_registered(*id))
     }
 
-    /// Those at a watched depth that are, or hold, the one at `path`.
+    /// The cgroups at a watched depth that are, or hold, the one at `path`.
     pub fn around(&self, path: &str, watches: &BTreeSet<Watch>) -> impl Iterator<Item = (String, CgroupId)> {
         let levels: BTreeSet<usize> = watches.iter().map(|watch| watch.level).collect();
         levels.into_iter().filter_map(move |level| {

@@ -50,12 +50,12 @@ pub struct Outside {
     pub workers: Workers,
     pub migrations: Migrations,
     pub journal: Journal,
-    /// With `None`, nothing is kept.
+    /// With `None`, no record is kept.
     pub records: Option<RecordFiles>,
     pub trace: Option<File>,
     pub link: Link,
     pub queue: Queue,
-    /// As the core knows them.
+    /// The watches as the core knows them.
     pub watches: BTreeSet<Watch>,
     pub replies: BTreeMap<Ticket, oneshot::Sender<Result<Answer, String>>>,
     pub last_ended: Option<JobView>,

@@ -48,7 +48,7 @@ pub struct Parts {
 pub struct Driver {
     state: State,
     outside: Outside,
-    /// Until the core has started.
+    /// The earlier agent's records, until the core has started.
     recovered: Records,
     news: mpsc::UnboundedReceiver<News>,
     orders: mpsc::Receiver<Received>,
@@ -107,7 +107,7 @@ impl Driver {
         &self.outside.cgroups.tree
     }
 
-    /// For CPUs that the agent has given to its jobs.
+    /// Keeps this driver's job off the CPUs that the agent has given to its own jobs.
     pub fn keep_off(&mut self, cpus: IdSet) {
         self.outside.machine.taken_cpus = cpus;
     }

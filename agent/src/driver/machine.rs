@@ -16,12 +16,12 @@ use crate::{
     },
 };
 
-/// It takes a file for each program.
+/// The counts of skipped calls are read this seldom, since that takes a file for each program.
 const SKIPS_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct MachineMeter {
-    /// By the agent's jobs, for a `slotguard run`.
+    /// The CPUs of the agent's jobs, which a `slotguard run` must keep off.
     pub taken_cpus: IdSet,
     online_cpus: String,
     memory_nodes: IdSet,

@@ -56,7 +56,7 @@ impl RecordFiles {
         Ok(Self { directory, tree: None, spares: RefCell::default(), _lock: lock })
     }
 
-    /// For the journal.
+    /// The directory of the journal entries that are not yet on disk.
     pub fn spool(&self) -> PathBuf {
         self.directory.join("spool")
     }
@@ -85,7 +85,7 @@ impl RecordFiles {
             .collect()
     }
 
-    /// With no `record`, it is removed.
+    /// Saves the record, or with `None` removes it.
     pub fn save(&self, name: RecordName, record: Option<&Record>) -> Result<()> {
         let file = self.file(name);
         let bytes = record.map(|content| serde_json::to_vec(&Stored { version: VERSION, content })).transpose()?;
@@ -112,7 +112,7 @@ impl RecordFiles {
         self.spares.borrow_mut().extend(saved.map(|cgroup| (id, cgroup)));
     }
 
-    /// One that cannot be read is passed over.
+    /// Reads all records. A record that cannot be read is passed over with a warning.
     pub fn load(&self) -> Records {
         for key in journal::spooled_ends(&self.spool()) {
             // If this fails, the job ends a second time.
@@ -168,7 +168,7 @@ mod tests {
     use super::*;
     use crate::model::Control;
 
-    /// In the form that 6552acd wrote.
+    /// A cgroup's record in the form that 6552acd wrote.
     const CGROUP: &str = r#"{"version":2,"path":"/jobs/a","limits":["tasks"],"originals":{"own_task_limits":[300],
         "weight":null},"frozen_at":{"secs":70,"nanos":0},"is_suspended":false,"kill_older":null,"must_open_gate":false,
         "vacancy":null}"#;

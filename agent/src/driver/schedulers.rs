@@ -26,7 +26,7 @@ impl Schedulers {
         }
     }
 
-    /// By the first that takes it for a job.
+    /// The description by the first scheduler that takes the cgroup for a job.
     pub fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
         let mut otherwise = Description::NotAJob;
         for scheduler in &self.0 {

@@ -15,7 +15,7 @@ use crate::{
     sensors::{DiskMeter, Probes, mounts},
 };
 
-/// After rounds have begun, by when most have ended.
+/// Most rounds end within this time of their start.
 const FIRST_LOOK: Duration = Duration::from_millis(50);
 const LATER_LOOKS: Duration = Duration::from_millis(200);
 /// A job that outruns the agent must not keep the loop from the others.
@@ -31,7 +31,7 @@ pub struct Scratches {
     followed: BTreeMap<CgroupId, Followed>,
     cgroups: BTreeMap<JobKey, CgroupId>,
     events_lost: u64,
-    /// While some meter is busy.
+    /// When to look for ended rounds. `None` while no meter is busy.
     pub next_look: Option<Instant>,
 }
 
@@ -123,7 +123,7 @@ impl Scratches {
         self.look_again_after(FIRST_LOOK);
     }
 
-    /// For jobs whose processes have all gone.
+    /// Takes the final readings of jobs whose processes have all gone.
     pub async fn read_a_last_time(&mut self, probes: &mut Probes) -> Vec<(JobKey, Disk)> {
         let (deadline, mut has_started, mut readings) = (Instant::now() + LAST_READING_WITHIN, false, Vec::new());
         while Instant::now() < deadline {

@@ -29,7 +29,7 @@ use crate::{
 const GONE_WITHIN: Duration = Duration::from_secs(60);
 
 pub enum Outcome {
-    /// As a shell reports it: 128 and the number for a signal.
+    /// The exit code as a shell reports it: 128 and the number for a signal.
     Exited(u8),
     NotStarted(std::io::Error),
 }

@@ -13,7 +13,7 @@ use crate::{
     model::{CgroupId, Control, JobKey},
 };
 
-/// So that a burst of quick writes does not make a thread for each.
+/// This limit keeps a burst of quick writes from making a thread for each.
 const QUICK_AT_ONCE: usize = 4;
 /// Work that takes longer keeps its thread, and gives up its turn.
 const QUICK_WITHIN: Duration = Duration::from_millis(20);

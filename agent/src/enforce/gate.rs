@@ -24,12 +24,12 @@ fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed, payloads, spared
     }
 }
 
-/// True if the gate that it replaces had stopped processes.
+/// Sets a job's gate. Returns true if the gate that it replaces had stopped processes.
 pub fn set(probes: &mut Probes, cgroup: CgroupId, terms: ForkGate, must_open: bool) -> Result<bool> {
     probes.set_gate(cgroup, for_the_kernel(terms), must_open)
 }
 
-/// For the jobs that are still to come.
+/// Sets the first gate of the jobs that are still to come.
 pub fn set_first(probes: &mut Probes, watches: Vec<(Watch, ForkGate)>) -> Result<()> {
     probes.watch(&watches.into_iter().map(|(watch, gate)| (watch, for_the_kernel(gate))).collect::<Vec<_>>())
 }

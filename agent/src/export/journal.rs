@@ -142,7 +142,7 @@ pub fn spooled_ends(spool: &Path) -> impl Iterator<Item = JobKey> {
         .map(JobKey)
 }
 
-/// With or without its amendment.
+/// Whether the journal has this entry, with or without its amendment.
 fn is_written(directory: &Path, entry: &Entry) -> bool {
     let latest = read(directory, 1, entry.job.identity.global_id.as_deref(), |_| true).unwrap_or_default();
     let amended =

@@ -29,7 +29,7 @@ pub struct Abilities {
 /// How a scheduler's jobs start.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Starts {
-    /// At once, and perhaps before their limits are in force.
+    /// A job starts at once, perhaps before its limits are in force.
     #[default]
     Free,
     /// Where `wrapper.enabled` is set, a job waits for its limits and gets slotguard's environment.

@@ -44,7 +44,7 @@ pub struct Found {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Description {
     Known(JobSpec),
-    /// Until its scheduler lists it.
+    /// A guess that stands until the job's scheduler lists it.
     Guess(JobSpec),
     /// A scheduler has not yet learnt where its jobs are, or whose container this is.
     Undecided,
@@ -68,7 +68,7 @@ pub enum Depth {
 /// One cgroup at one moment. What its depth leaves out keeps its last value.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
-    /// Since boot, as every time in the core is.
+    /// The time since boot, as every time in the core is.
     pub at: Duration,
     pub depth: Depth,
     pub sample: Sample,
@@ -78,7 +78,7 @@ pub struct Reading {
     pub is_registered: bool,
     /// The probes have counted since before that.
     pub from_birth: bool,
-    /// By the cgroups above it.
+    /// The CPUs that the cgroups above this one allow.
     pub allowed_cpus: Option<IdSet>,
     pub cpu_weight: Option<u64>,
 }
@@ -88,7 +88,7 @@ pub struct Reading {
 pub struct Load {
     pub at: Duration,
     pub cpu_seconds: f64,
-    /// In which some task waited for a CPU.
+    /// The seconds in which some task waited for a CPU.
     pub stalled_seconds: f64,
 }
 
@@ -96,7 +96,7 @@ pub struct Load {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pinning {
     pub has_set_affinity: bool,
-    /// It is locked, or pinned for a device.
+    /// Some of the job's memory is locked, or pinned for a device.
     pub has_pinned_memory: bool,
 }
 
@@ -106,12 +106,12 @@ pub enum KernelEvent {
     Entered {
         pid: u32,
     },
-    /// Its memory may be at a peak.
+    /// The cgroup's memory may be at a peak.
     Grew,
     GateClosed,
     /// A fork gate that had stopped processes was opened or removed.
     GateOpened,
-    /// Its last task is exiting.
+    /// The cgroup's last task is exiting.
     Emptied,
     Removed,
 }

@@ -73,9 +73,9 @@ pub struct Request {
 /// Where a job keeps its files.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scratch {
-    /// With no symbolic link in it.
+    /// A path with no symbolic link in it.
     Path(PathBuf),
-    /// Its scheduler finds it, from the job's processes.
+    /// The job's scheduler finds the directory, from the job's processes.
     AskScheduler,
 }
 
@@ -118,11 +118,11 @@ pub struct JobSpec {
     pub gpus: Vec<String>,
     pub interactive: bool,
     pub parallel: bool,
-    /// It runs other people's jobs inside its own.
+    /// The job runs other people's jobs inside its own.
     pub pilot: bool,
     /// Its scheduler chooses its CPUs, so a cpuset would leave it only the overlap.
     pub pinned_by_scheduler: bool,
-    /// Its slot has no CPUs that are not another slot's too.
+    /// All CPUs of the job's slot are another slot's too.
     pub shares_cpus: bool,
     /// Where its scheduler counts a whole core as one CPU.
     pub threads_per_cpu: Option<u32>,

@@ -43,12 +43,12 @@ pub struct Limits {
     /// The site has made that size a limit.
     pub swarm_is_a_bomb: bool,
     pub on_fork_bomb: Action,
-    /// One that evicts ends the payload alone.
+    /// The action for a payload's bomb. An action that evicts ends that payload alone.
     pub on_payload_bomb: Action,
     pub disk: Option<DiskLimit>,
     /// No rule may do more than this to the job.
     pub hardest: Action,
-    /// It is of a kind whose work the probes cannot see.
+    /// The job is of a kind whose work the probes cannot see.
     pub may_look_hung: bool,
     /// Bytes in a second, below which reading is no progress.
     pub read_floor: u64,
@@ -59,7 +59,7 @@ pub struct Limits {
 pub struct CpuLimits {
     pub weight: Option<u64>,
     pub idle: bool,
-    /// In CPUs.
+    /// The cap on CPU time, in CPUs.
     pub cap: Option<f64>,
 }
 
@@ -73,7 +73,7 @@ pub struct DiskLimit {
     pub action_when_crowded: Action,
 }
 
-/// For each block device, in a second. `None` is no limit.
+/// Limits for each block device, by the second. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct IoLimits {
     pub read_bytes: Option<u64>,

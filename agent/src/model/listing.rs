@@ -41,11 +41,11 @@ pub struct Finished {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Activity {
-    /// It has had no process yet, as while its input is transferred.
+    /// The job has had no process yet, as while its input is transferred.
     Starting,
     #[default]
     Running,
     Suspended,
-    /// It is in its retirement time, or has had the soft kill.
+    /// The job is in its retirement time, or has had the soft kill.
     Retiring,
 }

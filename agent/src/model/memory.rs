@@ -7,7 +7,7 @@ pub struct Memory {
     pub used_bytes: Option<u64>,
     pub cache_bytes: Option<u64>,
     pub peak_used_bytes: Option<u64>,
-    /// With the cache.
+    /// The peak with the cache.
     pub peak_bytes: Option<u64>,
     /// The most cache that was mapped, or had been read more than once.
     pub peak_reused_cache_bytes: Option<u64>,
@@ -35,7 +35,7 @@ impl Memory {
         self.oom_victim = earlier.oom_victim.clone().or(self.oom_victim.take());
     }
 
-    /// With nothing else.
+    /// A copy with only the peaks.
     pub fn peaks(&self) -> Self {
         let mut peaks = Self::default();
         peaks.keep_peaks(self);

@@ -4,19 +4,19 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WatchedMount {
     pub mount: String,
-    /// As the mount table has them, such as `server:/home` and `nfs4`.
+    /// The source and the kind are as the mount table has them, such as `server:/home` and `nfs4`.
     pub source: String,
     pub kind: String,
 }
 
-/// One that a running job has used.
+/// A watched mount that a running job has used.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MountView {
     #[serde(flatten)]
     pub watched: WatchedMount,
-    /// Those that have done so in the last moments.
+    /// How many jobs have used the mount in the last moments.
     pub jobs: usize,
-    /// Those of them that spend most of their time waiting for it.
+    /// How many of those jobs spend most of their time waiting for it.
     pub waiting_jobs: usize,
     pub slow: bool,
 }

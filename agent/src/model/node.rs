@@ -15,7 +15,7 @@ pub struct NodeView {
     pub readings: NodeReadings,
     /// Free scratch space, less what running jobs have requested and not yet used.
     pub unreserved_scratch_bytes: Option<u64>,
-    /// It has no `problems`.
+    /// The node has no `problems`.
     pub healthy: bool,
     pub problems: Vec<Problem>,
     pub breaker_open: bool,
@@ -68,7 +68,7 @@ pub struct Machine {
     pub new_topology: Option<Topology>,
     /// Bytes on each node that are free, or are cache.
     pub available_memory: BTreeMap<u32, u64>,
-    /// By jobs that another slotguard process has placed.
+    /// The CPUs of the jobs that another slotguard process has placed.
     pub taken_cpus: IdSet,
 }
 

@@ -7,15 +7,15 @@ use super::Sample;
 pub struct Observation {
     /// Seconds, on a clock that never jumps.
     pub at: f64,
-    /// It is suspended or frozen.
+    /// The job is suspended or frozen.
     pub paused: bool,
     /// One of its processes waits in `slotguard claim`.
     #[serde(default)]
     pub awaits_a_permit: bool,
-    /// It waits for a mount that is slow for all.
+    /// The job waits for a mount that is slow for all.
     #[serde(default)]
     pub on_slow_mount: bool,
-    /// It has a cpuset, so it gets no CPU that it was not given or lent.
+    /// The job has a cpuset, so it gets no CPU that it was not given or lent.
     pub placed: bool,
     pub cpu: Option<f64>,
     pub system_cpu: Option<f64>,
@@ -35,10 +35,10 @@ pub struct Observation {
     /// Memory that is not page cache, as a share of the `memory.high` that slotguard set.
     pub memory_share: Option<f64>,
     pub tasks: Option<u64>,
-    /// As a share of the task limit.
+    /// The job's peak of tasks, as a share of its task limit.
     pub peak_tasks_share: Option<f64>,
     pub waits: Option<Waits>,
-    /// On the watched mounts.
+    /// The job's operations on the watched mounts.
     pub operations: Option<f64>,
     /// The CPUs to which `io_storm` has held it.
     pub storm_cap: Option<f64>,
@@ -48,9 +48,9 @@ pub struct Observation {
     pub refaulted: Option<f64>,
     pub memory_stall: Option<f64>,
     pub io_stall: Option<f64>,
-    /// Its memory with the cache, as a share of its limit, if it has one.
+    /// The job's memory with the cache, as a share of its limit, if it has one.
     pub memory_fill: Option<f64>,
-    /// For each of its GPUs, as of `gpu_read_at`.
+    /// The busy seconds for each of the job's GPUs, as of `gpu_read_at`.
     pub gpu_busy: Option<f64>,
     pub gpu_read_at: Option<f64>,
 }
@@ -67,7 +67,7 @@ pub struct Waits {
     pub uninterruptible: u32,
     pub stopped: u32,
     pub child: u32,
-    /// On a signal.
+    /// Waiting for a signal.
     pub other: u32,
     /// On a socket, or on anything else that someone outside the job can bring about.
     pub outside: u32,

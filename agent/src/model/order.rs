@@ -30,7 +30,7 @@ pub enum Order {
         cgroup: String,
         permit: Permit,
     },
-    /// From `slotguard run`, so that its job is listed and scraped.
+    /// `slotguard run` reports its job, so that the job is listed and scraped.
     Report {
         job: Box<JobView>,
         checks: Vec<Check>,
@@ -44,7 +44,7 @@ pub enum Answer {
     Checks(Vec<Check>),
     #[serde(rename = "claim")]
     Permit(PermitState),
-    /// For the `slotguard run` that reported.
+    /// The orders that wait for the `slotguard run` that reported.
     Orders(Vec<Order>),
 }
 

@@ -6,7 +6,7 @@ use super::CgroupId;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Payload {
-    /// Its path below the pilot's cgroup. The pilot chooses it.
+    /// The payload's path below the pilot's cgroup. The pilot chooses it.
     pub name: String,
     /// The pilot's first process is in it.
     pub is_pilot: bool,
@@ -34,6 +34,6 @@ pub enum PayloadGate {
     Count,
     /// A bomb in one of them closes it for that one.
     Tell,
-    /// It then stops only those that are multiplying, and early.
+    /// The gate also closes early, and stops the payloads that are multiplying.
     Stop,
 }

@@ -25,7 +25,7 @@ pub enum PermitState {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolCount {
     pub limit: f64,
-    /// By jobs that asked for it when they were submitted.
+    /// The units held by jobs that asked for them when they were submitted.
     pub submitted: f64,
     pub taken_by_slot: BTreeMap<String, f64>,
 }

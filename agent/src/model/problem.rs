@@ -13,7 +13,7 @@ pub struct Problem {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum ProblemKind {
-    /// It has not answered lately.
+    /// The scheduler has not answered lately.
     Scheduler,
     /// Nothing carries readings and verdicts into the scheduler's ads.
     Relay,

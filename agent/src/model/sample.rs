@@ -94,7 +94,7 @@ impl Sample {
         self.merge_cgroup_totals(other, sign);
     }
 
-    /// With its peaks, and nothing else.
+    /// A copy with only the totals and the peaks.
     pub fn totals(&self) -> Self {
         let mut totals = Self::default();
         totals.merge_totals(self, Sign::Plus);
@@ -125,7 +125,7 @@ impl Sample {
         self.details.chain.take_if(|chain| Some(&*chain) <= baseline.details.chain.as_ref());
     }
 
-    /// On the watched mounts together.
+    /// The operations on all watched mounts together.
     pub fn operations(&self) -> Option<u64> {
         self.io.volumes.as_ref().map(|volumes| volumes.iter().filter_map(|volume| volume.operations).sum())
     }
@@ -138,7 +138,7 @@ pub struct Details {
     pub system_cpu_seconds: Option<f64>,
     /// Processes that ended by a signal or with a code other than 0.
     pub failed_exits: Option<u64>,
-    /// Those of them that a fault or an abort ended.
+    /// The failed processes that a fault or an abort ended.
     pub crashes: Option<u64>,
     /// Failures of the same command as the last to fail, the crashes among them, and for how long they had run.
     pub repeated_failures: Option<u64>,
@@ -149,7 +149,7 @@ pub struct Details {
     pub refaulted_bytes: Option<u64>,
     /// The files that it has mapped or open, together. Known only once it has refaulted.
     pub file_bytes: Option<u64>,
-    /// From `memory.events`, which may be gone before it can be read.
+    /// The OOM kills in `memory.events`, which may be gone before it can be read.
     pub cgroup_oom_kills: Option<u64>,
     /// Forks that a `pids.max` refused. A `ulimit` refuses others.
     pub refused_at_a_cap: Option<u64>,
@@ -158,7 +158,7 @@ pub struct Details {
     /// Grows whenever it has run while sockets were not watched.
     pub unwatched_runs: Option<u64>,
     pub has_set_affinity: bool,
-    /// By anyone.
+    /// The cgroup is frozen, by slotguard or by anyone else.
     pub is_frozen: bool,
     /// Seconds in which no task could run for lack of memory.
     pub thrashed_seconds: Option<f64>,
@@ -182,11 +182,11 @@ pub struct Chain {
     pub length: u64,
     /// The probes did not follow it to its start.
     pub may_be_longer: bool,
-    /// Of the last, which chooses it.
+    /// The name of the last process, which chooses that name itself.
     pub name: String,
 }
 
-/// As the scheduler's own monitor gives it.
+/// A job's use of its GPUs, as the scheduler's own monitor gives it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuUse {
     pub count: u32,
@@ -241,7 +241,7 @@ pub enum BombLimit {
 pub struct Io {
     pub read_bytes: Option<u64>,
     pub write_bytes: Option<u64>,
-    /// In the order of their mounts.
+    /// Sorted by mount.
     pub volumes: Option<Vec<VolumeIo>>,
     /// The probes missed calls that may have been the job's: they came late, or the kernel skipped them.
     #[serde(default)]

@@ -73,7 +73,7 @@ pub struct Assignment {
 pub struct ForkGate {
     pub task_limit: u64,
     pub swarm_limit: Option<u32>,
-    /// Once closed, it stops whoever forks. Otherwise it only tells.
+    /// Once closed, an armed gate stops whoever forks. An unarmed gate only tells.
     pub is_armed: bool,
     pub payloads: PayloadGate,
     /// Where it stops payloads, it closes with one in this many of the task limit to spare. 0 spares none.
@@ -83,7 +83,7 @@ pub struct ForkGate {
 /// What tells slotguard's values in a cgroup from those of others.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Originals {
-    /// That slotguard has written. A lower one of someone else's is never raised.
+    /// The task limits that slotguard has written. A lower limit of someone else's is never raised.
     pub own_task_limits: BTreeSet<u64>,
     /// The `cpu.weight` that the job came with, if that has been changed.
     pub weight: Option<u64>,

@@ -38,19 +38,19 @@ pub struct JobView {
     pub identity: Identity,
     pub state: JobState,
     pub program: Option<String>,
-    /// From its first process to its last reading.
+    /// The time from the job's first process to its last reading.
     pub run_seconds: Option<f64>,
     pub cgroup: Option<String>,
     pub pilot: bool,
     /// A pilot's busiest.
     pub payloads: Vec<Payload>,
-    /// With those that are not listed.
+    /// How many payloads there are, including those that are not listed.
     pub payload_count: u64,
     /// Payloads that were fork bombs.
     pub payload_bombs: u64,
-    /// It ran before the probes knew of it, so their counts start late.
+    /// The job ran before the probes knew of it, so their counts start late.
     pub adopted: bool,
-    /// It has CPUs of its own.
+    /// The job has CPUs of its own.
     pub placed: bool,
     pub own_cpus: Option<IdSet>,
     pub borrowed_cpus: IdSet,
@@ -65,12 +65,12 @@ pub struct JobView {
     pub verdicts: Vec<Verdict>,
     /// How the job is being ended. In watch mode, only by an admin.
     pub eviction: Option<Action>,
-    /// With no retirement time and no soft kill.
+    /// The job gets no retirement time and no soft kill.
     pub eviction_at_once: bool,
-    /// It has had `eviction.max_retirement`. It still gets the soft kill.
+    /// The job has had `eviction.max_retirement`. It still gets the soft kill.
     pub eviction_retired: bool,
     pub eviction_overdue: bool,
-    /// Its scheduler has begun to end it.
+    /// The job's scheduler has begun to end it.
     pub retiring: bool,
     pub pardoned: bool,
     #[serde(rename = "claims")]
@@ -114,7 +114,7 @@ impl JobView {
         self.verdict = order.map(|order| order.verdict.clone()).or(self.verdict.take());
     }
 
-    /// Its HTCondor slot, until it has ended.
+    /// The job's HTCondor slot, until the job has ended.
     pub fn busy_slot(&self) -> Option<&str> {
         self.identity
             .slot
@@ -126,11 +126,11 @@ impl JobView {
 /// What only a job's ad tells.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AdFacts {
-    /// As the scheduler measured it, which can take in page cache.
+    /// The peak as the scheduler measured it, which can take in page cache.
     pub peak_memory_bytes: Option<u64>,
     /// For how much of the job's run the ad has slotguard's figures.
     pub measured_seconds: Option<f64>,
-    /// It failed, was removed or is held.
+    /// The job failed, was removed or is held.
     pub cut_short: bool,
     /// Seconds since the epoch.
     pub ended_at: Option<u64>,
@@ -140,7 +140,7 @@ pub struct AdFacts {
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum JobState {
-    /// Its scheduler has started no process for it yet.
+    /// The job's scheduler has started no process for it yet.
     Starting,
     #[default]
     Running,

@@ -19,7 +19,7 @@ pub struct VolumeIo {
     pub wait_seconds: Option<f64>,
     /// Whether the job has written there outside its scratch directory.
     pub outside_scratch: Option<bool>,
-    /// Of a file system that the host has mounted, and that is no overlay.
+    /// The device, if the host has mounted this file system and it is no overlay.
     #[serde(skip)]
     pub host_device: Option<u32>,
 }

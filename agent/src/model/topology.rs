@@ -15,7 +15,7 @@ pub struct Topology {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Core {
-    /// Its hardware threads.
+    /// The core's hardware threads.
     pub cpus: IdSet,
     /// The cores of one domain that share an L3 cache.
     pub chiplet: usize,
@@ -33,7 +33,7 @@ pub struct Domain {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gpu {
-    /// In lower case: its PCI address, its UUID, `cuda0`.
+    /// The GPU's PCI address, its UUID and a name like `cuda0`, in lower case.
     pub names: Vec<String>,
     pub near: IdSet,
 }

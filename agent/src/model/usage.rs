@@ -19,7 +19,7 @@ pub struct UsageRow {
     /// `None` for the jobs of which it is unknown.
     pub key: Option<String>,
     pub jobs: u64,
-    /// Those whose memory slotguard has measured.
+    /// How many of the jobs have memory figures of slotguard's.
     pub measured_jobs: u64,
     pub core_hours: Option<f64>,
     pub wasted_core_hours: Option<f64>,

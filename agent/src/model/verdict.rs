@@ -41,7 +41,7 @@ impl Action {
         self >= Self::Requeue
     }
 
-    /// For readings that an honest job could give too.
+    /// Turns an eviction into a report, for readings that an honest job could give too.
     pub fn short_of_eviction(self) -> Self {
         if self.evicts() { Self::Report } else { self }
     }
@@ -55,7 +55,7 @@ impl Action {
 pub struct Verdict {
     pub rule: Rule,
     pub action: Action,
-    /// For the job's owner: what was seen, what the limit is, and what to do.
+    /// Tells the job's owner what was seen, what the limit is, and what to do.
     pub reason: String,
 }
 
@@ -74,7 +74,7 @@ pub struct Eviction {
     pub verdict: Verdict,
     /// Frozen, with no retirement time and no soft kill.
     pub at_once: bool,
-    /// Its scheduler may let it run on for this long at most.
+    /// The scheduler may let the job run on for this long at most.
     pub max_retirement: Option<Duration>,
 }
 

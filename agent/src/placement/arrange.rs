@@ -53,7 +53,7 @@ fn resize(supply: &Supply, job: &Placement) -> Option<IdSet> {
     Some([&job.held, &added].into_iter().collect())
 }
 
-/// It lies on several domains, though one is large enough.
+/// Whether the CPUs lie on several domains, though one domain is large enough.
 pub fn is_split(topology: &Topology, cpus: &IdSet) -> bool {
     topology.domains_of(cpus).count() > 1 && topology.domains.iter().any(|domain| domain.cpus.len() >= cpus.len())
 }

@@ -46,7 +46,7 @@ impl<'a> Node<'a> {
         self.settle();
     }
 
-    /// False if that arrival is not running.
+    /// Ends a job. Returns false if that arrival is not running.
     pub fn end(&mut self, arrival: usize) -> bool {
         let Some(index) = self.histories.iter().position(|history| history.arrival == arrival) else { return false };
         self.jobs.remove(index);

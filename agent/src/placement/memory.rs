@@ -12,7 +12,7 @@ pub struct MemoryUser {
     pub is_bound: bool,
 }
 
-/// So that a node on the edge does not bind and unbind its jobs by turns.
+/// This headroom keeps a node on the edge from binding and unbinding its jobs by turns.
 const HEADROOM_TO_BIND: f64 = 0.05;
 
 /// `capacity` is what jobs can have of each node. A job that is not bound may put all its memory anywhere, so it

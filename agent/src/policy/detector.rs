@@ -9,7 +9,7 @@ use crate::model::{Check, Limits, Observation, Sample, Verdict};
 pub struct Case<'a> {
     pub sample: &'a Sample,
     pub limits: &'a Limits,
-    /// On its nearly full volume.
+    /// The job is the one that must go from its nearly full volume.
     pub must_make_room: bool,
     /// How many of its payloads were bombs in the last hour, if that is too many.
     pub payload_bombs: Option<usize>,
@@ -28,10 +28,10 @@ impl<'a> Case<'a> {
 pub enum Throttle {
     #[default]
     Nothing,
-    /// To those that it had at the verdict.
+    /// Limits the job's tasks to those that it had at the verdict.
     Tasks,
     Io,
-    /// Its CPU time, to what gives the set rate of operations.
+    /// Limits the job's CPU time to what gives the set rate of operations.
     Operations,
     RequestedCpus,
     HalfACpu,
@@ -39,14 +39,14 @@ pub enum Throttle {
 
 /// One rule's state for one job.
 pub trait Detector: Default {
-    /// Its table under `[rules]`.
+    /// The rule's table under `[rules]`.
     type Settings;
 
     /// The job does more harm with every second, so it is frozen and gets no retirement time.
     const IS_URGENT: bool = false;
     /// Something outside the job, such as a dead file server, can make it break the rule.
     const OBEYS_BREAKER: bool = false;
-    /// It looks for a lack of progress, which a wait for a permit explains.
+    /// The rule looks for a lack of progress, which a wait for a permit explains.
     const IS_ABOUT_PROGRESS: bool = false;
     const THROTTLE: Throttle = Throttle::Nothing;
 
@@ -57,7 +57,7 @@ pub trait Detector: Default {
         None
     }
 
-    /// Whether it needs to see the job's calls on sockets now.
+    /// Whether the rule needs to see the job's calls on sockets now.
     fn needs_sockets(&self, _settings: &Self::Settings, _case: &Case) -> bool {
         false
     }

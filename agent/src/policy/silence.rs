@@ -10,7 +10,7 @@ use crate::model::Observation;
 
 #[derive(Clone, Debug, Default)]
 pub struct SilentStreak {
-    /// As far as was seen.
+    /// The streak as far as the probes saw, which leaves out sockets while they are not watched.
     pub seeming: Streak,
     last: Option<Arc<Observation>>,
     /// When it last ran with sockets unwatched.
@@ -37,7 +37,7 @@ impl SilentStreak {
         self.needs_sockets = is_suspect && (self.needs_sockets || ran_unwatched);
     }
 
-    /// For which the silence is certain.
+    /// The seconds for which the silence is certain.
     pub fn seconds(&self) -> f64 {
         let since = |span: &Span| span.to.at - self.unwatched_at.map_or(span.from.at, |at| at.max(span.from.at));
         self.seeming.lasting(Duration::ZERO).map_or(0.0, since)

@@ -31,7 +31,7 @@ impl Span {
         Some(self.rate(|seen| seen.read)? <= read_floor as f64 && wanted_cpu <= cpu_floor)
     }
 
-    /// Whether it wrote a file or used a socket.
+    /// Whether the job wrote a file or used a socket.
     pub fn has_output(&self) -> Option<bool> {
         Some(self.change(|seen| seen.written)? != 0.0 || self.change(|seen| seen.socket_mark)? != 0.0)
     }

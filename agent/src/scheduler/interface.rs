@@ -61,7 +61,7 @@ pub trait Scheduler {
         Vec::new()
     }
 
-    /// For `has_pool_limits`.
+    /// For `has_pool_limits`: counts the limit's use in the whole pool.
     fn count_permits(&self, _limit: &str) -> Call<PoolCount> {
         Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
     }
@@ -95,7 +95,7 @@ pub type Call<T> = Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 /// Finds a job's scratch directories from its cgroup and its first process. It may block.
 pub type ScratchFinder = Box<dyn FnOnce(&Cgroup, Option<u32>) -> Vec<Location> + Send>;
 
-/// Gives a cause only if the scheduler ended the job. It may block.
+/// Returns the cause of a job's end, if the scheduler ended it. It may block.
 pub type Inquiry = Box<dyn FnOnce() -> Option<Cause> + Send>;
 
 pub struct Cause {

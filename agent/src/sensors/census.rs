@@ -139,13 +139,13 @@ pub fn is_stopped_in_a_fork(process: &Process) -> bool {
     (status.shdpnd | status.sigpnd) & STOP != 0 || (may_be_stopped && entries(process.pid, "task").any(may_be_forking))
 }
 
-/// In clock ticks since boot. `None` once the process has exited.
+/// When the process started, in clock ticks since boot. `None` once it has exited.
 pub fn start_time(pid: i32) -> Option<u64> {
     let stat = Process::new(pid).and_then(|process| process.stat()).ok()?;
     (stat.state != 'Z' || stat.num_threads > 1).then_some(stat.starttime)
 }
 
-/// As the probes have copied it.
+/// Decodes a process's name as the probes have copied it.
 pub fn process_name(name: &ProcessName) -> String {
     CStr::from_bytes_until_nul(name).unwrap_or_default().to_string_lossy().into_owned()
 }

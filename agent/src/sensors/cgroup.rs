@@ -67,7 +67,7 @@ impl Cgroup {
         self.keyed("cpu.stat", ["usage_usec"])[0].map(|microseconds| microseconds as f64 / 1e6)
     }
 
-    /// In which some task waited, and in which all did.
+    /// The seconds in which some task waited, and those in which all did.
     pub fn stalled_seconds(&self, file: &str) -> [Option<f64>; 2] {
         let text = self.read(file).unwrap_or_default();
         ["some ", "full "].map(|kind| {
@@ -167,7 +167,7 @@ impl Cgroup {
             .collect())
     }
 
-    /// As [`Self::processes`], but whole or not at all.
+    /// The same list as [`Self::processes`], but whole or not at all.
     pub fn every_process(&self) -> io::Result<Vec<i32>> {
         let mut processes = Vec::new();
         self.visit_all(|cgroup, _| {
@@ -214,12 +214,12 @@ impl Cgroup {
     }
 }
 
-/// Of a cgroup that has been removed while it was read.
+/// Whether the error says that the cgroup was removed while it was read.
 fn has_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
 }
 
-/// From the key of that name in `cgroup.events`.
+/// `populated` is the key of that name in `cgroup.events`.
 pub(super) fn occupancy(populated: Option<u64>) -> Occupancy {
     populated
         .map_or(Occupancy::Removed, |populated| if populated == 1 { Occupancy::Populated } else { Occupancy::Empty })

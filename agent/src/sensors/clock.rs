@@ -15,7 +15,7 @@ pub fn ticks(time: Duration) -> u64 {
     (time.as_millis() as u64) * rustix::param::clock_ticks_per_second() / 1000
 }
 
-/// For people, and for comparing with other machines' times.
+/// The wall clock, for people and for comparing with other machines' times.
 pub fn seconds_since_epoch() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

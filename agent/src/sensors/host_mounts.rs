@@ -36,7 +36,7 @@ impl HostMounts {
         self.0.iter_mut().for_each(|(device, known)| known.is_mounted = by_device.contains_key(device));
     }
 
-    /// For a file system that has gone.
+    /// Forgets a file system that has gone.
     pub fn forget(&mut self, device: u32) {
         self.0.remove(&device);
     }

@@ -133,7 +133,7 @@ impl MemoryMeter {
     }
 }
 
-/// One that stands still may be an earlier job's.
+/// A watermark that stands still may be an earlier job's.
 fn risen_watermark(last: Last, now: Last) -> Option<u64> {
     now.watermark.filter(|_| now.watermark > last.watermark)
 }

@@ -30,7 +30,7 @@ pub struct Meter {
     volumes: VolumeMeter,
     /// The I/O probes' count of lapses when the cgroup's CPU time was last read.
     io_lapses: u64,
-    /// For a cgroup without the pids controller, whose threads must be listed.
+    /// The count of threads in a cgroup without the pids controller, where they must be listed.
     thread_count: Background<u64>,
 }
 
@@ -39,7 +39,7 @@ impl Meter {
         Self { io_lapses: probes.io_lapses(), ..Self::default() }
     }
 
-    /// With no `cgroup`, it was removed before it could be opened.
+    /// `cgroup` is `None` if it was removed before it could be opened.
     pub fn read(
         &mut self,
         probes: &Probes,

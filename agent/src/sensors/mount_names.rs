@@ -15,11 +15,11 @@ const NAMED_WITHIN: Duration = Duration::from_secs(5);
 /// Each may have a mount namespace of its own.
 const PROCESSES_TRIED: usize = 8;
 
-/// For the file systems that the host has not mounted.
+/// The names of the file systems that the host has not mounted.
 #[derive(Default)]
 pub struct MountNames {
     names: BTreeMap<u32, String>,
-    /// Since when, for each device that has no name yet.
+    /// Since when each device that has no name yet has been sought.
     sought: BTreeMap<u32, Instant>,
     /// A job decides how long its mount tables take to read.
     search: Background<Vec<(u32, Option<String>)>>,
@@ -42,7 +42,7 @@ impl MountNames {
         self.names.get(&device).map(String::as_str)
     }
 
-    /// For a file system that has gone.
+    /// Forgets a file system that has gone.
     pub fn forget(&mut self, device: u32) {
         self.names.remove(&device);
         self.sought.remove(&device);

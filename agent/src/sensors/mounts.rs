@@ -22,7 +22,7 @@ pub struct Mount {
     pub point: PathBuf,
     pub kind: String,
     pub source: PathBuf,
-    /// Of an overlay.
+    /// The writable layer, if the mount is an overlay.
     pub upper_layer: Option<PathBuf>,
 }
 
@@ -62,7 +62,7 @@ const LOCAL_KINDS: [&str; 33] = [
     "tracefs",
     "zfs",
 ];
-/// Those that have a server or peers although they have a block device.
+/// The kinds of file system that have a server or peers although they have a block device.
 const SHARED_ON_A_DEVICE: [&str; 4] = ["fuseblk", "gfs2", "gpfs", "ocfs2"];
 
 impl Mount {
@@ -112,7 +112,7 @@ pub fn common_part<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Option<Path
     paths.into_iter().reduce(|a, b| common(a, b)).map(PathBuf::from)
 }
 
-/// As [`name_for`] gives it, if the table has that device.
+/// The name that [`name_for`] gives, if the table has that device.
 pub fn name_of(table: &[Mount], device: u32) -> Option<String> {
     let mounts: Vec<_> = table.iter().filter(|mount| mount.device == device).collect();
     (!mounts.is_empty()).then(|| name_for(&mounts).to_string_lossy().into_owned())

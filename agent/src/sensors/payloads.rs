@@ -7,7 +7,7 @@ use crate::model::{Payload, Probe};
 
 const LONGEST_NAME: usize = 120;
 
-/// Without the probes' counts. The pilot decides how long it takes.
+/// Lists the payloads, without the probes' counts. The pilot decides how long that takes.
 pub fn list(pilot: &[Arc<Cgroup>], first_pid: Option<u32>) -> Vec<Payload> {
     let processes: Vec<i32> = pilot.iter().flat_map(|cgroup| cgroup.processes()).collect();
     let first =

@@ -18,7 +18,7 @@ pub struct VolumeMeter {
     names: MountNames,
     /// Of the file systems that have gone. The probes have these among the other devices.
     retired: Vec<VolumeIo>,
-    /// On those of them that were shared volumes, by the volume's name.
+    /// The growth on the retired file systems that were shared volumes, by the volume's name.
     retired_growth: BTreeMap<String, i64>,
     /// The device that each shared volume last had.
     shared_devices: BTreeMap<String, u32>,

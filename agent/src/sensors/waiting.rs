@@ -4,9 +4,9 @@
 pub enum Wait {
     /// Any wait that ends by itself, or may.
     Timer,
-    /// On a futex that only the threads of its own process can wake.
+    /// A wait on a futex that only the threads of the same process can wake.
     Lock,
-    /// On one that any process can wake, if it has that memory mapped.
+    /// A wait on a futex that any process can wake, if it has that memory mapped.
     SharedFutex {
         address: u64,
     },

@@ -42,7 +42,7 @@ pub fn of_gap(Gap { kind, cause, fix }: &Gap) -> String {
     format!("It is not fully guarded: {cause}, so {}. To mend it: {fix}.", kind.effect())
 }
 
-/// With a line that says how many there are.
+/// The table of a pilot's payloads, with a line that says how many there are.
 pub fn payloads(job: &JobView) -> Option<String> {
     let size = |bytes: Option<u64>| bytes.map(|bytes| ByteSize(bytes).to_string());
     let row = |payload: &Payload| {

@@ -29,7 +29,7 @@ impl Default for Settings {
     }
 }
 
-/// Of the processes that the job starts.
+/// A share of the processes that the job starts.
 const NEARLY_ALL: f64 = 0.9;
 /// Of the job's time. A script that polls spends more than the rest of it asleep between its tries.
 const MOST: f64 = 0.75;

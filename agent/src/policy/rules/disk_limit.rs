@@ -86,7 +86,7 @@ pub struct DiskUser<'a> {
     pub job: JobKey,
     pub disk: &'a Disk,
     pub limit: Option<DiskLimit>,
-    /// It is being evicted, so its space will come free.
+    /// The job is being evicted, so its space will come free.
     pub is_leaving: bool,
 }
 

@@ -21,7 +21,7 @@ pub struct Settings {
     pub action: Action,
     #[serde(deserialize_with = "units::period")]
     pub after: Duration,
-    /// Of the time of its GPUs.
+    /// A share of the time of the job's GPUs.
     #[serde(deserialize_with = "units::percentage")]
     pub floor: f64,
 }
@@ -34,7 +34,7 @@ impl Default for Settings {
 
 /// Bytes in a second, from which a job is taken to be loading its data.
 const LOADING: f64 = (1 << 20) as f64;
-/// It may do that for this many times `after`.
+/// A job may load its data for this many times `after`.
 const LOADING_LASTS: u32 = 4;
 /// Longer than the monitor takes between its reports.
 const SHORTEST_STEP: f64 = 14.0;

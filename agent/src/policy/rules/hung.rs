@@ -22,7 +22,7 @@ pub struct Settings {
     pub action: Action,
     #[serde(deserialize_with = "units::period")]
     pub after: Duration,
-    /// Of one CPU.
+    /// A share of one CPU.
     #[serde(deserialize_with = "units::percentage")]
     pub cpu_floor: f64,
     #[serde(deserialize_with = "units::rate")]
@@ -47,7 +47,7 @@ pub struct State {
     idle: SilentStreak,
     /// Idle, and no task even woke.
     still: Streak,
-    /// It then gets no verdict, but its time counts towards closing the node.
+    /// A job on a slow mount gets no verdict, but its time counts towards closing the node.
     pub on_slow_mount: bool,
 }
 

@@ -62,7 +62,7 @@ pub struct State {
 }
 
 impl State {
-    /// In CPUs. A job that has turned to other work has none.
+    /// The cap on the job's CPU time, in CPUs. A job that has turned to other work has none.
     pub fn cap(&self) -> Option<f64> {
         self.cap
     }

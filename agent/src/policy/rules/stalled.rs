@@ -21,7 +21,7 @@ pub struct Settings {
     pub action: Action,
     #[serde(deserialize_with = "units::period")]
     pub after: Duration,
-    /// Of one CPU.
+    /// A share of one CPU.
     #[serde(deserialize_with = "units::percentage")]
     pub cpu_floor: f64,
     #[serde(deserialize_with = "units::rate")]
@@ -57,7 +57,7 @@ impl Detector for State {
         self.quiet.lasting(settings.after / 4).filter(|_| has_threads).map(|_| step(settings.after, 10))
     }
 
-    /// Its only sign of life may be on a socket.
+    /// The job's only sign of life may be on a socket.
     fn needs_sockets(&self, settings: &Settings, case: &Case) -> bool {
         let is_silent = self.quiet.lasting(settings.after / 4).is_some_and(|span| span.has_output() == Some(false));
         let runs =

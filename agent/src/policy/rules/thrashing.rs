@@ -22,7 +22,7 @@ pub struct Settings {
     pub action: Action,
     #[serde(deserialize_with = "units::period")]
     pub after: Duration,
-    /// Of the time in which it wants to run.
+    /// A share of the time in which the job wants to run.
     #[serde(deserialize_with = "units::percentage")]
     pub lost: f64,
 }
@@ -37,7 +37,7 @@ impl Default for Settings {
 const LEAST_REFAULTED: f64 = (1 << 20) as f64;
 /// A job further below its limit loses its pages to the node, and a larger request would not help it.
 const FULL: f64 = 0.8;
-/// From here on, next to nothing is left for work.
+/// A job that loses this share of its time has next to nothing left for work.
 const HOPELESS: f64 = 0.9;
 
 #[derive(Clone, Debug, Default)]

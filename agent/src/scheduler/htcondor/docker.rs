@@ -20,7 +20,7 @@ use crate::{
     sensors::{CgroupTree, clock, mounts},
 };
 
-/// With systemd's cgroup driver, and with Docker's own.
+/// Where containers' cgroups are with systemd's cgroup driver, and with Docker's own.
 const USUAL_PREFIXES: [&str; 2] = ["/system.slice/docker-", "/docker/"];
 const ID_LENGTH: usize = 64;
 /// The client starts a moment before the container.
@@ -68,7 +68,7 @@ struct Table {
     by_slot: BTreeMap<Option<String>, Entry>,
     /// When each container that is not known to be a job's was first seen.
     strangers: BTreeMap<CgroupId, Duration>,
-    /// Of the last listing.
+    /// The time of the last listing.
     listed_at: Option<Duration>,
 }
 
@@ -109,7 +109,7 @@ impl Containers {
         self.table().is_complete()
     }
 
-    /// With it, whether the startd should be asked.
+    /// Returns what the cgroup is, and whether the startd should be asked.
     pub fn describe(&self, path: &str, id: Option<CgroupId>) -> (Description, bool) {
         let (mut table, now) = (self.table(), clock::uptime());
         if let Some((entry, _)) = table.found().find(|(_, container)| container.cgroup == path) {
@@ -153,7 +153,7 @@ impl Containers {
         });
     }
 
-    /// Its container has exited.
+    /// Forgets a job whose container has exited.
     pub fn forget(&self, job: &Identity) {
         self.table().by_slot.remove(&job.slot);
     }

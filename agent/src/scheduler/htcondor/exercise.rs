@@ -15,14 +15,14 @@ use crate::{
 
 const FORKS: u64 = 20;
 const BYTES: u64 = 2 << 20;
-/// For each check after the job has started.
+/// The time that each check gets, after the job has started.
 const SEEN_WITHIN: Duration = Duration::from_secs(45);
 
 pub struct Exercise {
     pub user: User,
-    /// With `None`, this machine's.
+    /// The schedd to submit to. `None` is this machine's.
     pub schedd: Option<String>,
-    /// For a free slot.
+    /// How long to wait for a free slot.
     pub wait: Duration,
 }
 
@@ -132,7 +132,7 @@ fn is_placed(job: &JobView) -> Result<String> {
     Ok(format!("CPUs {own}, {tasks} tasks at most"))
 }
 
-/// In the collector's copy of the slot's ad.
+/// Checks that the collector's copy of the slot's ad has the job's figures.
 async fn is_advertised(job: &JobView) -> Result<String> {
     let run = job.identity.global_id.as_deref().unwrap_or_default();
     let constraint = format!("SlotguardJob == {run:?} && SlotguardDiskUsage >= {}", BYTES >> 10);

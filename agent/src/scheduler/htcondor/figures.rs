@@ -47,7 +47,7 @@ fn plain(text: &str) -> String {
     printable(text).replace(['"', '\''], "`").replace('\\', "/").chars().take(LONGEST_TEXT).collect()
 }
 
-/// Without the quotes around it.
+/// The value of the job's attribute, without the quotes around it.
 pub fn encode(job: &JobView) -> Option<String> {
     let (sample, memory) = (&job.sample, &job.sample.memory);
     let round = |number: f64| (number * 100.0).round() / 100.0;

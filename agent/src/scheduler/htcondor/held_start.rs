@@ -37,7 +37,7 @@ impl HeldStart {
         Some(Self { pid, handle, scratch: format!("/proc/{starter}/cwd").into() })
     }
 
-    /// Those that a keeper left behind when it was killed.
+    /// The held starts that a keeper left behind when it was killed.
     pub fn abandoned() -> impl Iterator<Item = Self> {
         let children = starters::all().into_iter().flat_map(starters::children);
         children.filter_map(Self::open).filter(|start| is_stopped_in_an_exec(start.pid))

@@ -241,7 +241,7 @@ mod tests {
         scheduler::with_advice,
     };
 
-    /// From a node without slotguard.
+    /// An ad from a node without slotguard.
     const STOCK: &str = r#"{
       "ClusterId": 8, "ProcId": 0, "Owner": "ada", "Cmd": "/home/ada/sim", "JobStatus": 4, "ExitCode": 0,
       "RemoteWallClockTime": 3600.0, "RemoteUserCpu": 3500.0, "RemoteSysCpu": 100.0, "requestcpus": 8,

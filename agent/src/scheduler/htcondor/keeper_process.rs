@@ -20,7 +20,7 @@ pub struct KeeperProcess {
     /// `None` where no start is to be held.
     wanted: Option<Terms>,
     running: Option<(Child, Terms)>,
-    /// They finish the starts that they hold, and are then reaped.
+    /// The keepers that have been dismissed. They finish the starts that they hold, and are then reaped.
     dismissed: Vec<Child>,
 }
 
@@ -74,7 +74,7 @@ fn failure_of(keeper: &mut Child) -> Option<&'static str> {
     matches!(stop, Ok(Some(_))).then_some("was stopped")
 }
 
-/// From the agent's own binary, even if an upgrade has replaced the file.
+/// Starts a keeper from the agent's own binary, even if an upgrade has replaced the file.
 fn spawn(StartHook { link, events_id }: StartHook, Terms { wait, fail_closed }: Terms) -> std::io::Result<Child> {
     Command::new("/proc/self/exe")
         .arg0("start-keeper")

@@ -29,7 +29,7 @@ const NAMES: [&str; 15] = [
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Knobs {
     values: HashMap<&'static str, String>,
-    /// Of the slots that have their own.
+    /// The `EXECUTE` directories of the slots that have their own.
     execute_directories: Vec<String>,
 }
 

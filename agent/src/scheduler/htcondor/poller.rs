@@ -33,16 +33,16 @@ const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
 /// To answer, the startd builds every slot's ad, so a node with more jobs than this is asked less often.
 const JOBS_FOR_EACH_INTERVAL: usize = 8;
-/// While some job is starting, suspended or retiring.
+/// The longest time between polls while some job is starting, suspended or retiring.
 const LONGEST_STRETCH: Duration = Duration::from_secs(100);
-/// While every job simply runs. Starts and ends bring a poll of their own.
+/// The longest time between polls while every job simply runs. Starts and ends bring a poll of their own.
 const LONGEST_QUIET_STRETCH: Duration = Duration::from_secs(300);
 
 /// What the rest of the scheduler needs at once.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub is_known: bool,
-    /// Of the cgroups that starters make.
+    /// The watches on the cgroups that starters make.
     pub watches: BTreeSet<Watch>,
     pub has_docker: bool,
     /// These two are the first startd's, for a job that is not named yet.
@@ -228,7 +228,7 @@ fn stretch(interval: Duration, jobs: &[Activity]) -> Duration {
     (interval * jobs.len().div_ceil(JOBS_FOR_EACH_INTERVAL).pow(2) as u32).min(longest).max(interval)
 }
 
-/// True if an outcome is new.
+/// Tries each startd's policy. Returns true if an outcome is new.
 async fn try_policies(startds: &mut [Startd]) -> bool {
     let mut has_news = false;
     for startd in startds {

@@ -14,7 +14,7 @@ const BATCH_EVERY: Duration = Duration::from_secs(3);
 /// The tag of the record that a relay sends in its first batch.
 pub const NODE: &str = "node";
 
-/// It takes the place of the last with that tag.
+/// A record for the slots that match `constraint`. It takes the place of the last record with this tag.
 pub fn record(constraint: &str, body: &str, tag: &str) -> String {
     format!("SlotMergeConstraint = {constraint}\n{body}- {}\n", identifier(tag))
 }
@@ -28,7 +28,7 @@ pub fn identifier(text: &str) -> String {
     text.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
-/// Those of `names` that have no value are undefined.
+/// A record's lines. Each of `names` that has no value is set to undefined.
 pub fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes) -> String {
     let mut lines: BTreeMap<&str, String> = names.into_iter().map(|name| (name, "undefined".into())).collect();
     lines.extend(values.iter().map(|(name, value)| (&**name, value.to_string())));

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::model::Identity;
 
-/// In the order of their records: an eviction begins once its terms stand.
+/// An eviction's attributes, in the order of their records: the eviction begins once its terms stand.
 const OF_EVICTIONS: [(&str, &str); 5] =
     [(AT_ONCE, "false"), (AT_ONCE, "true"), (RETIRED, "true"), (EVICTION, "\"hold\""), (EVICTION, "\"requeue\"")];
 
@@ -28,11 +28,11 @@ struct Entry {
     runs: Vec<String>,
 }
 
-/// By tag.
+/// The records that have been sent, by tag.
 #[derive(Default)]
 pub struct RunRecords(BTreeMap<String, Entry>);
 
-/// In hexadecimal, so that no two values have the same.
+/// The value is in hexadecimal, so that no two values have the same tag.
 fn tag(name: &str, value: &str) -> String {
     format!("{name}_{}", value.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
 }

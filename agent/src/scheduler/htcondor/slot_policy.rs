@@ -47,7 +47,7 @@ impl Trial {
     }
 }
 
-/// For the slots with those names, or else for all.
+/// Tries the policy of the slots with these names, or with `None` of all slots.
 pub async fn try_out(address: &str, slots: Option<Vec<&str>>) -> Result<Vec<Trial>> {
     let choice = slots.map(|slots| {
         let names: Vec<String> = slots.iter().map(|name| format!("Name == {name:?}")).collect();

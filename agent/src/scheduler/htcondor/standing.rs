@@ -10,15 +10,15 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct Standing {
     pub pid: Option<i32>,
-    /// For messages.
+    /// The startd's name, for messages.
     pub name: String,
     /// Whether it answered the last question, or why not. `None` before the first.
     pub answer: Option<Result<(), String>>,
-    /// Its answer is no evidence after this time, by which the next is due.
+    /// The startd's answer is no evidence after this time, by which the next is due.
     pub answer_lasts_until: Duration,
     /// Whether its policy obeyed in the last trial, or why not. `None` before the first.
     pub policy: Option<Result<(), String>>,
-    /// Its config includes the file of `unrelayed`.
+    /// The startd's config includes the file of `unrelayed`.
     pub reads_unrelayed: bool,
 }
 

@@ -7,7 +7,7 @@ const JOB_STARTS: &str = "Remote job ID is ";
 const JOB_IS_OVER: [&str; 4] = [JOB_STARTS, "starter exited", "-> Idle", "deactivate_claim_forcibly"];
 /// Lines about every slot at once.
 const OF_THE_MACHINE: [&str; 2] = ["State change: received VACATE_ALL", "Initiating "];
-/// Of an eviction. The first that appears in the job's lines is the cause.
+/// The causes of an eviction. The first that appears in the job's lines is taken.
 const CAUSES: [(&str, &str); 6] = [
     ("received VACATE_", "HTCondor evicted it on condor_vacate"),
     ("based on machine rank", "HTCondor preempted it for a job that the machine ranks higher"),

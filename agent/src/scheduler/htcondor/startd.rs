@@ -26,9 +26,9 @@ pub struct Startd {
     pub knobs: Knobs,
     pub has_docker: bool,
     pub threads_per_cpu: Option<u32>,
-    /// Its last answer.
+    /// The jobs in the startd's last answer.
     pub running: Vec<Listed>,
-    /// Whether it answered the last question, or why not.
+    /// Whether the startd answered the last question, or why not.
     pub answer: Option<Result<(), String>>,
     /// The outcome of the last trial.
     policy: Option<Result<(), String>>,
@@ -38,7 +38,7 @@ pub struct Startd {
     started: BTreeMap<Option<String>, Identity>,
     /// A slot of each type.
     examples: BTreeMap<i64, String>,
-    /// By slot type, where its policy would not carry out an eviction.
+    /// The gap of each slot type whose policy would not carry out an eviction.
     policy_gaps: BTreeMap<i64, Gap>,
 }
 
@@ -47,7 +47,7 @@ impl Startd {
         Self { daemon, ..Self::default() }
     }
 
-    /// It has been started again, or has stopped.
+    /// Whether the startd has been started again, or has stopped.
     pub fn is_outdated(&self) -> bool {
         self.daemon.has_exited() || self.knobs.startd_address().unwrap_or_default() != self.address
     }
@@ -104,7 +104,7 @@ impl Startd {
         Ok(())
     }
 
-    /// At those of the jobs that have had no process yet, and of those in containers, which a checkpoint replaces.
+    /// Inspects the starters of jobs that have not started, or that run in Docker.
     async fn look_at_starters(
         &mut self,
         running: &mut [Listed],
@@ -142,7 +142,7 @@ impl Startd {
         Ok(())
     }
 
-    /// True if the jobs' gaps have changed. The slots must have been read.
+    /// Tries the slots' policy, once they have been read. Returns true if the jobs' gaps have changed.
     pub async fn try_policy(&mut self) -> bool {
         let outcome = self.find_policy_gaps().await;
         self.policy = Some(match &outcome {

@@ -12,7 +12,7 @@ const CHILDREN_TRIED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Work {
-    /// It transfers files, or pulls or tests an image.
+    /// The starter transfers files, or pulls or tests an image.
     Preparing,
     Running {
         has_a_cgroup: bool,
@@ -53,7 +53,7 @@ impl Starters {
     }
 }
 
-/// Those that root runs, under any startd.
+/// The starters that root runs, under any startd.
 pub fn all() -> Vec<i32> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     let statuses = processes.filter_map(|process| process.status().ok());

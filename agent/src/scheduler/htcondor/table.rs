@@ -62,7 +62,7 @@ struct Part {
 }
 
 impl Part {
-    /// True if they are to be sent.
+    /// Takes the latest rows. Returns true if they are to be sent.
     fn take(&mut self, mut rows: BTreeMap<String, Attributes>, now: Instant) -> bool {
         self.rows.keys().for_each(|slot| _ = rows.entry(slot.clone()).or_default());
         let is_overdue = self.sent_at.is_none_or(|then| now - then >= SMALL_CHANGES_AFTER);
@@ -94,7 +94,7 @@ struct Startd {
 
 #[derive(Default)]
 pub struct Table {
-    /// By what follows the `@` in the names of their slots.
+    /// The startds, by what follows the `@` in the names of their slots.
     startds: BTreeMap<String, Startd>,
     runs: RunRecords,
 }

@@ -11,7 +11,7 @@ const MAX_RANGES: usize = 1 << 20;
 pub struct Extents {
     /// The shared parts of the device that have been seen: ends by start, with no two touching.
     seen: BTreeMap<u64, u64>,
-    /// Those that were seen again.
+    /// The bytes of the extents that were seen again.
     pub repeated_bytes: u64,
 }
 

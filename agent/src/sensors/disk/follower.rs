@@ -19,7 +19,7 @@ use super::{
 };
 use crate::sensors::Change;
 
-/// For each round, in a walk that a reading waits for.
+/// The time for each round of a walk that a reading waits for.
 const URGENT_WALK_TIME: Duration = Duration::from_millis(500);
 const CHECKED_ENTRIES_PER_ROUND: usize = 250;
 /// For a directory that is not where the ledger has it, since its rename may be reported a round later.

@@ -41,7 +41,7 @@ struct Directory {
 pub struct Ledger {
     root: u64,
     hasher: RandomState,
-    /// By parent and hashed name. B-trees, because a hash table doubles.
+    /// The entries, by parent and hashed name. B-trees are used because a hash table doubles as it grows.
     entries: BTreeMap<(u64, u64), Entry>,
     files: BTreeMap<u64, File>,
     directories: HashMap<u64, Directory>,

@@ -50,7 +50,7 @@ enum State {
 
 pub struct DiskMeter {
     state: State,
-    /// Those on which it takes the probes' events.
+    /// The devices on which the meter takes the probes' events.
     pub devices: Vec<u32>,
     pending: HashSet<Change>,
     lost_events: bool,

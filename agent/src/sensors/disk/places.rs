@@ -57,7 +57,7 @@ impl Places {
         Self { volumes, trees, peak_bytes: None }
     }
 
-    /// Those on which it takes the probes' events.
+    /// The devices on which the meter takes the probes' events.
     pub fn devices(&self) -> Vec<u32> {
         let trees = self.trees.iter().filter(|tree| tree.wants_changes()).map(Survey::device);
         self.volumes.iter().map(|volume| volume.root.device).chain(trees).collect()

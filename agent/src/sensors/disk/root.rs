@@ -26,7 +26,7 @@ const CEPH: u32 = 0x00c3_6400;
 const ZFS: u32 = 0x2fc1_2fc1;
 
 pub enum Location {
-    /// With no symbolic link in it.
+    /// A path with no symbolic link in it.
     Path(PathBuf),
     /// From the working directory of a process of the scheduler's, which may have a mount namespace of its own.
     SeenBy { pid: i32, path: &'static str },
@@ -37,7 +37,7 @@ pub enum Location {
 pub struct Root {
     pub handle: OwnedFd,
     pub inode: u64,
-    /// In the kernel's own numbering.
+    /// The device, in the kernel's own numbering.
     pub device: u32,
     /// The same as the mount table and the probes have it. A Btrfs subvolume gives its files a number of its own.
     mount_device: u32,

@@ -56,7 +56,7 @@ pub struct Survey {
     next_check: Instant,
     /// The last two whole readings. After a blurred one, only what both saw is held against the job.
     wholes: [u64; 2],
-    /// That its file system has had since the survey began.
+    /// The most free space that the file system has had since the survey began.
     most_free_bytes: u64,
     pub reading: Disk,
 }

@@ -45,7 +45,7 @@ impl Tally {
         self.rests_until = None;
     }
 
-    /// True if a walk ended in this round.
+    /// Does one round's work. Returns true if a walk ended in it.
     pub fn round(&mut self, root: &Root, now: Instant) -> bool {
         self.start(root, now, None);
         self.advance(root, now).is_some()

@@ -22,7 +22,7 @@ const REST_FACTOR: u32 = 20;
 const MAX_FILES: usize = 16_384;
 
 struct Held {
-    /// In `/proc`.
+    /// The file's link in `/proc`.
     link: PathBuf,
     /// An overlay's, for a file that was opened through one.
     device: u32,
@@ -37,7 +37,7 @@ impl Held {
 
 #[derive(Default)]
 pub struct Unlinked {
-    /// By inode.
+    /// The deleted files that are held open, by inode.
     files: HashMap<u64, Held>,
     pub needs_search: bool,
     rests_until: Option<Instant>,

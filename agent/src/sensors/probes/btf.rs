@@ -16,7 +16,7 @@ const TYPE_TAG: u32 = 18;
 const MAX_DEPTH: usize = 16;
 
 pub struct Btf<'a> {
-    /// For a module's, the kernel's own, whose types and strings come first.
+    /// The kernel's own BTF, if this is a module's. Its types and strings come first.
     base: Option<&'a Btf<'a>>,
     strings: &'a [u8],
     /// Indexed by type id, less one.

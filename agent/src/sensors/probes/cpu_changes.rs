@@ -11,7 +11,7 @@ pub struct CpuChanges {
 }
 
 impl CpuChanges {
-    /// Since the last call. True at the first.
+    /// Whether the CPUs have changed since the last call. True at the first call.
     pub fn have_changed(&mut self) -> bool {
         let events = fs::read("/sys/kernel/uevent_seqnum").ok();
         if events.is_some() && std::mem::replace(&mut self.events, events) == self.events {

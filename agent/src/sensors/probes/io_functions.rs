@@ -19,7 +19,7 @@ pub struct Function {
 const GENERIC_READ: Function = Function { name: "generic_file_read_iter", module: "", program: "generic_read" };
 const GENERIC_WRITE: Function = Function { name: "generic_file_write_iter", module: "", program: "generic_written" };
 
-/// They hold no files of a job's.
+/// The kinds of file system that hold no files of a job's.
 pub const WITHOUT_FILES: [&str; 27] = [
     "autofs",
     "bdev",

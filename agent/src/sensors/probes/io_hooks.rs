@@ -29,7 +29,7 @@ use super::{
 use crate::config;
 
 const GENERAL: &str = "general_io";
-/// Before the name of its function.
+/// The start of a hook's name, which the name of its function follows.
 const OWN: &str = "own_io-";
 const OVERLAP: Duration = Duration::from_secs(10);
 
@@ -47,7 +47,7 @@ pub struct IoHooks {
     /// Or why there can be no own hooks at all.
     linked: Result<Linked>,
     kinds: Kinds,
-    /// By function. A pinned one has no link here.
+    /// The file systems' own hooks, by function. A pinned hook has no link here.
     own: BTreeMap<String, Option<Link>>,
     general: Option<Links>,
     /// Kinds that have their hooks, or for which the attempt has failed, and why.
@@ -64,7 +64,7 @@ pub struct Kernel<'a> {
     pub pins: Option<&'a Pins>,
 }
 
-/// Before any map is taken from `ebpf`.
+/// This must be called before any map is taken from `ebpf`.
 pub fn link(ebpf: &Ebpf, layout: &Layout, config: &config::Probes) -> Result<Linked> {
     ensure!(!config.general_io_hooks, "probes.general_io_hooks is set");
     ensure!(layout.request.user_buffers != 0, "the file systems' own need Linux 5.14");

@@ -78,7 +78,7 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
     Ok(())
 }
 
-/// Not by version number, since enterprise kernels take newer BPF code.
+/// This does not go by the version number, since enterprise kernels take newer BPF code.
 fn has_helpers_of_5_15(btf: &Btf) -> bool {
     btf.arity("bpf_task_pt_regs").is_some()
 }

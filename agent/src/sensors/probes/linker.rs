@@ -31,7 +31,7 @@ const LOG_BYTES: usize = 1 << 20;
 /// In an opcode: a load from memory, of any size.
 const LOAD: (u8, u8) = (0xe7, 0x61);
 
-/// They hold the descriptors of `ebpf`'s maps, which must stay open.
+/// The programs' instructions. They hold the descriptors of `ebpf`'s maps, which must stay open.
 pub struct Linked(HashMap<&'static str, Vec<bpf_insn>>);
 
 /// Dropping it detaches its program.
@@ -45,7 +45,7 @@ pub struct Target<'a> {
 }
 
 impl Linked {
-    /// Before any map is taken from `ebpf`.
+    /// This must be called before any map is taken from `ebpf`.
     pub fn to(ebpf: &Ebpf, layout: &Layout) -> Result<Self> {
         let mut object = Object::parse(OBJECT)?;
         let (maps, sections) = (std::mem::take(&mut object.maps), object.functions.keys().map(|key| key.0).collect());

@@ -35,7 +35,7 @@ pub enum JobEvent {
         cgroup: CgroupId,
         event: KernelEvent,
     },
-    /// Of file system.
+    /// A new kind of file system is being mounted.
     NewKind,
     /// The file system with this device number has gone.
     DeviceGone(u32),
@@ -49,7 +49,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// As an entry is after its file system has gone.
+    /// An entry is empty after its file system has gone.
     pub fn is_empty(&self) -> bool {
         self.bytes.read | self.bytes.written | self.calls.half_operations | self.calls.waits.0 == 0
     }

@@ -72,12 +72,12 @@ struct Loaded {
     mounts: WatchedMounts,
     /// `None` while the `io` probe is down.
     io: Option<IoHooks>,
-    /// Since when that probe has been attached.
+    /// The `sockets` probe's links, and since when it has been attached.
     sockets: Option<(Duration, Links)>,
     skips: Skips,
     io_lapses: u64,
     cpus: CpuChanges,
-    /// By probe, where they are not pinned.
+    /// The links of the perf events that are not pinned, by probe.
     clocks: BTreeMap<&'static str, Links>,
     log: aya_log::EbpfLogger<&'static dyn log::Log>,
     _unpinned: Links,
@@ -119,7 +119,7 @@ fn is_up(statuses: &[ProbeStatus], probe: Probe) -> bool {
     statuses.iter().any(|status| status.probe == probe && status.failure.is_none())
 }
 
-/// It is down from then on, with those that need it.
+/// Marks the probe as down from now on, with those that need it.
 fn note_failure(statuses: &mut [ProbeStatus], probe: Probe, error: &anyhow::Error) {
     tracing::warn!("{}: {error:#}", probe.loss());
     let needs_it =
@@ -187,7 +187,7 @@ impl Probes {
         self.change(|maps| maps.register(cgroup.0, from_birth))
     }
 
-    /// True if the gate that it replaces had stopped processes.
+    /// Returns true if the gate that this one replaces had stopped processes.
     pub fn set_gate(&mut self, cgroup: CgroupId, gate: Gate, must_open: bool) -> Result<bool> {
         self.change(|maps| maps.set_gate(cgroup.0, gate, must_open))
     }
@@ -203,7 +203,7 @@ impl Probes {
         lister.take_link(link).ok()?.into_file().ok()
     }
 
-    /// True if its gate had stopped processes.
+    /// Drops the cgroup's counts and its gate. Returns true if the gate had stopped processes.
     pub fn unregister(&mut self, cgroup: CgroupId) -> bool {
         self.loaded.as_mut().is_some_and(|loaded| loaded.maps.forget(cgroup.0))
     }
@@ -251,7 +251,7 @@ impl Probes {
         self.loaded.as_ref().map(|loaded| loaded.skips.read()).unwrap_or_default()
     }
 
-    /// Before a round of readings.
+    /// This must be called before a round of readings.
     pub fn read_io_lapses(&mut self) {
         if let Some(loaded) = &mut self.loaded {
             loaded.io_lapses = loaded.skips.of_io() + loaded.io.as_ref().map_or(0, |io| io.late_attachments);
@@ -376,7 +376,7 @@ impl Probes {
         self.loaded.as_ref()?.io.as_ref()?.cause_of_general()
     }
 
-    /// Once nothing is watched, and no wait is left for it to end.
+    /// Detaches the `mounts` probe once nothing is watched, and no wait is left for it to end.
     pub fn detach_if_needless(&mut self) {
         if let Some(loaded) =
             self.loaded.as_mut().filter(|loaded| loaded.mounts.is_needless() && !loaded.maps.has_waits())

@@ -40,7 +40,7 @@ impl Skips {
         totals
     }
 
-    /// Of the programs that count bytes.
+    /// The skipped calls of the programs that count bytes.
     pub fn of_io(&self) -> u64 {
         let counts_bytes = |probe| matches!(probe, Probe::Io | Probe::Aio | Probe::IoUring | Probe::KernelWrites);
         self.0

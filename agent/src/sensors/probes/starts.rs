@@ -19,7 +19,7 @@ use super::{
 pub struct StartHook {
     /// Closing its last copy detaches the probe.
     pub link: OwnedFd,
-    /// For [`HeldStarts::open`].
+    /// The id of the ring buffer, for [`HeldStarts::open`].
     pub events_id: u32,
 }
 

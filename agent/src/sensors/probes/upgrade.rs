@@ -34,7 +34,7 @@ pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
     }
 }
 
-/// With zeros in the fields that the bytes do not reach.
+/// Reads a value with zeros in the fields that the bytes do not reach.
 fn extended<T: Pod>(bytes: &[u8]) -> T {
     plain_data(&[bytes, &vec![0; size_of::<T>()]].concat()).expect("there are enough bytes")
 }
