@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{GpuUse, Grouping, Request, VolumeIo};
+use crate::model::{Action, GpuUse, Grouping, Request, Rule, Verdict, VolumeIo};
 
 const MIB: u64 = 1 << 20;
 
@@ -78,6 +78,59 @@ fn a_wait_for_a_mount_is_the_jobs_to_mend_unless_the_mount_was_slow_for_all() {
     assert_eq!(changes(waits), [Some(Change::WorkInScratch)]);
     assert_eq!(changes(|job| (waits(job), job.slow_mounts.insert("/home".into())).0), [None]);
     assert_eq!(changes(|job| job.sample.io.volumes = on_a_mount(9000, 6.0)), []);
+}
+
+#[test]
+fn each_piece_of_advice_has_its_figure_and_its_worth_in_cores() {
+    let first = |change: fn(&mut JobView)| {
+        let mut job = job();
+        change(&mut job);
+        of(&job).first().map(|advice| (advice.change, (advice.worth * 1000.0).round() / 1000.0))
+    };
+    fn gpus(count: u32, utilization: f64) -> Option<GpuUse> {
+        Some(GpuUse { count, utilization: Some(utilization), busy_seconds: None })
+    }
+    assert_eq!(first(|job| job.sample.gpu = gpus(8, 0.375)), Some((Some(Change::Gpus(4)), 64.0)));
+    assert_eq!(first(|job| job.sample.gpu = gpus(2, 0.5)), Some((Some(Change::Gpus(1)), 16.0)));
+    assert_eq!(first(|job| job.sample.gpu = gpus(1, 0.06)), None);
+    assert_eq!(
+        first(|job| job.request.memory_bytes = Some((8192 + 900) * MIB)),
+        Some((Some(Change::Memory(900 * MIB)), 2.0))
+    );
+    assert_eq!(
+        first(|job| job.request.disk_bytes = Some((51_200 + 700) * MIB)),
+        Some((Some(Change::Disk(700 * MIB)), 0.5))
+    );
+    assert_eq!(first(|job| job.sample.cpu_seconds = Some(2.5 * 3600.0)), Some((Some(Change::Cpus(3)), 1.5)));
+    assert_eq!(first(|job| job.sample.numa.locality = Some(0.4)), Some((Some(Change::OneNumaNode), 0.1)));
+    assert_eq!(first(|job| job.sample.numa.locality = Some(0.5)), None);
+    assert_eq!(
+        first(|job| job.sample.io.volumes = on_a_mount(1_800_000, 1.0)),
+        Some((Some(Change::WorkInScratch), 0.2))
+    );
+    let overuses = |job: &mut JobView| {
+        job.verdicts.push(Verdict { rule: Rule::named("cpu_overuse"), action: Action::Report, reason: String::new() });
+    };
+    assert_eq!(first(overuses), Some((None, 0.25)));
+}
+
+#[test]
+fn a_row_adds_up_each_kind_of_waste_in_hours() {
+    let mut job = job();
+    job.run_seconds = Some(7200.0);
+    job.request.cpus = Some(4);
+    job.request.memory_bytes = Some(8 << 30);
+    job.sample.cpu_seconds = Some(7200.0);
+    job.sample.memory.peak_used_bytes = Some(2 << 30);
+    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.25), busy_seconds: None });
+    job.sample.io.volumes = on_a_mount(50, 1800.0);
+    let mut tally = Tally::new(Grouping::Owner);
+    (0..2).for_each(|_| tally.add(&job, &[]));
+    let row = tally.rows().remove(0);
+    let held = [row.core_hours, row.memory_gib_hours, row.gpu_hours, row.mount_wait_hours];
+    let wasted = [row.wasted_core_hours, row.wasted_memory_gib_hours, row.wasted_gpu_hours];
+    assert_eq!((held, wasted), ([16.0, 32.0, 8.0, 1.0].map(Some), [12.0, 24.0, 6.0].map(Some)));
+    assert_eq!((row.jobs, row.measured_jobs, row.mount_operations, wasted_cores(&row)), (2, 2, Some(100), 114.0));
 }
 
 #[test]

@@ -104,4 +104,14 @@ mod tests {
         assert_eq!([after(9, 0.0, 0.0), after(1, 0.0, 0.0), after(1, 0.5, 0.5)], [2, 0, 2]);
         assert_eq!([after(9, 1.0, 0.0), after(1, 1.0, 0.0), after(1, 2.0, 0.9)], [2, 1, 4]);
     }
+
+    #[test]
+    fn a_job_that_waits_without_using_its_own_cpus_wants_no_more() {
+        let wanted = |used| {
+            let mut demand = Demand::default();
+            demand.observe(4, 0, used, 0.9, Duration::from_secs(1));
+            demand.cpus
+        };
+        assert_eq!([2.9, 3.0, 4.0].map(wanted), [4, 6, 8].map(Some));
+    }
 }

@@ -61,4 +61,13 @@ mod tests {
         assert_eq!(bound(&[(Some(0), Some(70)), (None, Some(30)), (Some(1), Some(10))]), [true, false, true]);
         assert_eq!(bound(&[(Some(0), Some(1)), (Some(1), None)]), [false; 2]);
     }
+
+    #[test]
+    fn binding_a_job_takes_more_room_than_keeping_it_bound() {
+        let may_bind = |(limit, is_bound)| {
+            let user = MemoryUser { local: Some([0].into_iter().collect()), limit_bytes: Some(limit), is_bound };
+            bindable(&[(0, 1000)].into(), &[user])[0]
+        };
+        assert_eq!([(950, false), (951, false), (1000, true), (1001, true)].map(may_bind), [true, false, true, false]);
+    }
 }

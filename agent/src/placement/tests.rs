@@ -23,6 +23,14 @@ fn arranged<const N: usize>(mut jobs: [Placement; N]) -> [String; N] {
 }
 
 #[test]
+fn a_job_is_split_only_if_one_node_could_hold_it_and_a_recent_move_makes_the_next_dearer() {
+    let topology = synthetic(TWO_NODES).unwrap();
+    assert_eq!(["0-7", "7-8", "0-8"].map(|cpus| is_split(&topology, &cpus.parse().unwrap())), [false, true, false]);
+    assert_eq!(move_cost(1 << 30, true), 8 * move_cost(1 << 30, false));
+    assert_eq!(move_cost(1 << 30, false) - move_cost(0, false), 1 << 30);
+}
+
+#[test]
 fn packs_tightly_on_whole_cores_and_few_chiplets() {
     assert_eq!(arranged([1, 2, 1, 4, 8].map(job)), ["0", "2-3", "1", "4-7", "8-15"]);
     assert_eq!(arranged([1, 4, 6].map(job)), ["0", "4-7", "8-13"]);

@@ -18,8 +18,8 @@ use crate::{
         record::{Record, RecordName, Records},
     },
     model::{
-        Answer, CgroupId, Control, Core, Disk, DiskMethod, Domain, Entry, Found, IdSet, JobKey, KernelEvent, Load,
-        Losses, Machine, NodeReadings, Occupancy, Originals, Probe, ProbeStatus, ProblemKind, Reading, Setting,
+        Answer, CgroupId, Control, Core, Depth, Disk, DiskMethod, Domain, Entry, Found, IdSet, JobKey, KernelEvent,
+        Load, Losses, Machine, NodeReadings, Occupancy, Originals, Probe, ProbeStatus, ProblemKind, Reading, Setting,
         Snapshot, Source, Space, Topology, Watch, WatchedMount,
     },
 };
@@ -55,6 +55,9 @@ pub struct World {
     pub overstates_disk: bool,
     /// The size of the one volume that holds every job's scratch, if it can fill.
     pub scratch_size_bytes: Option<u64>,
+    /// How often the agent has scanned for cgroups, and has read one's files.
+    pub scans: u64,
+    pub file_readings: usize,
     /// The warnings in the agent's log.
     pub warnings: Vec<String>,
     /// The memory nodes to which each migration has gone.
@@ -280,6 +283,7 @@ impl Agent {
         match effect {
             Effect::Watch(watches) => world.kernel.watches = watches,
             Effect::Scan { with_registered } => {
+                world.scans += 1;
                 let registered = with_registered.then(|| world.kernel.counters.keys().copied().collect());
                 self.take_kernel_events(world);
                 let is_new = |id: &CgroupId| self.open.get(id).is_none_or(|open| !open.is_registered);
@@ -310,6 +314,7 @@ impl Agent {
                 }
             }
             Effect::Read(reads) => {
+                world.file_readings += reads.iter().filter(|(_, depth)| *depth >= Depth::Usage).count();
                 let read = |(id, depth)| {
                     let reading = &mut self.open.get_mut(&id)?.reading;
                     world.kernel.read(id, reading, depth, &world.pool.runs, world.now);

@@ -1,6 +1,9 @@
 //! What must hold, whatever the faults.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     agent::World,
@@ -11,10 +14,13 @@ use super::{
 };
 use crate::{
     config::Config,
-    core::{Effect, Input, record::RecordName},
+    core::{
+        Effect, Input,
+        record::{Record, RecordName},
+    },
     model::{
-        Action, Activity, CgroupId, Control, Entry, Event, IdSet, JobState, JobView, Mode, PayloadGate, Rule, Setting,
-        Snapshot, Source,
+        Action, Activity, CgroupId, Control, Entry, Event, IdSet, JobKey, JobState, JobView, Mode, PayloadGate, Rule,
+        Setting, Snapshot, Source,
     },
 };
 
@@ -44,6 +50,7 @@ pub struct Checks {
     resumed_at: Duration,
     runs: BTreeMap<usize, Seen>,
     pub handovers: Handovers,
+    journalled: BTreeSet<JobKey>,
     mount_stalled_at: Option<Duration>,
     /// Since when the mount has stalled enough jobs, and has not been shown as slow.
     slowness_unshown_since: Option<Duration>,
@@ -130,7 +137,20 @@ impl Checks {
             }
             Effect::Publish(snapshot) => self.snapshot(snapshot, world, config),
             Effect::Journal(entry) => self.job(&entry.job, world, config, config.mode),
-            Effect::End { entry, .. } => self.end(entry, world, config),
+            Effect::End { job, entry, .. } => {
+                self.journalled.insert(*job);
+                self.end(entry, world, config);
+            }
+            Effect::Save { name: RecordName::Job(job), record: Some(_) } => {
+                assert!(
+                    !self.journalled.contains(job),
+                    "a job that has ended is saved for the next agent to end again"
+                );
+            }
+            Effect::Save { name: RecordName::Cgroup(id), record: Some(Record::Cgroup(record)) } => {
+                let path = world.kernel.cgroups.get(id).map(|cgroup| &cgroup.path);
+                assert!(path.is_none_or(|path| *path == record.path), "the next agent could not find {id:?}");
+            }
             _ => {}
         }
     }
@@ -160,6 +180,8 @@ impl Checks {
             limit => Setting::LIFTED.contains(limit),
         };
         assert!(config.mode == Mode::Enforce || is_harmless, "watch mode writes {setting:?} to {cgroup:?}");
+        let in_force = world.kernel.cgroups.get(&cgroup).and_then(|own| own.written.get(&Control::Tasks));
+        assert!(self.has_had_faults || in_force != Some(setting), "{setting:?} is written to {cgroup:?} in vain");
         let is_hooked = runs_in(world, cgroup).any(|(_, run)| run.is_hooked());
         assert!(
             !(is_hooked && setting.control() == Control::Cpuset),
@@ -206,6 +228,8 @@ impl Checks {
                 seen.forks
             );
             assert!(cpu_seconds.is_none() || cpu_seconds >= seen.cpu_seconds, "job {number}'s CPU time falls");
+            let own_seconds = Some(run.cpu_seconds + 1e-3);
+            assert!(self.has_had_faults || cpu_seconds <= own_seconds, "job {number} has another's CPU time");
             seen.forks = forks.or(seen.forks);
             seen.cpu_seconds = job.sample.cpu_seconds.or(seen.cpu_seconds);
             let was_named = |other| self.runs.get(&other).is_some_and(|seen| seen.is_named);

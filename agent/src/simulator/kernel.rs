@@ -392,6 +392,7 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     let usable = cgroup.cpuset().map_or(f64::from(cpus), |cpuset| (cpuset.own.len() + cpuset.shared.len()) as f64);
     let used = wanted_cpus.min(usable).min(cgroup.cpu_cap().unwrap_or(f64::MAX));
     cgroup.cpu_seconds += used * seconds;
+    run.cpu_seconds += used * seconds;
     cgroup.stalled_seconds += if used < wanted_cpus { seconds } else { 0.0 };
     counters.mount_operations += match program {
         Program::UsesTheMount => 1,

@@ -7,7 +7,7 @@ use super::{
     simulation::Simulation,
     workload::{Program, Stage},
 };
-use crate::model::{Action, Alert, Answer, Control, Event, Identity, JobState, JobView, Order, Source};
+use crate::model::{Action, Alert, Answer, Control, Entry, Event, Identity, JobState, JobView, Order, Source};
 
 fn ask(node: &mut Simulation, order: Order) -> Result<Answer, String> {
     let ticket = node.order(order);
@@ -114,4 +114,26 @@ fn the_job_of_a_run_gets_its_orders_with_its_next_report_and_is_dropped_when_it_
     node.pass(3);
     assert_eq!(node.world.snapshot.jobs.len(), 0);
     assert!(ask(&mut node, report(JobState::Ended)).is_ok() && ask(&mut node, pardon).is_err());
+}
+
+#[test]
+fn each_order_of_an_admins_is_journalled_and_none_softens_an_earlier_one() {
+    let mut node = node("rules.hung.after = '8s'");
+    node.world.pool.retirement = Some(Duration::from_secs(3600));
+    let job = start(&mut node, Program::Sleeps, 1, 0);
+    node.pass(12);
+    node.run(job).was_ordered_out = true;
+    let identity = node.run(job).spec.identity.clone();
+    for action in [Action::Requeue, Action::Hold, Action::Requeue] {
+        let order =
+            Order::Evict { job: identity.clone(), by: "root".into(), reason: "test".into(), action, at_once: false };
+        assert!(ask(&mut node, order).is_ok());
+    }
+    let verdicts =
+        |entries: Vec<&Entry>| entries.iter().map(|entry| entry.verdict.as_ref().unwrap().action).collect::<Vec<_>>();
+    assert_eq!(
+        verdicts(node.entries(job, Event::Verdict)),
+        [Action::Report, Action::Requeue, Action::Hold, Action::Hold]
+    );
+    assert_eq!((node.view(job).verdicts.len(), node.view(job).eviction), (2, Some(Action::Hold)));
 }

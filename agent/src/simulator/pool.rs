@@ -121,7 +121,7 @@ impl Pool {
             _ => Activity::Running,
         };
         Listed {
-            gpu: None,
+            gpu: run.gpu,
             spec: run.spec.clone(),
             activity,
             cgroup_endings: match &run.spec.identity.slot {

@@ -92,6 +92,9 @@ fn on_a_full_node_the_jobs_take_turns_but_a_bomb_does_not_wait_for_its_own() {
     node.pass(3);
     assert_eq!(node.world.snapshot.node.reading_interval_seconds, 20.0);
     assert!(jobs.iter().all(|&job| node.view(job).placed));
+    let (scans, file_readings) = (node.world.scans, node.world.file_readings);
+    node.pass(20);
+    assert_eq!((node.world.scans - scans, node.world.file_readings - file_readings), (4, 256));
     node.run(jobs[100]).program = Program::Bomb;
     node.pass(6);
     assert_eq!(node.entries(jobs[100], Event::Ended)[0].job.eviction, Some(Action::Hold));

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::model::{Action, CgroupId, Identity, JobSpec, Pinning, Request, Scratch, Source, Verdict, Waits};
+use crate::model::{Action, CgroupId, GpuUse, Identity, JobSpec, Pinning, Request, Scratch, Source, Verdict, Waits};
 
 /// The config's `tasks.max`, and its `tasks.per_extra_cpu`.
 pub const TASKS_PER_CPU: u64 = 100;
@@ -124,6 +124,8 @@ pub struct Run {
     pub is_order_withdrawn: bool,
     pub is_pardoned: bool,
     pub forks: u64,
+    pub cpu_seconds: f64,
+    pub gpu: Option<GpuUse>,
     pub disk_bytes: u64,
     /// Its anonymous memory on each NUMA node.
     pub memory_by_node: Vec<u64>,
@@ -191,6 +193,8 @@ impl Run {
             is_order_withdrawn: false,
             is_pardoned: false,
             forks: 0,
+            cpu_seconds: 0.0,
+            gpu: None,
             disk_bytes: 0,
             memory_by_node: Vec::new(),
             pinning: Pinning::default(),

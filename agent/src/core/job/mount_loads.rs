@@ -39,3 +39,23 @@ impl MountLoad {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_load_is_the_rates_of_the_last_whole_window() {
+        let totals = |second, operations, wait_seconds| MountLoad {
+            read_at: Duration::from_secs(second),
+            operations,
+            wait_seconds,
+            ..MountLoad::default()
+        };
+        let mut load = totals(10, 100, 1.0);
+        load.advance(totals(12, 900, 2.0), 500.0);
+        assert!(!load.is_in_use());
+        load.advance(totals(14, 2100, 3.0), 500.0);
+        assert_eq!((load.rate, load.waiting, load.is_storm, load.is_waiting()), (500.0, 0.5, true, true));
+    }
+}
