@@ -17,6 +17,8 @@ fn an_earlier_drop_in_is_refused_with_its_fix_and_the_table_takes_over_under_a_r
     let refusal = attempt("slotguard condor relay --ads-per-minute 60");
     assert!(!refusal.status.success() && String::from_utf8_lossy(&refusal.stderr).contains("slotguard condor config"));
     let earlier = Pool::around_drop_in("", EARLIER_DROP_IN);
+    // A reconfig leaves a running cron job with its old arguments.
+    attempt("pkill -f 'rela[y].*--table'");
     let id =
         earlier.submit("kept", "request_disk = 1G", "ln -sfn $PWD /home/ada/kept.dir; fallocate -l 10M a; sleep 900");
     let shows = |mebibytes: u64| {

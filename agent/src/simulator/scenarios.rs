@@ -8,7 +8,7 @@ use super::{
     simulation::Simulation,
     workload::{Program, Stage},
 };
-use crate::model::{Action, Alert, Answer, Control, Event, JobState, Order};
+use crate::model::{Action, Alert, Answer, Control, CpuLimits, Event, JobState, Order, Setting};
 
 const ENFORCE: &str = "mode = 'enforce'\n";
 
@@ -319,4 +319,25 @@ fn the_job_after_an_adopted_one_in_the_same_cgroup_is_not_taken_for_it() {
     node.advance();
     let next = start(&mut node, Program::Computes, 2, 0);
     assert_eq!((node.view(next).request.cpus, node.view(next).state), (Some(2), JobState::Running));
+}
+
+#[test]
+fn the_configs_limits_grow_with_the_job_and_what_is_shown_adds_up() {
+    let mut node = node("cpu.weight = 50\nrules.hung.after = '8s'");
+    let changes = node.world.snapshot.node.changes;
+    let jobs = [0, 1].map(|slot| {
+        let job = node.submit(Program::Sleeps, 3, Some(slot));
+        node.run(job).disk_bytes = 5 << 20;
+        job
+    });
+    node.pass(5);
+    node.run(jobs[0]).disk_bytes = 1 << 20;
+    node.pass(15);
+    let weight = node.cgroup(jobs[0]).written.get(&Control::Cpu);
+    assert_eq!(weight, Some(&Setting::Cpu(CpuLimits { weight: Some(150), idle: false, cap: None })));
+    let view = node.view(jobs[0]);
+    assert_eq!((view.sample.disk.bytes, view.sample.disk.peak_bytes), (Some(1 << 20), Some(5 << 20)));
+    assert!(view.run_seconds.is_some_and(|seconds| (18.9..=20.0).contains(&seconds)), "{:?}", view.run_seconds);
+    let counts: Vec<_> = node.world.snapshot.actions.iter().map(|kind| (kind.rule.name(), kind.count)).collect();
+    assert_eq!((counts, node.world.snapshot.node.changes > changes + 1), (vec![("hung", 2)], true));
 }

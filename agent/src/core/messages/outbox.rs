@@ -131,3 +131,20 @@ impl Outbox {
         self.push(Effect::Log { level, job: job.cloned().map(Box::new), cgroup: cgroup.map(String::from), text });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_alarm_replaces_only_itself() {
+        let (mut out, at) = (Outbox::default(), Duration::from_secs);
+        out.after(at(1), Alarm::Lend);
+        out.after(at(2), Alarm::Read(CgroupId(1)));
+        out.after(at(3), Alarm::Lend);
+        out.within(at(9), Alarm::Lend);
+        out.now.uptime = at(3);
+        let due: Vec<_> = std::iter::from_fn(|| out.take_due_alarm()).collect();
+        assert_eq!((due, out.alarms.len()), (vec![Alarm::Read(CgroupId(1)), Alarm::Lend], 0));
+    }
+}
