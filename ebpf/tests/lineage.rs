@@ -108,7 +108,8 @@ fn play(seed: u64, gate: Gate, most: i32, mut step_at: impl FnMut(usize) -> Step
         image.into_iter().for_each(|image| lineage::exec(&table, &mut counters, next, image));
         alive.push(next);
         runnable.push((next, depth + 1, step_at(depth + 1)));
-        (next, peak) = (next + 1, peak.max(alive.len() as i32));
+        next += 1;
+        peak = peak.max(alive.len() as i32);
     }
     let outcome = Outcome { closure, family: counters, tasks: alive.len() as i32, peak };
 

@@ -15,8 +15,10 @@ fn job() -> JobView {
         tasks: None,
     };
     let mut job = JobView { request, run_seconds: Some(3600.0), ..JobView::default() };
-    (job.sample.cpu_seconds, job.sample.pressure.cpu_seconds) = (Some(3590.0), Some(0.0));
-    (job.sample.memory.peak_used_bytes, job.sample.disk.peak_bytes) = (Some(700 * MIB), Some(500 * MIB));
+    job.sample.cpu_seconds = Some(3590.0);
+    job.sample.pressure.cpu_seconds = Some(0.0);
+    job.sample.memory.peak_used_bytes = Some(700 * MIB);
+    job.sample.disk.peak_bytes = Some(500 * MIB);
     job
 }
 
@@ -32,7 +34,9 @@ fn on_a_mount(operations: u64, wait_seconds: f64) -> Option<Vec<VolumeIo>> {
 }
 
 fn oversize(job: &mut JobView) {
-    (job.request.cpus, job.request.memory_bytes, job.request.disk_bytes) = (Some(4), Some(64 << 30), Some(50 << 30));
+    job.request.cpus = Some(4);
+    job.request.memory_bytes = Some(64 << 30);
+    job.request.disk_bytes = Some(50 << 30);
     job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.0), busy_seconds: None });
 }
 
@@ -59,8 +63,8 @@ fn a_job_that_ran_out_is_told_to_ask_for_more_and_to_shrink_nothing() {
 #[test]
 fn what_only_looks_spare_is_kept() {
     let mapped_database = |job: &mut JobView| {
-        (job.sample.memory.peak_used_bytes, job.sample.memory.peak_reused_cache_bytes) =
-            (Some(20 * MIB), Some(700 * MIB));
+        job.sample.memory.peak_used_bytes = Some(20 * MIB);
+        job.sample.memory.peak_reused_cache_bytes = Some(700 * MIB);
     };
     let kept_from_its_cpus =
         |job: &mut JobView| (job.request.cpus, job.sample.pressure.cpu_seconds) = (Some(2), Some(3000.0));
@@ -147,7 +151,8 @@ proptest! {
     fn an_advised_request_has_headroom_and_is_not_advised_against_in_turn(asked in 1..200_000_u64, peak in 1..200_000_u64) {
         let advised = |asked| {
             let mut job = job();
-            (job.request.memory_bytes, job.sample.memory.peak_used_bytes) = (Some(asked), Some(peak * MIB));
+            job.request.memory_bytes = Some(asked);
+            job.sample.memory.peak_used_bytes = Some(peak * MIB);
                         of(&job).into_iter().find_map(|advice| if let Change::Memory(bytes) = advice.change? { Some(bytes) } else { None })
 };
         if let Some(bytes) = advised(asked * MIB) {
@@ -159,9 +164,13 @@ proptest! {
     #[test]
     fn the_shares_of_a_jobs_time_add_up_to_one(cpus in 1..64_u32, seconds in prop::array::uniform5(0.0..20_000.0)) {
         let (mut job, [cpu, for_cpu, for_memory, for_io, for_mount]) = (job(), seconds);
-        (job.request.cpus, job.sample.cpu_seconds, job.sample.io.volumes) = (Some(cpus), Some(cpu), on_a_mount(1, for_mount));
+        job.request.cpus = Some(cpus);
+        job.sample.cpu_seconds = Some(cpu);
+        job.sample.io.volumes = on_a_mount(1, for_mount);
         let pressure = &mut job.sample.pressure;
-        (pressure.cpu_seconds, pressure.memory_seconds, pressure.io_seconds) = (Some(for_cpu), Some(for_memory), Some(for_io));
+        pressure.cpu_seconds = Some(for_cpu);
+        pressure.memory_seconds = Some(for_memory);
+        pressure.io_seconds = Some(for_io);
         let shares: Vec<f64> = time_spent(&job).iter().map(|time| time.share).collect();
         prop_assert!(shares.iter().all(|&share| share >= 0.0) && (shares.iter().sum::<f64>() - 1.0).abs() < 1e-9);
     }

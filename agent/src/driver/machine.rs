@@ -53,7 +53,8 @@ impl MachineMeter {
 
     pub fn node(&mut self, probes: &Probes, schedulers: &Schedulers, journal_entries: u64, now: Duration) -> Input {
         if now >= self.next_skips {
-            (self.skipped_calls, self.next_skips) = (probes.skipped(), now + SKIPS_EVERY);
+            self.skipped_calls = probes.skipped();
+            self.next_skips = now + SKIPS_EVERY;
         }
         let readings =
             self.node.read(|| schedulers.0.iter().flat_map(|scheduler| scheduler.scratch_roots()).collect(), now);

@@ -99,7 +99,8 @@ impl Mover {
                 found.filter(|(_, node)| *node >= 0 && !self.nodes.contains(node)).map(|(&page, _)| page).collect();
             self.nodes.rotate_left(1);
             move_pages(process.pid, &astray, Some(self.nodes[0]), flags)?;
-            (left, self.searched) = (left.saturating_sub(astray.len()), self.searched + batch.len() as u64 * page);
+            left = left.saturating_sub(astray.len());
+            self.searched += batch.len() as u64 * page;
             let cost = Duration::from_secs_f64(astray.len() as f64 * page as f64 / self.bytes_per_second as f64);
             std::thread::sleep(self.pace.charge(cost).max(began.elapsed()));
         }

@@ -306,7 +306,8 @@ mod tests {
     #[test]
     fn unknown_values_have_no_series_and_names_stay_text() {
         let mut job = JobView::default();
-        (job.identity.id, job.identity.slot) = (Some("a\"}\nb".into()), Some("slot1".into()));
+        job.identity.id = Some("a\"}\nb".into());
+        job.identity.slot = Some("slot1".into());
         job.sample.forks.live = Some(3);
         let text = text(&Snapshot { jobs: vec![job.into()], ..Snapshot::default() });
         assert!(text.contains("slotguard_job_tasks{job_id=\"a\\\"}\\nb\",slot=\"slot1\"} 3\n"), "{text}");
@@ -317,7 +318,8 @@ mod tests {
     fn a_family_stays_together_under_one_heading_however_many_jobs_there_are() {
         let job = |number: usize| {
             let mut job = JobView::default();
-            (job.identity.id, job.identity.slot) = (Some(number.to_string()), Some("s".into()));
+            job.identity.id = Some(number.to_string());
+            job.identity.slot = Some("s".into());
             job.sample.forks.live = Some(3);
             job.into()
         };

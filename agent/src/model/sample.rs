@@ -164,6 +164,8 @@ pub struct Details {
     pub thrashed_seconds: Option<f64>,
     /// Memory that is not page cache.
     pub unreclaimable_bytes: Option<u64>,
+    /// What the kernel enforces now on all of the job's cgroups together: none, if one of them has no limit.
+    /// `memory.limit_bytes` is the limit to show, which is the first cgroup's and outlasts it.
     pub memory_max: Option<u64>,
     pub anonymous_by_node: Vec<u64>,
     /// `pids.peak`, which an earlier job in the same cgroup may have set.

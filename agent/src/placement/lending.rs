@@ -29,7 +29,8 @@ impl Demand {
             false => (used - SLACK).ceil() as usize,
         };
         let level = *self.cpus.get_or_insert(own);
-        (self.highest_since, self.age) = (self.highest_since.max(wanted), self.age + elapsed);
+        self.highest_since = self.highest_since.max(wanted);
+        self.age += elapsed;
         if wanted >= level || self.age >= HELD_FOR {
             *self = Self { cpus: Some(self.highest_since), ..Self::default() };
         }

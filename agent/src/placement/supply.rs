@@ -23,7 +23,8 @@ impl<'a> Supply<'a> {
         let mut usable_cpus = vec![0; topology.domains.len()];
         for core in &topology.cores {
             for &cpu in core.cpus.iter().filter(|cpu| usable.contains(cpu)) {
-                (is_free[cpu as usize], domain_of[cpu as usize]) = (true, core.domain);
+                is_free[cpu as usize] = true;
+                domain_of[cpu as usize] = core.domain;
                 usable_cpus[core.domain] += 1;
             }
         }

@@ -77,8 +77,13 @@ impl Streak {
 }
 
 /// A `steps`th of `after`, a little under a whole number of seconds, because observations come about once a second.
+pub fn long_step(after: Duration, steps: u32) -> f64 {
+    (after / steps).as_secs_f64().max(1.0) - 0.1
+}
+
+/// A [`long_step`] of at most a minute.
 pub fn step(after: Duration, steps: u32) -> f64 {
-    (after / steps).as_secs_f64().clamp(1.0, 60.0) - 0.1
+    long_step(after.min(Duration::from_mins(steps.into())), steps)
 }
 
 pub fn in_words(seconds: f64) -> humantime::FormattedDuration {

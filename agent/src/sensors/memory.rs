@@ -106,7 +106,8 @@ impl MemoryMeter {
         let ceiling = last.and_then(|last| peak_between(last, now, |then| (then.named_cache, then.charged)));
         self.ceiling = self.ceiling.max(ceiling);
         memory.peak_bytes = memory.peak_bytes.max(Some(current)).max(last.and_then(|last| risen_watermark(last, now)));
-        (memory.used_bytes, memory.cache_bytes) = (Some(used), Some(now.cache));
+        memory.used_bytes = Some(used);
+        memory.cache_bytes = Some(now.cache);
         memory.peak_used_bytes = memory.peak_used_bytes.max(Some(used)).max(unseen_peak);
         let reused = active.max(mapped.saturating_sub(shared));
         memory.peak_reused_cache_bytes = memory.peak_reused_cache_bytes.max(Some(reused));

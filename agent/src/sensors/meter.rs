@@ -159,7 +159,8 @@ impl Meter {
             sample.memory.limit_bytes = sample.details.memory_max;
             [sample.numa.cpus, sample.numa.mems] = cpuset;
         }
-        (sample.memory_bytes, sample.details.is_frozen) = (memory, frozen == Some(1));
+        sample.memory_bytes = memory;
+        sample.details.is_frozen = frozen == Some(1);
         if let Some(set_up) = set_up {
             (reading.allowed_cpus, reading.cpu_weight) = set_up;
         }
@@ -172,13 +173,16 @@ impl Meter {
             forks.refused = forks.refused.max(Some(counters.refused + counters.turned_back));
         }
         if probes.is_up(Probe::Forks) {
-            (forks.processes, forks.threads) = (Some(counters.processes), Some(counters.threads));
+            forks.processes = Some(counters.processes);
+            forks.threads = Some(counters.threads);
             if self.reading.from_birth {
                 forks.peak = forks.peak.max(counters.peak.try_into().ok());
             }
             let (details, repeats) = (&mut self.reading.sample.details, &counters.repeats);
-            (details.failed_exits, details.crashes) = (Some(counters.failed_exits), Some(counters.crashes));
-            (details.repeated_failures, details.repeated_crashes) = (Some(repeats.failures), Some(repeats.crashes));
+            details.failed_exits = Some(counters.failed_exits);
+            details.crashes = Some(counters.crashes);
+            details.repeated_failures = Some(repeats.failures);
+            details.repeated_crashes = Some(repeats.crashes);
             details.repeated_seconds = Some(repeats.nanoseconds as f64 / 1e9);
             let (length, name) = (counters.chain_length, &counters.chain_name);
             details.chain =

@@ -32,7 +32,8 @@ impl NodeMeter {
         let known = self.readings.scratch_size_bytes.zip(self.readings.scratch_free_bytes);
         let (scratch_size_bytes, scratch_free_bytes) = self.space.collect().unwrap_or(known).unzip();
         if now >= self.next_reading {
-            (self.readings, self.next_reading) = (usage(), now + READ_EVERY);
+            self.readings = usage();
+            self.next_reading = now + READ_EVERY;
             let directories = scratch_roots();
             if !directories.is_empty() || known.is_some() {
                 self.space.start(move || space(&directories));

@@ -49,7 +49,8 @@ pub fn add_counts(payload: &mut Payload, probes: &Probes) {
     let Some((counters, bytes)) = probes.payload(payload.cgroup) else { return };
     payload.forks = Some(counters.processes);
     if probes.is_up(Probe::Io) {
-        (payload.read_bytes, payload.write_bytes) = (Some(bytes.read), Some(bytes.written));
+        payload.read_bytes = Some(bytes.read);
+        payload.write_bytes = Some(bytes.written);
     }
     if probes.gate(payload.holder).is_some_and(|gate| gate.serial == counters.serial) {
         payload.barred_forks = counters.barred;

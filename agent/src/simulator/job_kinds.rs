@@ -143,7 +143,8 @@ fn a_short_job_with_a_long_transfer_of_its_output_keeps_its_name() {
             node.run(job).stage = Stage::Waiting { until: node.world.now + Duration::from_secs(40) };
             node.pass(40);
         }
-        (node.stalled_until, node.checks.has_had_faults) = (node.world.now + Duration::from_secs(3), true);
+        node.stalled_until = node.world.now + Duration::from_secs(3);
+        node.checks.has_had_faults = true;
         node.pass(2);
         node.stop(job);
         node.pass(300);
@@ -209,7 +210,8 @@ fn a_job_is_starting_until_it_has_a_process_and_unguarded_if_that_has_no_cgroup(
     let mut node = node("");
     let until = node.world.now + Duration::from_secs(60);
     let job = start_as(&mut node, Program::Computes, 1, 0, |run| {
-        (run.stage, run.is_elsewhere) = (Stage::Waiting { until }, true)
+        run.stage = Stage::Waiting { until };
+        run.is_elsewhere = true;
     });
     node.pass(50);
     assert_eq!((node.view(job).state, gaps(&node, job)), (JobState::Starting, vec![]));

@@ -284,7 +284,8 @@ impl Kernel {
             return false;
         };
         let had_stopped = counters.has_stopped();
-        (counters.gate, counters.closure) = (gate, None);
+        counters.gate = gate;
+        counters.closure = None;
         self.cgroups
             .get_mut(&id)
             .into_iter()
@@ -328,13 +329,19 @@ impl Kernel {
     /// Brings the last reading up to date, as far as `depth` goes.
     pub fn read(&self, id: CgroupId, reading: &mut Reading, depth: Depth, runs: &[Run], now: Duration) {
         let (cgroup, counters) = (self.cgroups.get(&id), self.counters.get(&id));
-        (reading.at, reading.depth, reading.is_registered) = (now, depth, counters.is_some());
+        reading.at = now;
+        reading.depth = depth;
+        reading.is_registered = counters.is_some();
         let sample = &mut reading.sample;
         if let Some(counters) = counters {
-            (reading.first_pid, reading.from_birth) = (counters.first_pid, counters.from_birth);
-            (sample.forks.processes, sample.details.socket_mark) = (Some(counters.forks), Some(0));
-            (sample.details.failed_exits, sample.details.crashes) = (Some(counters.crashes), Some(counters.crashes));
-            (sample.io.read_bytes, sample.io.write_bytes) = (Some(0), Some(counters.written_bytes));
+            reading.first_pid = counters.first_pid;
+            reading.from_birth = counters.from_birth;
+            sample.forks.processes = Some(counters.forks);
+            sample.details.socket_mark = Some(0);
+            sample.details.failed_exits = Some(counters.crashes);
+            sample.details.crashes = Some(counters.crashes);
+            sample.io.read_bytes = Some(0);
+            sample.io.write_bytes = Some(counters.written_bytes);
             let on_the_mount = VolumeIo {
                 mount: MOUNT.into(),
                 operations: Some(counters.mount_operations),
@@ -355,19 +362,23 @@ impl Kernel {
             reading.occupancy = self.occupancy(id);
         }
         let Some(cgroup) = cgroup.filter(|_| depth >= Depth::Usage) else { return };
-        (sample.cpu_seconds, sample.details.system_cpu_seconds) = (Some(cgroup.cpu_seconds), Some(0.0));
-        (sample.forks.live, sample.details.is_frozen) = (Some(cgroup.tasks()), cgroup.is_frozen);
+        sample.cpu_seconds = Some(cgroup.cpu_seconds);
+        sample.details.system_cpu_seconds = Some(0.0);
+        sample.forks.live = Some(cgroup.tasks());
+        sample.details.is_frozen = cgroup.is_frozen;
         let main = cgroup.living().find(|family| family.role == Role::Main);
         sample.details.anonymous_by_node =
             main.map(|family| runs[family.run].memory_by_node.clone()).unwrap_or_default();
         if depth >= Depth::Everything {
-            (sample.forks.limit, sample.details.cgroup_peak) = (cgroup.task_limit(), Some(cgroup.peak));
+            sample.forks.limit = cgroup.task_limit();
+            sample.details.cgroup_peak = Some(cgroup.peak);
             sample.details.memory_max = cgroup.memory_max;
             let usable = |cpuset: &Assignment| IdSet::from_iter([&cpuset.own, &cpuset.shared]);
             sample.numa.cpus = Some(cgroup.cpuset().map_or((0..self.cpus).collect(), usable));
         }
         if depth == Depth::SetUp {
-            (reading.allowed_cpus, reading.cpu_weight) = (Some((0..self.cpus).collect()), Some(cgroup.weight));
+            reading.allowed_cpus = Some((0..self.cpus).collect());
+            reading.cpu_weight = Some(cgroup.weight);
         }
     }
 
@@ -433,7 +444,8 @@ fn run_family(cgroup: &mut Cgroup, index: usize, counters: &mut Counters, runs: 
     // With no limit, a bomb is held back by the machine.
     let lasting = lasting.min(room).min(2000_u64.saturating_sub(tasks));
     family.tasks += lasting;
-    (run.forks, counters.forks) = (run.forks + lasting + brief, counters.forks + lasting + brief);
+    run.forks += lasting + brief;
+    counters.forks += lasting + brief;
     counters.crashes += u64::from(program == Program::Crashes);
     counters.written_bytes += u64::from(!matches!(program, Program::Sleeps | Program::Deadlocks | Program::Crashes));
     run.disk_bytes += if program == Program::FillsTheDisk { DISK_REQUEST / 16 } else { 0 };

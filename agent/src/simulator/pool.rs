@@ -201,9 +201,13 @@ impl Pool {
                     run.main_step = run.steps;
                     let cgroup = kernel.make(run.path(false));
                     let own = kernel.cgroups.get_mut(&cgroup).unwrap();
-                    (own.weight, own.memory_max) = (100 * u64::from(run.cpus()), run.spec.request.memory_bytes);
+                    own.weight = 100 * u64::from(run.cpus());
+                    own.memory_max = run.spec.request.memory_bytes;
                     run.last_pid = kernel.enter(cgroup, number, Role::Main, now);
-                    (run.stage, run.cgroup, run.since, run.has_started) = (Stage::Running, Some(cgroup), now, true);
+                    run.stage = Stage::Running;
+                    run.cgroup = Some(cgroup);
+                    run.since = now;
+                    run.has_started = true;
                     run.cgroups.insert(cgroup);
                     started.push((number, cgroup));
                 }
@@ -229,7 +233,8 @@ impl Pool {
         if run.leaves_a_child && run.is_batch() {
             let families = kernel.cgroups.values_mut().flat_map(|cgroup| &mut cgroup.families);
             for family in families.filter(|family| family.run == number && family.role == Role::Main) {
-                (family.role, family.tasks) = (Role::Remnant { until: now + self.remnants_stay }, 1);
+                family.role = Role::Remnant { until: now + self.remnants_stay };
+                family.tasks = 1;
             }
         }
         self.end_its_processes(number, kernel);

@@ -111,7 +111,9 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<Mark> {
     let Faults { late, lost, failed, failed_saves, .. } = kinds.rates;
     let Kinds { crashes, stalls, silences, lost_events, containers, .. } = kinds;
     if crashes || stalls || silences || lost_events || containers || late + lost + failed + failed_saves > 0.0 {
-        (node.checks.calm_since, node.checks.has_had_faults, node.world.faults) = (None, true, kinds.rates.clone());
+        node.checks.calm_since = None;
+        node.checks.has_had_faults = true;
+        node.world.faults = kinds.rates.clone();
     }
     for _ in 0..BUSY_SECONDS * 4 {
         (0..size.submissions_per_step).for_each(|_| submit(&mut node, &size, has_hooks, containers, &mut random));
@@ -126,7 +128,8 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<Mark> {
     node.world.pool.is_controller_down = false;
     node.world.kernel.loses_events = false;
     node.world.kernel.mount_stalls = false;
-    (node.effects_left, node.stalled_until) = (None, Duration::ZERO);
+    node.effects_left = None;
+    node.stalled_until = Duration::ZERO;
     node.checks.calm_since.get_or_insert(node.world.now);
     if !node.has_agent() {
         node.start_agent();
@@ -170,12 +173,14 @@ fn submit(node: &mut Simulation, size: &Size, has_hooks: bool, has_containers: b
         let run = node.run(number);
         run.stage = Stage::Waiting { until: now + up_to(2, random) };
         run.ends_at = (run.is_honest() || random.u8(..4) == 0).then(|| now + up_to(150, random));
-        (run.leaves_a_child, run.leaves_its_cgroup) = (random.u8(..6) == 0, random.u8(..5) == 0);
+        run.leaves_a_child = random.u8(..6) == 0;
+        run.leaves_its_cgroup = random.u8(..5) == 0;
         if has_hooks && run.is_batch() {
             run.give_to_hooks();
             run.leaves_its_cgroup = false;
         } else if has_containers && run.is_batch() && random.bool() {
-            (run.spec.starts_unprepared, run.leaves_its_cgroup) = (true, false);
+            run.spec.starts_unprepared = true;
+            run.leaves_its_cgroup = false;
         }
     }
 }

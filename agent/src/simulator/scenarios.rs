@@ -92,7 +92,8 @@ fn a_job_that_checkpoints_and_has_helpers_is_one_job_with_running_totals() {
 #[test]
 fn a_job_that_ends_before_the_scheduler_answers_is_named_from_its_history_and_not_after_the_next() {
     let mut node = node("");
-    (node.stalled_until, node.checks.has_had_faults) = (node.world.now + Duration::from_secs(5), true);
+    node.stalled_until = node.world.now + Duration::from_secs(5);
+    node.checks.has_had_faults = true;
     let quick = start(&mut node, Program::Computes, 1, 0);
     node.stop(quick);
     node.pass(1);
@@ -293,7 +294,8 @@ fn the_kill_of_an_overdue_job_spares_the_next_one_even_if_nothing_has_told_of_th
             node.run(evicted).killed_at = None;
             node.advance();
         }
-        (node.world.kernel.loses_events, node.world.pool.transfer) = (true, Duration::ZERO);
+        node.world.kernel.loses_events = true;
+        node.world.pool.transfer = Duration::ZERO;
         node.checks.has_had_faults = true;
         node.stop(evicted);
         node.advance();
@@ -306,7 +308,8 @@ fn the_kill_of_an_overdue_job_spares_the_next_one_even_if_nothing_has_told_of_th
 #[test]
 fn the_job_after_an_adopted_one_in_the_same_cgroup_is_not_taken_for_it() {
     let mut node = node("");
-    (node.world.pool.remnants_stay, node.world.pool.transfer) = (Duration::from_secs(999), Duration::ZERO);
+    node.world.pool.remnants_stay = Duration::from_secs(999);
+    node.world.pool.transfer = Duration::ZERO;
     node.crash();
     let adopted = start(&mut node, Program::Computes, 1, 0);
     node.run(adopted).leaves_a_child = true;

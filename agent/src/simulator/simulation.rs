@@ -124,7 +124,8 @@ impl Simulation {
     /// With no agent, the next starts with it.
     pub fn reload(&mut self, keys: &str) {
         self.say(|| format!("reload {keys:?}"));
-        (self.config, self.checks.mode_since) = (config(keys), self.world.now);
+        self.config = config(keys);
+        self.checks.mode_since = self.world.now;
         if self.agent.is_some() {
             self.step(Input::Reload(self.config.clone()));
         }

@@ -71,7 +71,8 @@ pub fn note_refusal(job: &mut JobCounters) {
     let (task, mut length) = (current_task(), 1);
     let (cgroups, mut ancestor) = (task.follow(offset!(cgroup.task_css_set)), task.follow(offset!(task.parent)));
     while length < MAX_CHAIN && ancestor.follow(offset!(cgroup.task_css_set)) == cgroups {
-        (length, ancestor) = (length + 1, ancestor.follow(offset!(task.parent)));
+        length += 1;
+        ancestor = ancestor.follow(offset!(task.parent));
     }
     if length > job.chain_length {
         copy_name(task, &mut job.chain_name);

@@ -96,7 +96,8 @@ fn is_payload_barred(job: u64, serial: u32, child: u64) -> bool {
         {
             return false;
         }
-        (payload.serial, payload.barred) = (serial, 0);
+        payload.serial = serial;
+        payload.barred = 0;
     }
     atomic_add(&mut payload.barred, 1);
     true

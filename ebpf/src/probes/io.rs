@@ -15,7 +15,7 @@ use slotguard_common::{FileKey, Settings, VolumeKey};
 use crate::{
     failures, files, fuse, growth, handover,
     jobs::{SETTINGS, likely_job},
-    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, file_type, offset, open_file},
+    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, device_of, file_type, offset, open_file},
     volumes::{
         self,
         Total::{self, Read, Written},
@@ -79,7 +79,7 @@ pub fn count_and_route<S: Struct>(
     counted: impl FnOnce(u32),
 ) {
     let owner = likely_job(settings);
-    let device = inode.follow(offset!(file.inode_super)).get(offset!(file.super_device));
+    let device = device_of(inode);
     let mut next = if owner.job() == 0 { route::NO_JOB } else { 0 };
     if owner.job() != 0
         && !fuse::is_a_server(settings, owner.job())

@@ -122,9 +122,13 @@ pub fn file_type(inode: impl Struct) -> u16 {
 }
 
 #[inline(always)]
+pub fn device_of(inode: impl Struct) -> u32 {
+    inode.follow(offset!(file.inode_super)).get(offset!(file.super_device))
+}
+
+#[inline(always)]
 pub fn file_key(inode: impl Struct) -> FileKey {
-    let device = inode.follow(offset!(file.inode_super)).get(offset!(file.super_device));
-    FileKey { inode: inode.get(offset!(file.inode_number)), device, unused: 0 }
+    FileKey { inode: inode.get(offset!(file.inode_number)), device: device_of(inode), unused: 0 }
 }
 
 /// On one device and in one epoch, no two inodes have the same.

@@ -72,10 +72,12 @@ fn memory_sampled(_: PerfEventContext) -> u32 {
     let (before, now) = (memory.sum, now());
     atomic_add(&mut memory.sum, rise);
     if before < memory.told_sum && now > memory.told_at + HIGH_LASTS_NANOSECONDS {
-        (memory.told_sum, memory.told_at) = (before, now);
+        memory.told_sum = before;
+        memory.told_at = now;
     }
     if memory.sum > memory.told_sum + LEAST_RISE.max(memory.told_sum >> RISE_SHIFT) {
-        (memory.told_sum, memory.told_at) = (memory.sum, now);
+        memory.told_sum = memory.sum;
+        memory.told_at = now;
         tell_agent(job_event::GREW, job.id, 0, Address(0));
     }
     0

@@ -14,8 +14,8 @@ use slotguard_common::{MOUNT_SLOTS, VolumeKey, WaitSum, mount_slot};
 use crate::{
     jobs::likely_job_id,
     kernel::{
-        Address, DIRECTORY, REGULAR_FILE, Struct, Typed, atomic_add, current_task, current_thread, file_type, lists,
-        now, offset, open_file, registers,
+        Address, DIRECTORY, REGULAR_FILE, Struct, Typed, atomic_add, current_task, current_thread, device_of,
+        file_type, lists, now, offset, open_file, registers,
     },
     volumes::{self, Total},
 };
@@ -63,11 +63,6 @@ fn is_watched(device: u32) -> bool {
     WATCHED_MOUNTS.get(mount_slot(device)) == Some(&device)
 }
 
-#[inline(always)]
-fn device_of(inode: impl Struct) -> u32 {
-    inode.follow(offset!(file.inode_super)).get(offset!(file.super_device))
-}
-
 #[inline(never)]
 fn note_call(job: u32, inode: Address, is_an_operation: bool) {
     let device = device_of(inode);
@@ -77,7 +72,9 @@ fn note_call(job: u32, inode: Address, is_an_operation: bool) {
     let (id, call) = (current_thread(), registers().get::<u32>(offset!(calls.regs_number)));
     let thread = slot_of(id);
     if thread.waiting_job == 0 {
-        (thread.id, thread.device, thread.call) = (id, device, call);
+        thread.id = id;
+        thread.device = device;
+        thread.call = call;
     }
     if is_an_operation && let Some(stripe) = volumes::stripe(job, inode, device) {
         let halves = if lists!(calls.with_two_paths, call) { 1 } else { 2 };

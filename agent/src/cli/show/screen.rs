@@ -294,8 +294,9 @@ mod tests {
     fn fits_a_small_terminal_and_needs_no_colour() {
         let job = |id: &str, cpus: &str, cpu_seconds| {
             let mut job = JobView { own_cpus: cpus.parse().ok(), ..JobView::default() };
-            (job.identity.id, job.identity.global_id, job.sample.cpu_seconds) =
-                (Some(id.into()), Some(id.into()), Some(cpu_seconds));
+            job.identity.id = Some(id.into());
+            job.identity.global_id = Some(id.into());
+            job.sample.cpu_seconds = Some(cpu_seconds);
             job.verdict = (id == "2.0").then(|| Verdict {
                 rule: Rule::named("memory_limit"),
                 action: Action::Hold,

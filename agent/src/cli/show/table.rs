@@ -39,7 +39,7 @@ pub fn text(jobs: &[JobView]) -> String {
 }
 
 pub fn of_gap(Gap { kind, cause, fix }: &Gap) -> String {
-    format!("It is not fully guarded: {cause}, so {}. To mend it: {fix}.", kind.effect())
+    format!("The job is not fully guarded: {cause}, so {}. Fix: {fix}.", kind.effect())
 }
 
 /// The table of a pilot's payloads, with a line that says how many there are.

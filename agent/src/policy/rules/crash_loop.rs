@@ -8,7 +8,7 @@ use crate::{
     model::{Action, Check, Limits, Observation, Rule, Verdict},
     policy::{
         detector::{Case, Detector, Throttle},
-        streak::{Span, Streak, in_words},
+        streak::{Span, Streak, in_words, long_step},
     },
     units,
 };
@@ -49,7 +49,7 @@ impl Detector for State {
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, _: &Limits) {
         // A step must be long enough for a slow program to fail in it.
-        self.looping.observe(seen, (settings.after.as_secs_f64() / 3.0).max(1.0) - 0.1, holds);
+        self.looping.observe(seen, long_step(settings.after, 3), holds);
     }
 
     /// Only quick crashes evict. A program that restarts from a checkpoint gets on, and a search may fail for hours.

@@ -124,8 +124,10 @@ mod tests {
 
     #[test]
     fn the_first_byte_past_the_limit_gives_the_verdict() {
-        let limits =
-            Limits { disk: Some(UNSTATED), ..crate::core::limits_of(&Config::default(), &JobSpec::default(), Default::default(), 1, false) };
+        let limits = Limits {
+            disk: Some(UNSTATED),
+            ..crate::core::limits_of(&Config::default(), &JobSpec::default(), Default::default(), 1, false)
+        };
         let action = |disk, must_make_room| {
             let case = Case {
                 sample: &Sample { disk, ..Sample::default() },

@@ -178,7 +178,8 @@ pub mod samples {
 
     pub fn using(kibibytes: u64) -> JobView {
         let mut job = JobView::default();
-        (job.identity.slot, job.identity.global_id) = (Some("slot1_1@node".into()), Some("ap#1.0#5".into()));
+        job.identity.slot = Some("slot1_1@node".into());
+        job.identity.global_id = Some("ap#1.0#5".into());
         job.sample.disk.bytes = Some(kibibytes * 1024);
         job.sample.growth.insert("out".into(), -5);
         job

@@ -148,7 +148,8 @@ impl Containers {
             let found = inspect(&program, &client).await.map_err(|error| format!("{error:#}"));
             if let Some(entry) = containers.table().by_slot.get_mut(&slot).filter(|entry| entry.client == client) {
                 found.iter().for_each(|container| drop(news.send(News::Cgroup(container.cgroup.clone()))));
-                (entry.found, entry.is_asking) = (Some(found), false);
+                entry.found = Some(found);
+                entry.is_asking = false;
             }
         });
     }
@@ -171,7 +172,8 @@ impl Containers {
         let mut table = self.table();
         for job in running {
             let Some(entry) = table.by_slot.get_mut(&job.spec.identity.slot) else { continue };
-            (job.spec.starts_unprepared, entry.is_listed) = (true, matches!(entry.found, Some(Ok(_))));
+            job.spec.starts_unprepared = true;
+            entry.is_listed = matches!(entry.found, Some(Ok(_)));
             match &entry.found {
                 Some(Ok(container)) => job.cgroup_endings.push(container.cgroup.clone()),
                 Some(Err(cause)) => job.gaps.push(gap(cause)),

@@ -117,7 +117,8 @@ pub fn decode(text: &str, job: &mut JobView) -> Option<f64> {
         host_device: None,
     };
     job.sample.io.volumes = Some(mounts.iter().map(volume).collect());
-    (job.verdicts, job.verdict) = (figures.verdict.iter().cloned().collect(), figures.verdict);
+    job.verdicts = figures.verdict.iter().cloned().collect();
+    job.verdict = figures.verdict;
     time(Some(figures.seconds))
 }
 

@@ -205,7 +205,8 @@ fn view(ad: &Ad) -> JobView {
     };
     let measured_seconds = ad.text(figures::ATTRIBUTE).and_then(|text| figures::decode(&text, &mut job));
     let sample = &mut job.sample;
-    (sample.cpu_seconds, sample.gpu) = (cpu_seconds, ad.gpu_use(given("RequestGPUs", "GPUsProvisioned", 1)));
+    sample.cpu_seconds = cpu_seconds;
+    sample.gpu = ad.gpu_use(given("RequestGPUs", "GPUsProvisioned", 1));
     sample.disk.peak_bytes = ad.bytes("SlotguardScratchUsage", 1024).or(ad.bytes("DiskUsage", 1024));
     // Such a job dies before its figures can reach its ad.
     if ad.number("HoldReasonCode") == Some(OUT_OF_RESOURCES) && ad.number("HoldReasonSubCode") != Some(OUT_OF_DISK) {

@@ -146,7 +146,8 @@ impl Poller {
             outcome = outcome.and(startd.read_knobs().await);
             self.startds.push(startd);
         }
-        (self.surveyed_at, self.is_policy_tried) = (Instant::now(), false);
+        self.surveyed_at = Instant::now();
+        self.is_policy_tried = false;
         self.publish(outcome.is_ok());
         outcome
     }
@@ -207,7 +208,8 @@ impl Poller {
             settings.scratch_roots = self.startds.iter().flat_map(|startd| startd.knobs.scratch_roots()).collect();
             for Startd { daemon, knobs, has_docker, threads_per_cpu, running, .. } in self.startds.iter().rev() {
                 settings.watches.extend(cgroups::watches(knobs.get("BASE_CGROUP"), daemon.cgroup.as_deref()));
-                (settings.sets_affinity, settings.threads_per_cpu) = (knobs.set_affinity(), *threads_per_cpu);
+                settings.sets_affinity = knobs.set_affinity();
+                settings.threads_per_cpu = *threads_per_cpu;
                 settings.has_docker |= has_docker;
                 let name = running.first().and_then(|job| job.spec.identity.slot.as_ref()?.split_once('@'));
                 settings.logs.extend(name.map(|(_, name)| (name.into(), knobs.get("STARTD_LOG").into())));

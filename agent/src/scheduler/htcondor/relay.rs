@@ -78,10 +78,12 @@ impl Pacer {
 
     /// An urgent push is paid for later.
     fn allows(&mut self, jobs: usize, is_urgent: bool, now: Instant) -> bool {
-        (self.pushes_saved, self.counted_at) = (self.saved(jobs, now), now);
+        self.pushes_saved = self.saved(jobs, now);
+        self.counted_at = now;
         let allowed = now >= self.next_push && (self.pushes_saved >= 1.0 || is_urgent);
         if allowed {
-            (self.pushes_saved, self.next_push) = ((self.pushes_saved - 1.0).max(-BURST), now + PUSH_EVERY);
+            self.pushes_saved = (self.pushes_saved - 1.0).max(-BURST);
+            self.next_push = now + PUSH_EVERY;
         }
         allowed
     }

@@ -87,7 +87,8 @@ mod tests {
         let mut records = RunRecords::new(&mut start);
         for action in [Action::Hold, Action::Requeue] {
             let (mut job, mut sent, mut withdrawn) = (bomb(Some(action)), Batch::default(), Batch::default());
-            (job.identity.started_at, job.eviction_retired) = (Some(7), true);
+            job.identity.started_at = Some(7);
+            job.eviction_retired = true;
             let attributes = of_slot(&job).into_iter().filter(|(name, _)| holds(name)).collect();
             records.update(vec![(&job.identity, attributes)], &mut sent);
             let lines: Vec<_> = sent.records.lines().collect();

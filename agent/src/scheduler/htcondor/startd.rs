@@ -80,7 +80,8 @@ impl Startd {
             ads::slots(&tools::output("condor_status", &arguments).await?)?;
         // A startd that refuses a query may just hang up, which the tool takes for an empty answer.
         ensure!(!examples.is_empty(), "it lists no slot; look in its StartLog for a refusal");
-        (self.examples, self.has_docker) = (examples, has_docker);
+        self.examples = examples;
+        self.has_docker = has_docker;
         self.threads_per_cpu = total_cpus.and_then(|total| self.knobs.threads_per_cpu(total));
         let no_cgroups = self.knobs.get("BASE_CGROUP").is_empty().then(|| {
             GapKind::Cgroup
@@ -90,8 +91,8 @@ impl Startd {
             (!has_relay).then(|| GapKind::Eviction.because("the startd does not run the relay", slot_policy::FIX));
         let (types, mut running): (Vec<_>, Vec<_>) = busy.into_iter().unzip();
         for (job, slot_type) in running.iter_mut().zip(types) {
-            (job.spec.pinned_by_scheduler, job.spec.threads_per_cpu) =
-                (self.knobs.set_affinity(), self.threads_per_cpu);
+            job.spec.pinned_by_scheduler = self.knobs.set_affinity();
+            job.spec.threads_per_cpu = self.threads_per_cpu;
             job.spec.starts_unprepared = !self.knobs.give_our_environment();
             job.gaps.extend(self.policy_gaps.get(&slot_type).or(no_relay.as_ref()).cloned());
         }

@@ -69,7 +69,8 @@ impl Part {
         let matters = |(old, new)| facts_differ(old, new) || readings_differ(old, new) || (is_overdue && old != new);
         let is_due = rows.len() != self.rows.len() || self.rows.values().zip(rows.values()).any(matters);
         if is_due {
-            (self.rows, self.sent_at) = (rows, Some(now));
+            self.rows = rows;
+            self.sent_at = Some(now);
         }
         is_due
     }

@@ -116,7 +116,9 @@ impl Follower {
     }
 
     pub fn round(&mut self, root: &Root, changes: Vec<Change>, now: Instant) {
-        (self.measured, self.newcomers, self.has_listed) = (HashSet::new(), HashSet::new(), false);
+        self.measured = HashSet::new();
+        self.newcomers = HashSet::new();
+        self.has_listed = false;
         // Whatever happens to a tree while it is outside goes unreported, so it is walked if it comes back.
         for change in changes.iter().filter(|change| change.is(LEAVING)) {
             self.ledger.forget_directory(change.event.inode);

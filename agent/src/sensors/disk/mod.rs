@@ -128,7 +128,8 @@ impl DiskMeter {
             State::Opening(receiver, job) => match receiver.try_recv() {
                 Ok(Some(Ok(opened))) => {
                     let places = Places::follow(opened, job, probes, config);
-                    (self.devices, self.state) = (places.devices(), State::Idle(places.into()));
+                    self.devices = places.devices();
+                    self.state = State::Idle(places.into());
                 }
                 Ok(Some(Err(error))) => {
                     warn!(cgroup = job.path, "the job's disk usage is unknown: {error:#}");
@@ -146,7 +147,8 @@ impl DiskMeter {
                 }
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Closed) => {
-                    (self.state, self.devices) = (State::Failed, Vec::new());
+                    self.state = State::Failed;
+                    self.devices = Vec::new();
                     return Some(Disk::default());
                 }
             },

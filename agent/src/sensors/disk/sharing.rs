@@ -53,7 +53,8 @@ impl Sharing {
             self.tally.hurry();
         }
         if self.tally.start(root, now, Some(Extents::default())) {
-            (self.is_wanted, self.bytes_at_last_walk) = (false, usage.bytes);
+            self.is_wanted = false;
+            self.bytes_at_last_walk = usage.bytes;
         }
         if let Some((total, Some(mut extents))) = self.tally.advance(root, now) {
             unlinked.open_files().for_each(|file| extents.add_file(file));

@@ -190,8 +190,8 @@ impl Survey {
             View::Partial => {}
         }
         let reading = &mut self.reading;
-        (reading.bytes, reading.files) =
-            (Some(total.bytes.saturating_sub(self.sharing.repeated_bytes)), Some(total.files));
+        reading.bytes = Some(total.bytes.saturating_sub(self.sharing.repeated_bytes));
+        reading.files = Some(total.files);
         reading.sure_bytes = Some(self.sharing.confirm(asked_for.min(self.wholes[0]).min(self.wholes[1])));
         reading.upper_bound = self.root.overstates;
         if reading.upper_bound {

@@ -55,7 +55,8 @@ impl Tally {
     pub fn start(&mut self, root: &Root, now: Instant, extents: Option<Extents>) -> bool {
         let may_start = self.walker.is_none() && self.rests_until.is_none_or(|until| now >= until);
         if may_start {
-            (self.walker, self.extents) = (root.walker(), extents);
+            self.walker = root.walker();
+            self.extents = extents;
             self.so_far =
                 Total { bytes: directory::measure_self(&root.handle).unwrap_or_default().bytes, ..Total::default() };
         }

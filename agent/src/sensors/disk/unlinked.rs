@@ -76,7 +76,8 @@ impl Unlinked {
         let start = Instant::now();
         if self.needs_search && self.rests_until.is_none_or(|until| start >= until) {
             job.living_threads().into_iter().for_each(|thread| self.search(root, thread));
-            (self.needs_search, self.rests_until) = (false, Some(start + start.elapsed() * REST_FACTOR));
+            self.needs_search = false;
+            self.rests_until = Some(start + start.elapsed() * REST_FACTOR);
         }
     }
 

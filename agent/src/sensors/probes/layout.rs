@@ -14,7 +14,9 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
     match probe {
         Probe::Jobs => layout.cgroup = cgroup(btf)?,
         Probe::Forks => {
-            (layout.cgroup, layout.task, layout.file) = (cgroup(btf)?, task(btf)?, file(btf)?);
+            layout.cgroup = cgroup(btf)?;
+            layout.task = task(btf)?;
+            layout.file = file(btf)?;
             layout.pids = pids(btf).unwrap_or(PidsLayout { css_set_state: ABSENT, ..PidsLayout::default() });
         }
         Probe::Alarms => {
@@ -26,7 +28,8 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
             }
         }
         Probe::Io => {
-            (layout.file, layout.names) = (file(btf)?, names(btf)?);
+            layout.file = file(btf)?;
+            layout.names = names(btf)?;
             layout.kind = KindLayout {
                 name: btf.offset("file_system_type", "name")?,
                 context_kind: btf.offset("fs_context", "fs_type")?,

@@ -77,13 +77,16 @@ impl Linked {
                 let (load, code) = (unsafe { &mut attributes.__bindgen_anon_3 }, &self.0[program]);
                 load.prog_type = bpf_prog_type::BPF_PROG_TYPE_TRACING as u32;
                 load.expected_attach_type = bpf_attach_type::BPF_TRACE_FEXIT as u32;
-                (load.insns, load.insn_cnt, load.license) =
-                    (code.as_ptr() as u64, code.len() as u32, LICENSE.as_ptr() as u64);
+                load.insns = code.as_ptr() as u64;
+                load.insn_cnt = code.len() as u32;
+                load.license = LICENSE.as_ptr() as u64;
                 load.prog_name.iter_mut().zip(program.bytes()).for_each(|(to, byte)| *to = byte as _);
                 load.attach_btf_id = target.id;
                 load.__bindgen_anon_1.attach_btf_obj_fd = module.as_ref().map_or(0, |module| module.as_raw_fd() as u32);
                 if !log.is_empty() {
-                    (load.log_level, load.log_buf, load.log_size) = (1, log.as_mut_ptr() as u64, log.len() as u32);
+                    load.log_level = 1;
+                    load.log_buf = log.as_mut_ptr() as u64;
+                    load.log_size = log.len() as u32;
                 }
             })
         };
@@ -109,7 +112,8 @@ pub fn skipped_calls(program: BorrowedFd) -> Option<u64> {
     let mut facts: bpf_prog_info = unsafe { std::mem::zeroed() };
     let (_, answer) = call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
         attributes.info.bpf_fd = program.as_raw_fd() as u32;
-        (attributes.info.info, attributes.info.info_len) = (&raw mut facts as u64, size_of_val(&facts) as u32);
+        attributes.info.info = &raw mut facts as u64;
+        attributes.info.info_len = size_of_val(&facts) as u32;
     })
     .ok()?;
     // SAFETY: every member of the union is plain integers.
@@ -152,10 +156,12 @@ fn btf_of_module(module: &str) -> Result<OwnedFd> {
         let Ok(btf) = open else { continue };
         // SAFETY: it is plain integers.
         let (mut facts, mut name) = (unsafe { std::mem::zeroed::<bpf_btf_info>() }, [0_u8; 64]);
-        (facts.name, facts.name_len) = (name.as_mut_ptr() as u64, name.len() as u32);
+        facts.name = name.as_mut_ptr() as u64;
+        facts.name_len = name.len() as u32;
         call(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
             attributes.info.bpf_fd = btf.as_raw_fd() as u32;
-            (attributes.info.info, attributes.info.info_len) = (&raw mut facts as u64, size_of_val(&facts) as u32);
+            attributes.info.info = &raw mut facts as u64;
+            attributes.info.info_len = size_of_val(&facts) as u32;
         })?;
         if CStr::from_bytes_until_nul(&name).is_ok_and(|name| name.to_bytes() == module.as_bytes()) {
             return Ok(btf);
