@@ -45,7 +45,6 @@ lint:
 	@scripts/setup build lint
 	$(call say,checking format and lints)
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 agent/src/policy/rules/*.rs
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
@@ -62,12 +61,12 @@ unit-test:
 	$(PYTHON)/python dashboards/test_model.py
 	$(CACHE)/prometheus/usr/bin/promtool test rules dashboards/rules.test.yml
 
-# SEEDS=n runs that many. SEED=n replays one, and prints every input and effect.
 # MUTANTS=200 is the size of the sample, and SEED=1 chooses it.
 mutants:
 	@scripts/setup build mutants
 	@scripts/mutants $(or $(MUTANTS),200) $(or $(SEED),1)
 
+# SEEDS=n runs that many. SEED=n replays one, and prints every input and effect.
 simulate:
 	@scripts/setup build
 	$(call say,simulating nodes)

@@ -1,6 +1,20 @@
 //! The table of rules. Each is a file beside this one, with a `RULE`, its `Settings` and a `State` that is a
 //! [`Detector`].
 
+// The modules are declared outside the macro, since neither rustfmt nor cargo-mutants looks inside one.
+pub mod cpu_overuse;
+pub mod crash_loop;
+pub mod disk_limit;
+pub mod fork_bomb;
+pub mod gpu_idle;
+pub mod hung;
+pub mod io_storm;
+pub mod memory_limit;
+pub mod spinning;
+pub mod stalled;
+pub mod task_limit;
+pub mod thrashing;
+
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -18,7 +32,7 @@ pub struct Traits {
 
 macro_rules! rules {
     ($($name:ident,)*) => {
-        $(pub mod $name;)*
+
 
         /// Every name that a verdict can have. Of two that are equally hard, the earlier is shown.
         pub const RULES: &[Rule] = &[$($name::RULE,)* Rule::GANG, Rule::ADMIN];
