@@ -63,7 +63,7 @@ impl Detector for State {
             action = settings.action;
             let crashed = span.change(|seen| seen.crashes)?;
             format!("{crashed} of its processes started and crashed. Look for a loop that restarts a crashing program")
-        } else if respawns(span, settings) == Some(true) {
+        } else if respawns(span, settings) == Some(true) || !is_in_kernel(span, settings)? {
             let failed = span.change(|seen| seen.failed_exits)?;
             format!(
                 "{failed} of its processes started and failed. Look for a loop that retries a command without waiting"
@@ -94,8 +94,12 @@ fn holds(span: &Span, settings: &Settings, limits: &Limits) -> Option<bool> {
     }
     // Starting a program reads files, so reads say nothing about a respawn loop.
     let is_reading = span.rate(|seen| seen.read)? > limits.read_floor as f64;
-    let is_in_kernel = span.change(|seen| seen.system_cpu)? >= settings.system_time * span.change(|seen| seen.cpu)?;
+    let is_in_kernel = is_in_kernel(span, settings)?;
     Some(respawns(span, settings) == Some(true) || (is_in_kernel && !is_reading))
+}
+
+fn is_in_kernel(span: &Span, settings: &Settings) -> Option<bool> {
+    Some(span.change(|seen| seen.system_cpu)? >= settings.system_time * span.change(|seen| seen.cpu)?)
 }
 
 fn respawns(span: &Span, settings: &Settings) -> Option<bool> {
