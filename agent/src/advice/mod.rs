@@ -7,6 +7,8 @@ mod requests;
 mod speed;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod thresholds;
 mod time;
 mod usage;
 

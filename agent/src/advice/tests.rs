@@ -3,10 +3,10 @@ use proptest::prelude::*;
 use super::*;
 use crate::model::{Action, GpuUse, Grouping, Request, Rule, Verdict, VolumeIo};
 
-const MIB: u64 = 1 << 20;
+pub const MIB: u64 = 1 << 20;
 
 /// An hour of one busy CPU, in a slot that fits.
-fn job() -> JobView {
+pub fn job() -> JobView {
     let request = Request {
         cpus: Some(1),
         memory_bytes: Some(1000 * MIB),
@@ -22,13 +22,13 @@ fn job() -> JobView {
     job
 }
 
-fn changes(change: impl FnOnce(&mut JobView)) -> Vec<Option<Change>> {
+pub fn changes(change: impl FnOnce(&mut JobView)) -> Vec<Option<Change>> {
     let mut job = job();
     change(&mut job);
     of(&job).into_iter().map(|advice| advice.change).collect()
 }
 
-fn on_a_mount(operations: u64, wait_seconds: f64) -> Option<Vec<VolumeIo>> {
+pub fn on_a_mount(operations: u64, wait_seconds: f64) -> Option<Vec<VolumeIo>> {
     let (operations, wait_seconds) = (Some(operations), Some(wait_seconds));
     Some(vec![VolumeIo { mount: "/home".into(), operations, wait_seconds, ..VolumeIo::default() }])
 }
@@ -141,8 +141,10 @@ fn a_row_adds_up_each_kind_of_waste_in_hours() {
 fn keys_past_the_limit_share_a_row_and_no_job_is_lost() {
     let mut tally = Tally::new(Grouping::Program);
     (0..20_100).for_each(|number| tally.add(&JobView { program: Some(number.to_string()), ..JobView::default() }, &[]));
+    tally.add(&JobView { program: Some("0".into()), ..JobView::default() }, &[]);
     let rows = tally.rows();
-    assert_eq!((rows.len(), rows.iter().map(|row| row.jobs).sum::<u64>()), (20_001, 20_100));
+    assert_eq!((rows.len(), rows.iter().map(|row| row.jobs).sum::<u64>()), (20_001, 20_101));
+    assert_eq!([0, 1].map(|row| (rows[row].key.as_deref(), rows[row].jobs)), [(Some("(others)"), 100), (Some("0"), 2)]);
 }
 
 proptest! {

@@ -16,6 +16,8 @@
 #![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod cpus;
+#[cfg(test)]
+mod fixtures;
 mod job;
 mod life;
 mod limits;

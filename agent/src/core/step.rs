@@ -269,3 +269,75 @@ fn gather(state: &mut State, reviewed: BTreeSet<JobKey>) -> Vec<Effect> {
     effects.extend(is_tick.then_some(Effect::ReadNode));
     effects
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn node_reading(second: u64, lost_events: u64, failure: Option<String>) -> Input {
+        let losses = Losses { events: [(Probe::Jobs.name(), lost_events)].into(), ..Losses::default() };
+        let probes = vec![ProbeStatus { probe: Probe::Jobs, failure }];
+        Input::Node { at: at(second), readings: NodeReadings::default(), losses, probes, problems: Vec::new() }
+    }
+
+    #[test]
+    fn a_reading_of_the_node_says_how_far_events_are_known_and_when_to_look_for_lost_ones() {
+        let mut state = node_with("", 20, [job(1)]);
+        let outcomes = [(20, 0, None), (21, 0, None), (22, 1, None), (23, 1, Some("refused".into()))].map(
+            |(second, lost, failure)| {
+                take(&mut state, node_reading(second, lost, failure));
+                (
+                    state.node.events_known_until.as_secs(),
+                    take_effects(&mut state.out) == ["Scan"],
+                    take_needs(&mut state.out).pop(),
+                )
+            },
+        );
+        let (show, review) = (Some((1, Need::Show)), Some((1, Need::Review)));
+        assert_eq!(outcomes, [(19, false, show), (20, false, None), (21, true, review), (21, false, show)]);
+    }
+
+    #[test]
+    fn a_cgroup_is_read_again_after_a_write_that_changes_what_is_shown() {
+        let is_read = |setting, result| {
+            let mut state = node_with("", 20, [job(1)]);
+            take(&mut state, Input::Written { cgroup: CgroupId(1), setting, result });
+            !state.out.reads.is_empty()
+        };
+        assert!(is_read(Setting::Tasks(None), Ok(())));
+        assert!(!is_read(Setting::Tasks(None), Err("busy".into())) && !is_read(Setting::Continue, Ok(())));
+    }
+
+    #[test]
+    fn an_awaited_inspection_resumes_a_stale_arrangement() {
+        let mut state = node_with("", 20, [job_with(1, |job| job.cpus.awaits_inspection_since = Some(at(20)))]);
+        state.arrangement.is_stale = true;
+        take(&mut state, Input::Inspected { job: JobKey(1), pinning: Pinning::default() });
+        assert!(state.out.must_arrange);
+    }
+
+    #[test]
+    fn the_node_is_saved_and_the_machine_read_only_with_cause() {
+        let effects = |change: fn(&mut Outbox)| {
+            let mut state = node_with("", 20, []);
+            change(&mut state.out);
+            let effects = gather(&mut state, BTreeSet::new());
+            (take_effects(&mut Outbox { effects, ..Outbox::default() }).join(" "), state.arrangement.is_stale)
+        };
+        assert_eq!(effects(|_| {}), (String::new(), false));
+        assert_eq!(effects(|out| out.has_news = true), ("Save".into(), false));
+        assert_eq!(effects(|out| out.must_arrange = true), ("ReadMachine".into(), true));
+        assert_eq!(effects(|out| out.is_tick = true), ("Save ReadMachine ReadNode".into(), false));
+    }
+
+    #[test]
+    fn a_job_is_observed_for_a_new_reading_and_not_for_a_mere_review() {
+        let outcomes = [Need::Show, Need::Review, Need::Observe].map(|need| {
+            let mut state = node_with("", 20, [job(1)]).tracing(true);
+            state.out.need(JobKey(1), need);
+            (review_jobs(&mut state).len(), take_effects(&mut state.out).contains(&"Trace".into()))
+        });
+        assert_eq!(outcomes, [(0, false), (1, false), (1, true)]);
+    }
+}

@@ -90,3 +90,53 @@ pub fn reload(state: &mut State, config: Arc<Config>) {
     node.next_scan = Duration::ZERO;
     tick(state);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn cgroups_are_looked_for_every_five_seconds_or_at_each_tick_without_the_probe() {
+        let scanned_at = |failure| {
+            let mut state = node_with("", 20, []);
+            state.node.probes = vec![ProbeStatus { probe: Probe::Jobs, failure }];
+            let scans = |&second: &u64| {
+                state.out = outbox(second);
+                tick(&mut state);
+                assert_eq!(state.wake_at(), at(second + 1));
+                take_effects(&mut state.out).contains(&"Scan".into())
+            };
+            (20..=25).filter(scans).collect::<Vec<_>>()
+        };
+        assert_eq!([None, Some("refused".into())].map(scanned_at), [vec![20, 25], (20..=25).collect()]);
+    }
+
+    #[test]
+    fn a_tick_reviews_only_jobs_with_a_time_limit_and_watches_sockets_only_for_a_running_job() {
+        let ended = |number, second| job_in(number, Phase::Ended { at: at(second) });
+        for (needs_sockets, is_watched) in [(1, true), (2, false)] {
+            let mut state = node_with("scrape_interval = '5s'", 20, [job(1), unnamed(2), ended(3, 15), ended(4, 14)]);
+            state.jobs.get_mut(JobKey(needs_sockets)).unwrap().assessment.needs_sockets = true;
+            tick(&mut state);
+            assert_eq!(take_needs(&mut state.out), [(2, Need::Review), (4, Need::Review)]);
+            assert!(
+                state
+                    .out
+                    .effects
+                    .iter()
+                    .any(|effect| matches!(effect, Effect::WatchSockets(watched) if *watched == is_watched))
+            );
+        }
+    }
+
+    #[test]
+    fn a_reload_has_the_cgroups_described_again_only_if_the_patterns_are_new() {
+        let is_described = |keys| {
+            let mut state = node_with("", 20, [job(1)]);
+            reload(&mut state, enforcing(keys).into());
+            take_effects(&mut state.out).contains(&"Describe".into())
+        };
+        assert_eq!(["tasks.max = 99", "[[patterns]]\npath = 'batch/*'"].map(is_described), [false, true]);
+    }
+}

@@ -115,4 +115,29 @@ mod tests {
         };
         assert_eq!([2.9, 3.0, 4.0].map(wanted), [4, 6, 8].map(Some));
     }
+
+    #[test]
+    fn a_demand_is_what_is_used_less_a_little_or_if_stalled_twice_what_the_job_has_and_uses() {
+        let wanted = |borrowed, used, stalled| {
+            let mut demand = Demand::default();
+            demand.observe(2, borrowed, used, stalled, HELD_FOR);
+            demand.cpus.unwrap()
+        };
+        assert_eq!(
+            [wanted(0, 1.25, 0.2), wanted(0, 1.3, 0.2), wanted(0, 1.5, 0.21), wanted(3, 9.0, 0.9), wanted(3, 3.5, 0.9)],
+            [1, 2, 4, 10, 8]
+        );
+    }
+
+    #[test]
+    fn a_loan_is_no_larger_than_the_wish_and_comes_from_the_nearest_allowed_cpus() {
+        let borrowed = |free: &str, barred: &str, had: &str, demand| {
+            let [free, own, barred, borrowed] = [free, "7", barred, had].map(|cpus| cpus.parse().unwrap());
+            let mut jobs = [Participant { own, demand, barred, borrowed }];
+            lend(&synthetic("pack:2 numa:2 l3:2 core:2 pu:1").unwrap(), &free, &mut jobs);
+            jobs[0].borrowed.to_string()
+        };
+        assert_eq!([1, 2, 3, 4].map(|demand| borrowed("0,4,6,8", "", "", demand)), ["", "6", "4,6", "0,4,6"]);
+        assert_eq!([borrowed("0,4,6", "6", "", 2), borrowed("0,4,6", "", "0", 3)], ["4", "0,6"]);
+    }
 }

@@ -148,3 +148,78 @@ impl Subsets {
         std::iter::successors(last, |&link| self.links[link].1).map(|link| self.links[link].0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn movers(jobs: &[(usize, usize, u64)]) -> Vec<Mover> {
+        jobs.iter().enumerate().map(|(job, &(from, cpus, cost))| Mover { job, cpus, cost, from, to: from }).collect()
+    }
+
+    /// Each job is its domain, its CPUs and its cost. Returns each job that moves, with its new domain.
+    fn moves(free: &[usize], jobs: &[(usize, usize, u64)], wanted: usize) -> Option<Vec<(usize, usize)>> {
+        Some(make_room(free.into(), movers(jobs), 0, wanted)?.iter().map(|mover| (mover.job, mover.to)).collect())
+    }
+
+    #[test]
+    fn room_is_made_by_the_cheapest_exchange_that_frees_enough() {
+        assert_eq!(moves(&[4, 9], &[(0, 1, 1)], 4), Some(vec![]));
+        assert_eq!(moves(&[2, 9], &[(0, 1, 1), (0, 2, 5), (0, 1, 3)], 4), Some(vec![(0, 1), (2, 1)]));
+        assert_eq!(moves(&[0, 1], &[(0, 5, 9), (1, 3, 1), (1, 4, 2)], 1), Some(vec![(0, 1), (2, 0)]));
+        assert_eq!(moves(&[0, 1], &[(0, 5, 3), (1, 4, 3), (0, 1, 7)], 1), Some(vec![(0, 1), (1, 0)]));
+        assert_eq!(moves(&[0, 1], &[(0, 5, 3), (1, 4, 3), (0, 1, 5)], 1), Some(vec![(2, 1)]));
+        assert_eq!(moves(&[0, 1, 3], &[(0, 1, 1), (0, 3, 1)], 4), Some(vec![(0, 1), (1, 2)]));
+        assert_eq!(moves(&[0, 2, 1], &[(0, 2, 1), (1, 2, 1)], 3), None);
+        assert_eq!([33, 34].map(|cpus| moves(&[0, 1], &[(0, cpus, 1), (1, cpus - 1, 1)], 1).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn a_job_is_misplaced_only_if_one_domain_could_hold_it() {
+        let topology = crate::sensors::topology::synthetic("numa:2 core:2 pu:2").unwrap();
+        let misplaced = |held: &str, counts_cores| {
+            let held: crate::model::IdSet = held.parse().unwrap();
+            is_misplaced(
+                &Supply::new(&topology, topology.cpus()),
+                &Placement { cpus: held.len(), held, counts_cores, ..Placement::default() },
+            )
+        };
+        assert_eq!(["", "0-3", "1-4", "0-4"].map(|held| misplaced(held, false)), [false, false, true, false]);
+        assert_eq!(["2,4", "0,2,4"].map(|held| misplaced(held, true)), [true, false]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn each_subset_is_the_cheapest_of_its_size(jobs in prop::collection::vec((0..2_usize, 1..5_usize, 1..9_u64), 0..7)) {
+            let (movers, mut cheapest) = (movers(&jobs), std::collections::BTreeMap::new());
+            let sums = |set: Vec<&Mover>| (set.iter().map(|it| it.cpus).sum::<usize>(), set.iter().map(|it| it.cost).sum::<u64>());
+            for mask in 0..1 << jobs.len() {
+                let (cpus, cost) = sums(movers.iter().filter(|mover| mask >> mover.job & 1 == 1 && mover.to == 0).collect());
+                cheapest.entry(cpus).and_modify(|known| *known = cost.min(*known)).or_insert(cost);
+            }
+            let subsets = Subsets::of(&movers, 0, 8);
+            prop_assert_eq!(subsets.sizes().collect::<Vec<_>>(), cheapest.into_iter().filter(|(cpus, _)| *cpus <= 8).collect::<Vec<_>>());
+            for (cpus, cost) in subsets.sizes() {
+                prop_assert_eq!(sums(subsets.members(cpus).map(|index| &movers[index]).collect()), (cpus, cost));
+            }
+        }
+
+        #[test]
+        fn exchanges_free_what_is_wanted_and_overfill_no_domain(
+            free in prop::array::uniform3(0..4_usize),
+            jobs in prop::collection::vec((0..3_usize, 1..5_usize, 1..9_u64), 0..9),
+            wanted in 1..8_usize,
+        ) {
+            let mut left = free.map(|cpus| cpus as isize);
+            let Some(moves) = moves(&free, &jobs, wanted) else { return Ok(()) };
+            for (job, to) in moves {
+                left[jobs[job].0] += jobs[job].1 as isize;
+                left[to] -= jobs[job].1 as isize;
+            }
+            prop_assert!(left[0] >= wanted as isize && left.iter().all(|&cpus| cpus >= 0), "{left:?}");
+        }
+    }
+}

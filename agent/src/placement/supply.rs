@@ -69,3 +69,22 @@ impl<'a> Supply<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_takes_its_cpus_and_an_even_share_of_its_memory_from_each_domain() {
+        let topology = crate::sensors::topology::synthetic("numa:2 core:4 pu:1").unwrap();
+        let mut supply = Supply::new(&topology, "1-7".parse().unwrap());
+        let job = Placement { held: "3-6".parse().unwrap(), memory_bytes: 400 << 20, ..Placement::default() };
+        let free = |supply: &Supply| {
+            (supply.free_cpus.clone(), supply.free_memory.iter().map(|bytes| bytes >> 20).collect::<Vec<_>>())
+        };
+        supply.take(&job);
+        assert_eq!((free(&supply), supply.sole_domain(&job)), ((vec![2, 1], vec![924, 724]), None));
+        supply.give_back(&job);
+        assert_eq!(free(&supply), (vec![3, 4], vec![1024, 1024]));
+    }
+}

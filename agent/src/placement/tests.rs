@@ -72,6 +72,66 @@ fn a_job_keeps_what_it_can_when_it_changes_size_or_loses_a_cpu() {
     assert_eq!(arranged([holding("14,99", None)]), ["14-15"]);
 }
 
+#[test]
+fn a_socket_or_a_chiplet_counts_before_a_tight_fit_only_for_a_job_that_wishes_it() {
+    let on = |machine, free: &str, preference| {
+        let (topology, mut jobs) = (synthetic(machine).unwrap(), [Placement { preference, ..job(3) }]);
+        arrange(&topology, &topology.cpus().without(&free.parse().unwrap()), &mut jobs, true);
+        jobs[0].held.to_string()
+    };
+    let far_apart = |preference| on("pack:3 numa:3 core:2 pu:1", "0,2,4,6,7,12", preference);
+    assert_eq!([None, Some(Preference::Socket)].map(far_apart), ["0,6-7", "0,2,4"]);
+    let at_home = |preference| {
+        let (home, barred) = ("0-7".parse().unwrap(), "0-1,6-7".parse().unwrap());
+        arranged([Placement { preference, home, barred, ..job(4) }])
+    };
+    assert_eq!([None, Some(Preference::Chiplet)].map(at_home), [["2-5"], ["8-11"]]);
+}
+
+#[test]
+fn a_job_goes_where_its_memory_has_room_and_breaks_no_core_without_need() {
+    let beside_half = |memory_bytes| {
+        let first = Placement { memory_bytes: 512 << 20, ..holding("0-3", None) };
+        arranged([first, Placement { memory_bytes, ..job(1) }])[1].clone()
+    };
+    assert_eq!([512 << 20, (512 << 20) + 1].map(beside_half), ["4", "8"]);
+    assert_eq!(arranged([holding("2-4", None), holding("8-15", None), job(1)])[2], "5");
+    assert_eq!(arranged([Placement { memory_bytes: u64::MAX, ..job(1) }, job(1)]), ["0", "8"]);
+}
+
+#[test]
+fn a_running_job_is_gathered_if_it_may_move_and_a_few_at_a_time() {
+    assert_eq!(arranged([holding("7-8", Some(1))]), ["0-1"]);
+    assert_eq!(arranged([holding("7-8", None)]), ["7-8"]);
+    assert_eq!(arranged([Placement { preference: Some(Preference::Spread), ..holding("7-8", Some(1)) }]), ["7-8"]);
+    assert_eq!(arranged([Placement { near: "8-15".parse().unwrap(), ..holding("0-1", Some(1)) }]), ["8-9"]);
+    assert_eq!(arranged([Placement { near: "0-7".parse().unwrap(), ..holding("4,6", Some(1)) }]), ["4,6"]);
+    assert_eq!(arranged([holding("5-8", Some(1)), holding("0", Some(1))]), ["4-7", "0"]);
+    assert_eq!(arranged([holding("7-10", Some(1))]), ["8-11"], "the node that has most of it");
+
+    let mut jobs: Vec<_> = (0..6).map(|cpu| holding(&format!("{cpu},{}", cpu + 32), Some(1))).collect();
+    let topology = synthetic("numa:2 core:32 pu:1").unwrap();
+    arrange(&topology, &IdSet::default(), &mut jobs, true);
+    assert_eq!(jobs.iter().filter(|job| is_split(&topology, &job.held)).count(), 2);
+}
+
+#[test]
+fn no_job_is_moved_to_a_node_that_has_no_room_for_its_memory() {
+    let is_gathered = |first: u64, second: u64, arrival: u64| {
+        let sized = |mebibytes: u64, job| Placement { memory_bytes: mebibytes << 20, ..job };
+        let jobs =
+            [sized(first, holding("0-3", None)), sized(second, holding("8-11", Some(1))), sized(arrival, job(8))];
+        arranged(jobs)[2] == "8-15"
+    };
+    assert_eq!([is_gathered(512, 512, 0), is_gathered(512, 513, 0), is_gathered(0, 0, 1025)], [true, false, false]);
+    assert_eq!(
+        arranged([Placement { memory_bytes: 9 << 30, ..holding("7-8", Some(1)) }]),
+        ["0-1"],
+        "a job alone is gathered"
+    );
+    assert_eq!(move_cost(0, false), 256 << 20);
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 

@@ -12,6 +12,8 @@ mod replay;
 mod rules;
 mod silence;
 mod streak;
+#[cfg(test)]
+mod thresholds;
 
 pub use detector::{Case, Throttle};
 pub use judge::{carry_over, checks, judge};

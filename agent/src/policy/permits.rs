@@ -51,4 +51,12 @@ mod tests {
         assert_eq!(after(1.0, &["a", "elsewhere"], [Reserved, Waiting]), [Waiting, Waiting]);
         assert_eq!(after(9.0, &["a"], [Held, Waiting]), [Held, Waiting]);
     }
+
+    #[test]
+    fn every_unit_counts_once_whether_or_not_the_collector_has_heard_of_it() {
+        assert_eq!(after(0.0, &[], [Waiting, Waiting]), [Reserved, Reserved]);
+        assert_eq!(after(0.0, &["a"], [Held, Waiting]), [Held, Reserved]);
+        assert_eq!(after(0.0, &["b"], [Reserved, Reserved]), [Reserved, Held]);
+        assert_eq!(after(0.5, &[], [Held, Reserved]), [Held, Waiting]);
+    }
 }

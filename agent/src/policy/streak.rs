@@ -91,3 +91,36 @@ pub fn in_words(seconds: f64) -> humantime::FormattedDuration {
 }
 
 pub const UNKNOWN: &str = "unknown";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_a_little_under_its_share_of_the_time_from_a_second_to_a_minute() {
+        let steps = [5, 40, 6000].map(|seconds| [step, long_step].map(|of| of(Duration::from_secs(seconds), 10)));
+        assert_eq!(steps, [[0.9, 0.9], [3.9, 3.9], [59.9, 599.9]]);
+    }
+
+    #[test]
+    fn a_streak_grows_by_whole_steps_and_starts_again_after_a_failure_a_gap_or_an_excuse() {
+        let mut streak = Streak::default();
+        let mut after = |at: f64, paused, holds| {
+            streak.observe(&Observation { at, paused, ..Observation::default() }.into(), 2.0, |_| holds);
+            streak.describe("idle")
+        };
+        let (yes, no) = (Some(true), Some(false));
+        assert_eq!(
+            [after(10.0, false, yes), after(11.0, false, no), after(12.0, false, yes), after(15.0, false, yes)],
+            ["idle for 0s", "idle for 0s", "idle for 2s", "idle for 5s"]
+        );
+        assert_eq!(
+            [after(17.0, false, no), after(19.0, false, None), after(21.0, false, yes)],
+            ["idle for 0s", UNKNOWN, "idle for 2s"]
+        );
+        assert_eq!(
+            [after(22.0, true, yes), after(30.0, false, yes), after(32.0, false, yes)],
+            ["idle for 0s", "idle for 0s", "idle for 2s"]
+        );
+    }
+}

@@ -213,3 +213,167 @@ pub fn in_force<'a>(job: &Job, cgroups: &'a Cgroups) -> Option<&'a Assignment> {
         job.members.iter().map(|member| cgroups.applied_cpuset(member.id()).filter(|set| set.own == *own));
     applied.next()?.filter(|_| applied.all(|cpuset| cpuset.is_some()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn arranged(State { arrangement, jobs, config, out, .. }: &mut State) -> Vec<String> {
+        arrange(arrangement, jobs, config, out);
+        jobs.iter().map(|job| job.cpus.own().map(IdSet::to_string).unwrap_or_default()).collect()
+    }
+
+    fn wanting(number: u64, cpus: u32) -> Job {
+        job_with(number, |job| job.spec.request.cpus = Some(cpus))
+    }
+
+    #[test]
+    fn placement_needs_enforce_mode_and_cpus_and_binds_memory_only_with_several_nodes() {
+        let state = |topology, config: Config| {
+            let machine = Arrangement::new(topology);
+            [machine.is_on(&config), machine.binds_memory(&config)]
+        };
+        let one_node = crate::sensors::topology::synthetic("numa:1 core:4 pu:1").unwrap();
+        assert_eq!([state(topology(), enforcing("")), state(one_node, enforcing(""))], [[true, true], [true, false]]);
+        for (topology, config) in [
+            (topology(), Config::default()),
+            (topology(), enforcing("placement.enabled = false")),
+            (Topology::default(), enforcing("")),
+        ] {
+            assert_eq!(state(topology, config), [false; 2]);
+        }
+    }
+
+    #[test]
+    fn a_job_with_no_cpus_of_its_own_gets_a_cpuset_only_to_keep_it_off_reserved_cpus() {
+        let shared = |takes_part, reserved| {
+            let config = enforcing(&format!("placement.reserved_cpus = '{reserved}'"));
+            let assignment =
+                Arrangement::new(topology()).assignment(&job_with(1, |job| job.cpus.takes_part = takes_part), &config);
+            assignment.map(|assignment| assignment.shared)
+        };
+        assert_eq!(
+            [shared(true, "0"), shared(false, "0"), shared(true, ""), shared(true, "0-7")],
+            [Some(ids("1-7")), None, None, None]
+        );
+    }
+
+    #[test]
+    fn new_cpus_or_a_change_in_what_others_have_taken_call_for_a_new_arrangement() {
+        let State { mut arrangement, mut jobs, mut out, .. } =
+            node_with("", 20, [job_with(1, |job| job.cpus.barred = Some(ids("7")))]);
+        let mut is_stale_after = |was_stale, new_topology, taken| {
+            arrangement.is_stale = was_stale;
+            arrangement.take_machine(
+                Machine { new_topology, taken_cpus: ids(taken), ..Machine::default() },
+                &mut jobs,
+                &mut out,
+            );
+            arrangement.is_stale
+        };
+        let staleness = [
+            is_stale_after(false, None, ""),
+            is_stale_after(true, None, ""),
+            is_stale_after(false, None, "0"),
+            is_stale_after(false, Some(topology()), "0"),
+        ];
+        assert_eq!(
+            (staleness, &jobs.get(JobKey(1)).unwrap().cpus.barred),
+            ([false, true, true, true], &Some(IdSet::default()))
+        );
+    }
+
+    #[test]
+    fn the_cpus_of_a_recovered_or_unread_job_go_to_no_other() {
+        let (mut recovered, mut unread) = (placed(1, "0-1"), placed(2, "2-5"));
+        recovered.phase = Phase::Recovered { since: at(20) };
+        unread.members = vec![unread_member(2)];
+        let mut state = node_with("", 20, [recovered, unread, wanting(3, 2), unnamed(4)]);
+        assert_eq!(arranged(&mut state), ["0-1", "2-5", "6-7", ""]);
+        assert_eq!((&state.arrangement.set_aside, state.arrangement.is_stale), (&ids("0-5"), false));
+
+        let mut state = node_with("", 20, [job_with(1, |job| job.past.is_adopted = true)]);
+        arranged(&mut state);
+        assert!(state.arrangement.is_stale, "a named job awaits its inspection");
+    }
+
+    #[test]
+    fn a_job_lacks_cpus_unless_it_has_them_or_takes_a_whole_machine_with_none_set_aside() {
+        let lacks = |keys, cpus| {
+            let mut state = node_with(keys, 20, [wanting(1, cpus)]);
+            arranged(&mut state);
+            state.jobs.iter().all(|job| job.cpus.lacks_cpus)
+        };
+        assert_eq!(
+            [lacks("", 7), lacks("", 8), lacks("", 9), lacks("placement.reserved_cpus = '0'", 8)],
+            [false, false, true, true]
+        );
+    }
+
+    #[test]
+    fn a_job_moves_only_after_a_fresh_inspection_and_stays_if_that_takes_a_second() {
+        let crowded = || node_with("", 20, [placed(1, "0-1"), placed(2, "4-5"), wanting(3, 4)]);
+        let (mut inspected, mut silent) = (crowded(), crowded());
+        for state in [&mut inspected, &mut silent] {
+            assert_eq!(
+                (arranged(state), state.arrangement.is_stale),
+                (["0-1", "4-5", ""].map(String::from).into(), true)
+            );
+            assert_eq!(take_effects(&mut state.out), ["Inspect"]);
+        }
+        inspected.jobs.iter_mut().for_each(|job| _ = job.cpus.take_inspection(Pinning::default(), at(20)));
+        assert_eq!(
+            (arranged(&mut inspected), inspected.arrangement.moves),
+            (["6-7", "4-5", "0-3"].map(String::from).into(), 1)
+        );
+
+        silent.out = outbox(21);
+        assert_eq!(arranged(&mut silent)[2], "", "the other job is inspected next");
+        silent.out = outbox(22);
+        assert_eq!(arranged(&mut silent), ["0-1", "4-5", "2-3,6-7"]);
+    }
+
+    #[test]
+    fn only_a_change_of_place_is_a_move_and_only_a_change_of_node_takes_pages_and_binding_along() {
+        let given = |old: &str, new, bytes: u64| {
+            let (mut job, mut machine) = (placed(1, old), Arrangement::new(topology()));
+            job.cpus.record.cpuset = (!old.is_empty()).then(|| Cpuset { cpus: ids(old), mems: ids("0") });
+            job.sample.details.anonymous_by_node = vec![bytes];
+            give(&mut job, ids(new), false, &mut machine, &mut outbox(20));
+            (machine.moves, job.cpus.migration, job.cpus.record.cpuset.map(|cpuset| cpuset.mems))
+        };
+        let (bound, unbound) = (Some(ids("0")), Some(ids("0-1")));
+        assert_eq!([given("0", "0-1", 0), given("0-1", "0", 0)], [(0, None, bound.clone()), (0, None, bound.clone())]);
+        assert_eq!(given("0", "1", 0), (1, None, bound));
+        assert_eq!(given("0", "4", 0), (1, Some(ids("1")), unbound.clone()));
+        assert_eq!(given("0", "", 1 << 30), (0, None, None));
+        assert_eq!(
+            [1 << 20, 64 << 20, 65 << 20].map(|bytes| given("", "4", bytes)),
+            [None, None, Some(ids("1"))].map(|nodes| (0, nodes, unbound.clone()))
+        );
+    }
+
+    #[test]
+    fn a_first_decision_or_a_new_lack_of_cpus_is_shown() {
+        let (mut job, mut machine, mut out) = (job(1), Arrangement::new(topology()), outbox(20));
+        let shown = [false, false, true, true].map(|lacks_cpus| {
+            give(&mut job, IdSet::default(), lacks_cpus, &mut machine, &mut out);
+            take_needs(&mut out).len()
+        });
+        assert_eq!(shown, [1, 0, 1, 0]);
+    }
+
+    #[test]
+    fn a_job_without_cgroups_keeps_only_its_gang_and_that_it_ran_unplaced() {
+        let (mut job, mut out) = (placed(1, "0"), outbox(20));
+        job.cpus.gang = Some("pair".into());
+        job.cpus.record.ran_unplaced = true;
+        release(&mut job, &mut out);
+        assert_eq!(
+            (job.cpus.own(), job.cpus.gang.as_deref(), job.cpus.record.ran_unplaced),
+            (None, Some("pair"), true)
+        );
+        assert_eq!((take_effects(&mut out), out.must_arrange), (vec!["StopMigration".into()], true));
+    }
+}

@@ -65,3 +65,66 @@ fn user(job: &Job, all: &IdSet, topology: &Topology, config: &Config) -> MemoryU
         is_bound,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// A job on the first NUMA node, with a limit of 1 GiB.
+    fn limited(change: impl FnOnce(&mut Job)) -> Job {
+        let mut job = placed(1, "0");
+        job.sample.details.memory_max = Some(GIB);
+        change(&mut job);
+        job
+    }
+
+    fn bind(job: &mut Job) {
+        job.cpus.record.cpuset.as_mut().unwrap().mems = ids("0");
+    }
+
+    fn is_bound(keys: &str, available: u64, jobs: Vec<Job>) -> bool {
+        let State { mut jobs, mut arrangement, config, mut out, .. } = node_with(keys, 20, jobs);
+        arrangement.available_memory = [(0, available), (1, available)].into();
+        bind_memory(&mut jobs, std::iter::empty(), &arrangement, &config, &mut out);
+        jobs.get(JobKey(1)).unwrap().cpus.record.cpuset.as_ref().unwrap().mems == ids("0")
+    }
+
+    #[test]
+    fn a_job_is_bound_only_if_that_moves_little_memory_and_overrules_nobody() {
+        let elsewhere = |bytes| limited(|job| job.sample.details.anonymous_by_node = vec![GIB, bytes]);
+        assert!(is_bound("", 9 * GIB, vec![elsewhere(MOVES_AT_ONCE)]));
+        let reasons: [fn(&mut Job); 6] = [
+            |job| job.sample.details.anonymous_by_node = vec![0, MOVES_AT_ONCE + 1],
+            |job| job.cpus.record.is_immovable = true,
+            |job| job.sample.details.has_set_affinity = true,
+            |job| job.phase = Phase::Recovered { since: at(20) },
+            |job| job.members = vec![unread_member(1)],
+            |job| {
+                job.sample.details.memory_max = None;
+                job.spec.request.memory_bytes = Some(GIB);
+            },
+        ];
+        assert_eq!(reasons.map(|reason| is_bound("", 9 * GIB, vec![limited(reason)])), [false; 6]);
+        let switches = ["placement.bind_memory = false", "placement.enabled = false"];
+        assert_eq!(switches.map(|keys| is_bound(keys, 9 * GIB, vec![limited(|_| {})])), [false; 2]);
+
+        let mut pinned_since = limited(bind);
+        pinned_since.sample.details.has_set_affinity = true;
+        assert!(is_bound("", 9 * GIB, vec![pinned_since]));
+    }
+
+    #[test]
+    fn what_a_job_uses_counts_as_room_and_an_unused_cgroup_needs_none() {
+        let using = |bytes| {
+            let mut job = limited(bind);
+            job.sample.details.anonymous_by_node = vec![bytes];
+            is_bound("", GIB / 2, vec![job])
+        };
+        assert_eq!([GIB / 2, GIB / 2 - 1].map(using), [true, false]);
+        let beside = |began| is_bound("", 9 * GIB, vec![limited(|_| {}), job_with(2, |job| job.past.began = began)]);
+        assert_eq!([None, Some(at(10))].map(beside), [true, false]);
+    }
+}

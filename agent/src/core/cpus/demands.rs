@@ -107,3 +107,127 @@ pub fn of_group(
     }
     sum
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    /// Returns `None` if the job must wait, and otherwise whether it takes part.
+    fn admitted(job: &mut Job, is_on: bool, keys: &str) -> Option<bool> {
+        admit(job, &ids("0-7"), is_on, &enforcing(keys), &mut outbox(20)).then_some(job.cpus.takes_part)
+    }
+
+    fn demand(jobs: &mut [Job], keys: &str, second: u64) -> Placement {
+        of_group(&jobs.iter_mut().collect::<Vec<_>>(), &[JobKey(9)].into(), &topology(), &enforcing(keys), at(second))
+    }
+
+    #[test]
+    fn an_unnamed_job_is_placed_only_if_its_name_cannot_change_where() {
+        let guessed = |has_preferences, keys| {
+            let mut job = job_with(1, |job| job.past.named_at = None);
+            job.cpus.hints = Some(Hints { cpus: Some(1), has_preferences });
+            admitted(&mut job, true, keys)
+        };
+        assert_eq!(guessed(false, ""), Some(true));
+        let (slots, gangs) =
+            ("[[slots]]\nname = 'slot9'\ncpus = '7'", "[[gangs]]\nname = 'pair'\nslots = ['slot8', 'slot9']");
+        assert_eq!([guessed(true, ""), guessed(false, slots), guessed(false, gangs)], [None; 3]);
+
+        let mut placed_before = placed(1, "0");
+        placed_before.past.named_at = None;
+        assert_eq!(admitted(&mut placed_before, true, slots), Some(true));
+    }
+
+    #[test]
+    fn a_job_that_ran_before_its_placement_is_inspected_first_and_is_known_to_lack_the_environment() {
+        let pasts: [fn(&mut Job); 2] = [|job| job.past.is_adopted = true, |job| job.spec.starts_unprepared = true];
+        for past in pasts {
+            let mut job = job_with(1, past);
+            assert_eq!(admitted(&mut job, true, ""), None);
+            assert!(job.cpus.take_inspection(Pinning::default(), at(20)));
+            assert_eq!((admitted(&mut job, true, ""), job.cpus.record.ran_unplaced), (Some(true), true));
+
+            let mut job = placed(1, "0");
+            past(&mut job);
+            job.cpus.barred = None;
+            assert_eq!((admitted(&mut job, true, ""), job.cpus.record.ran_unplaced), (Some(true), false));
+            assert_eq!(admitted(&mut job_with(1, past), false, ""), Some(false));
+        }
+        let mut job = job(1);
+        let outcomes = [false, true].map(|is_on| (admitted(&mut job, is_on, ""), job.cpus.record.ran_unplaced));
+        assert_eq!(outcomes, [(Some(false), true), (Some(true), true)]);
+    }
+
+    #[test]
+    fn the_cpus_that_the_cgroups_above_a_job_forbid_are_read_once_and_only_a_change_needs_a_review() {
+        let (mut job, mut out) = (job(1), outbox(20));
+        for (allowed, reviews) in [("0-5", 1), ("0", 0)] {
+            read(&mut job, 20, |reading| reading.allowed_cpus = Some(ids(allowed)));
+            admit(&mut job, &ids("0-7"), true, &enforcing(""), &mut out);
+            assert_eq!((&job.cpus.barred, take_needs(&mut out).len()), (&Some(ids("6-7")), reviews));
+        }
+    }
+
+    #[test]
+    fn no_cpuset_cuts_across_cpus_that_a_job_or_its_scheduler_has_chosen() {
+        let reasons: [fn(&mut Job); 5] = [
+            |job| job.spec.request.cpus = None,
+            |job| job.abilities.owns_cpusets = true,
+            |job| job.spec.pinned_by_scheduler = true,
+            |job| job.cpus.record.is_immovable = true,
+            |job| {
+                job.cpus.barred = Some(IdSet::default());
+                job.sample.details.has_set_affinity = true;
+            },
+        ];
+        assert_eq!(reasons.map(|reason| admitted(&mut job_with(1, reason), true, "")), [Some(false); 5]);
+
+        // A new job's affinity is that of whoever started it, and a job that has CPUs has pinned itself within them.
+        let mut pinned_within = placed(1, "0");
+        pinned_within.cpus.record.is_immovable = true;
+        let jobs = [job_with(1, |job| job.sample.details.has_set_affinity = true), pinned_within, job(1)];
+        assert_eq!(jobs.map(|mut job| admitted(&mut job, true, "placement.self_managed = true")), [Some(true); 3]);
+    }
+
+    #[test]
+    fn a_job_counts_cores_if_it_has_several_cpus_and_nothing_tells_its_programs_of_threads() {
+        let counts_cores = |keys, change: fn(&mut Job)| {
+            let mut job = placed(1, "0-1");
+            change(&mut job);
+            demand(&mut [job], keys, 20).counts_cores
+        };
+        let unwrapped = "wrapper.enabled = false";
+        assert!(counts_cores(unwrapped, |_| {}) && counts_cores("", |job| job.cpus.record.ran_unplaced = true));
+        assert!(counts_cores("", |job| job.abilities.starts = Starts::Free));
+        assert!(!counts_cores("", |_| {}) && !counts_cores(unwrapped, |job| job.abilities.starts = Starts::Launched));
+        assert!(!counts_cores(unwrapped, |job| job.spec.request.cpus = Some(1)));
+        assert!(!counts_cores(unwrapped, |job| job.spec.threads_per_cpu = Some(2)));
+    }
+
+    #[test]
+    fn a_group_asks_for_the_sum_of_its_jobs_and_is_at_home_where_much_of_its_memory_is() {
+        let mut jobs = [placed(1, "0-2"), placed(2, "3")];
+        jobs[0].spec.threads_per_cpu = Some(2);
+        jobs[0].spec.request.memory_bytes = Some(300);
+        jobs[1].sample.details.memory_max = Some(20);
+        jobs[1].spec.preference = Some(Preference::SelfManaged);
+        let sum = demand(&mut jobs, "", 20);
+        let move_cost = Some(2 * placement::move_cost(0, false));
+        assert_eq!(sum, Placement { cpus: 7, memory_bytes: 320, held: ids("0-3"), move_cost, ..Placement::default() });
+
+        let home = |bytes| {
+            demand(&mut [job_with(1, |job| job.sample.details.anonymous_by_node = vec![1, bytes])], "", 20).home
+        };
+        assert_eq!([1 << 20, 64 << 20, 65 << 20].map(home), ["", "", "4-7"].map(ids));
+    }
+
+    #[test]
+    fn a_move_is_dearer_for_ten_minutes_after_the_last_and_impossible_for_a_tied_or_uninspected_job() {
+        let cost =
+            |second| demand(&mut [job_with(1, |job| job.cpus.record.moved_at = Some(at(20)))], "", second).move_cost;
+        assert_eq!([619, 620, 621].map(cost), [true, false, false].map(|lately| Some(placement::move_cost(0, lately))));
+        let tied = job_with(1, |job| job.cpus.record.is_immovable = true);
+        assert_eq!([tied, job(9)].map(|job| demand(&mut [job], "", 20).move_cost), [None; 2]);
+    }
+}

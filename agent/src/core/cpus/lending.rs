@@ -99,3 +99,59 @@ fn participant(job: &mut Job, cgroups: &Cgroups, out: &mut Outbox) -> Participan
         borrowed: job.loan.borrowed.clone(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    const LENDING: &str = "placement.lending = true";
+
+    /// Gives job 1 a load in which it has used this many CPUs, and has waited for more throughout.
+    fn load(jobs: &mut Jobs, milliseconds: u64, cpus: f64) {
+        let at = at(100) + Duration::from_millis(milliseconds);
+        let seconds = at.as_secs_f64();
+        take_loads(vec![(JobKey(1), Load { at, cpu_seconds: cpus * seconds, stalled_seconds: seconds })], jobs);
+    }
+
+    /// How many CPUs a busy job of two borrows, and whether it is inspected.
+    fn borrowed(keys: &str, used: f64, others: Vec<Job>, change: fn(&mut Job)) -> (usize, bool) {
+        let mut job = placed(1, "0-1");
+        job.cpus.inspected_at = Some(at(10));
+        change(&mut job);
+        let State { mut jobs, arrangement, cgroups, node, config, mut out, .. } =
+            node_with(keys, 20, [job].into_iter().chain(others));
+        [0, 500].into_iter().for_each(|milliseconds| load(&mut jobs, milliseconds, used));
+        lend(&mut jobs, &arrangement, &cgroups, &node, &config, &mut out);
+        let borrowed = jobs.get(JobKey(1)).unwrap().loan.borrowed.len();
+        assert_eq!((out.alarms.len(), out.needs.len()), (borrowed.min(1), borrowed.min(1)));
+        (borrowed, take_effects(&mut out) == ["Inspect"])
+    }
+
+    #[test]
+    fn a_demand_comes_of_the_rates_between_loads_that_are_at_least_half_a_round_apart() {
+        let mut jobs = table([placed(1, "0-3")]);
+        let demands = [0, 124, 125].map(|milliseconds| {
+            load(&mut jobs, milliseconds, 2.9);
+            jobs.get(JobKey(1)).unwrap().loan.demand()
+        });
+        assert_eq!(demands, [None, None, Some(4)]);
+    }
+
+    #[test]
+    fn a_job_borrows_only_if_it_wants_more_is_known_to_be_unpinned_and_has_its_cpus_to_itself() {
+        assert_eq!(borrowed(LENDING, 2.0, vec![], |_| {}), (2, true));
+        assert_eq!(borrowed(LENDING, 2.0, vec![], |job| job.cpus.inspected_at = None), (0, true));
+        assert_eq!(borrowed(LENDING, 2.0, vec![], |job| job.cpus.record.is_immovable = true), (0, true));
+        assert_eq!(borrowed(LENDING, 1.0, vec![], |_| {}), (0, false));
+        assert_eq!(borrowed(LENDING, 2.0, vec![], |job| job.cpus.gang = Some("pair".into())), (0, false));
+        assert_eq!(borrowed(LENDING, 2.0, vec![], |job| job.phase = Phase::Recovered { since: at(20) }), (0, false));
+        assert_eq!(borrowed("", 2.0, vec![], |_| {}), (0, false));
+    }
+
+    #[test]
+    fn free_cpus_are_not_lent_while_a_job_without_its_own_runs_on_them() {
+        let beside = |other| borrowed(LENDING, 2.0, vec![other], |_| {}).0;
+        assert_eq!([job(2), job_with(2, |job| job.past.began = None), placed(2, "2-6")].map(beside), [0, 2, 1]);
+    }
+}

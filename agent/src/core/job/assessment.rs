@@ -109,3 +109,75 @@ impl Assessment {
         self.announced.clear();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn with(verdicts: &[(&'static str, Action)]) -> Assessment {
+        let verdicts = verdicts.iter().map(|&(rule, action)| verdict(rule, action)).collect();
+        Assessment::new(Judgement { verdicts, ..Judgement::default() })
+    }
+
+    fn rules(assessment: &Assessment) -> Vec<&str> {
+        assessment.judgement.verdicts.iter().map(|verdict| verdict.rule.name()).collect()
+    }
+
+    fn announced(assessment: &Assessment) -> Vec<&str> {
+        assessment.announced.iter().map(|(rule, _)| rule.name()).collect()
+    }
+
+    #[test]
+    fn an_imposed_verdict_takes_its_place_among_the_rules_and_never_softens_its_forerunner() {
+        let mut assessment = with(&[("hung", Action::Report), ("admin", Action::Hold)]);
+        assessment.impose(verdict("gang", Action::Requeue));
+        assessment.impose(verdict("admin", Action::Requeue));
+        assert_eq!(
+            (rules(&assessment), assessment.hardest()),
+            (vec!["hung", "gang", "admin"], Some(&verdict("admin", Action::Hold)))
+        );
+        let reworded = Verdict { reason: "later".into(), ..verdict("admin", Action::Hold) };
+        assessment.impose(reworded.clone());
+        assert_eq!((assessment.hardest(), assessment.is_condemned()), (Some(&reworded), true));
+
+        let reported = with(&[("hung", Action::Report)]);
+        let knows = |rule| [reported.has(&Rule::named(rule)), reported.has_announced(&Rule::named(rule))];
+        assert_eq!((knows("hung"), knows("gang"), reported.is_condemned()), ([true; 2], [false; 2], false));
+    }
+
+    #[test]
+    fn a_change_of_mode_keeps_nothing_but_a_persons_order() {
+        for (by_admin, kept) in [(false, vec![]), (true, vec!["admin"])] {
+            let mut assessment = with(&[("hung", Action::Hold), ("admin", Action::Hold)]);
+            assessment.judgement.by_admin = by_admin;
+            assessment.switch_mode(Mode::Enforce);
+            assert_eq!((rules(&assessment), announced(&assessment)), (kept.clone(), kept));
+        }
+    }
+
+    #[test]
+    fn an_order_to_go_at_once_outlasts_a_later_gentle_one_and_is_announced_again() {
+        let mut assessment = with(&[("hung", Action::Report), ("admin", Action::Hold)]);
+        let at_once = [false, true, false].map(|at_once| {
+            assessment.note_admins_order(at_once);
+            assessment.judgement.at_once
+        });
+        assert_eq!((at_once, announced(&assessment)), ([false, true, true], vec!["hung"]));
+    }
+
+    #[test]
+    fn bombs_among_payloads_count_for_an_hour_and_their_total_outlasts_a_pardon() {
+        let mut assessment = with(&[("hung", Action::Hold)]);
+        [100, 200, 3700].into_iter().for_each(|second| assessment.note_payload_bomb(at(second)));
+        assert_eq!(assessment.judgement.payload_bombs_at, [at(200), at(3700)]);
+        assert_eq!([3799, 3800, 7300].map(|second| assessment.payload_bombs_in_the_last_hour(at(second))), [2, 1, 0]);
+
+        assessment.judgement.mode = Mode::Enforce;
+        assessment.judgement.spared = true;
+        assessment.pardon();
+        let expected =
+            Judgement { mode: Mode::Enforce, spared: true, payload_bombs: 3, pardoned: true, ..Judgement::default() };
+        assert_eq!((&assessment.judgement, assessment.announced.len()), (&expected, 0));
+    }
+}

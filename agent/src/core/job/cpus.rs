@@ -65,3 +65,25 @@ impl Loan {
         self.measured.as_ref()?.1.cpus
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn an_awaited_inspection_ties_a_job_for_its_affinity_or_for_memory_pinned_beside_its_cpus() {
+        let (affinity, memory) = (
+            Pinning { has_set_affinity: true, has_pinned_memory: false },
+            Pinning { has_set_affinity: false, has_pinned_memory: true },
+        );
+        let is_tied = |Job { mut cpus, .. }, pinning| {
+            assert!(!cpus.take_inspection(affinity, at(10)));
+            cpus.awaits_inspection_since = Some(at(10));
+            assert!(cpus.take_inspection(pinning, at(11)));
+            assert_eq!([13, 14, 15].map(|second| cpus.is_inspected(at(3), at(second))), [true, false, false]);
+            cpus.record.is_immovable
+        };
+        assert!(is_tied(job(1), affinity) && is_tied(placed(1, "0"), memory));
+        assert!(!is_tied(job(1), memory) && !is_tied(placed(1, "0"), Pinning::default()));
+    }
+}

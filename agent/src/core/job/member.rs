@@ -207,3 +207,152 @@ fn subtract(sample: &mut Sample, baseline: Option<&Sample>) {
     sample.forks.refused = sample.forks.refused.max(sample.details.refused_at_a_cap);
     sample.memory.oom_kills = sample.memory.oom_kills.max(sample.details.cgroup_oom_kills);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    use Occupancy::{Empty, Populated, Removed};
+
+    fn counted(second: u64, forks: u64) -> Box<Reading> {
+        let mut reading = reading(second, Populated);
+        reading.sample.forks.processes = Some(forks);
+        reading.sample.cpu_seconds = Some(forks as f64);
+        reading.into()
+    }
+
+    fn after(readings: &[(u64, Occupancy)]) -> Member {
+        let mut member = unread_member(1);
+        readings.iter().for_each(|&(second, occupancy)| member.take_reading(reading(second, occupancy).into()));
+        member
+    }
+
+    fn forks(member: &Member) -> Option<u64> {
+        member.sample()?.forks.processes
+    }
+
+    #[test]
+    fn a_reading_counts_only_if_it_is_the_latest_and_the_first_only_if_it_is_whole() {
+        let mut member = unread_member(1);
+        let mut take = |second, depth, count| {
+            member.take_reading(Reading { depth, ..*counted(second, count) }.into());
+            (forks(&member), member.read_at().map(|time| time.as_secs()), member.is_urgent())
+        };
+        assert_eq!(take(START - 1, Depth::SetUp, 1), (None, None, true));
+        assert_eq!(take(START, Depth::Everything, 2), (None, None, true));
+        assert_eq!(take(START, Depth::SetUp, 3), (Some(3), Some(START), false));
+        assert_eq!(take(12, Depth::Counters, 4), (Some(4), Some(START), false));
+        assert_eq!(take(11, Depth::SetUp, 5), (Some(4), Some(START), false));
+        assert_eq!(take(12, Depth::Usage, 6), (Some(6), Some(12), false));
+        assert_eq!([12, 13].map(|second| member.is_read_since(at(second))), [true, false]);
+        member.exited_at = Some(at(12));
+        assert!(member.is_urgent() && after(&[(10, Empty)]).is_urgent());
+    }
+
+    #[test]
+    fn a_cgroup_is_finished_once_removed_or_once_it_has_stayed_empty() {
+        // Before the job has begun, after that, and where no further process is expected.
+        let finished = |readings: &[_]| {
+            [(false, true), (true, false), (true, true)]
+                .map(|(has_begun, is_final)| after(readings).is_finished(has_begun, is_final))
+        };
+        assert_eq!(finished(&[]), [false; 3]);
+        assert_eq!(finished(&[(10, Removed)]), [true; 3]);
+        assert_eq!(finished(&[(10, Empty), (11, Empty)]), [false; 3]);
+        assert_eq!(finished(&[(10, Populated), (11, Empty), (12, Empty)]), [false, false, true]);
+        assert_eq!(finished(&[(10, Empty), (12, Empty)]), [false, true, true]);
+        assert_eq!(finished(&[(10, Empty), (12, Populated)]), [false; 3]);
+
+        let mut member = after(&[(10, Empty), (20, Empty)]);
+        member.note_start(at(20));
+        assert!(!member.is_finished(true, false));
+    }
+
+    #[test]
+    fn a_cgroup_has_run_if_any_source_has_seen_a_process_in_it() {
+        let found = |occupancy, first_pid| {
+            let description = Description::Undecided;
+            let found = Found {
+                cgroup: CgroupId(1),
+                path: path(1),
+                description,
+                occupancy,
+                has_run: false,
+                is_registered: true,
+                first_pid,
+            };
+            unread_member(1).seen(&found).has_run()
+        };
+        assert_eq!([found(Empty, None), found(Populated, None), found(Empty, Some(7))], [false, true, true]);
+        let mut member = after(&[(10, Empty)]);
+        assert!(!member.has_run() && after(&[(10, Populated), (11, Empty)]).has_run());
+        member.take_reading(Reading { first_pid: Some(7), ..reading(11, Empty) }.into());
+        assert!(member.has_run());
+    }
+
+    #[test]
+    fn the_probes_first_process_is_an_arrival_only_in_a_cgroup_that_was_in_use_before_them() {
+        let adopted = |occupancy, from_birth, first_pid| {
+            let mut member = unread_member(1);
+            member.take_reading(Reading { from_birth, first_pid, ..reading(10, occupancy) }.into());
+            member
+        };
+        let others = [adopted(Empty, false, None), adopted(Populated, true, None), adopted(Populated, false, Some(7))];
+        assert!(others.iter().all(|member| !member.takes_for_an_arrival(7)));
+        let mut member = adopted(Populated, false, None);
+        member.note_arrival(7, at(11));
+        assert_eq!([7, 8].map(|pid| member.takes_for_an_arrival(pid)), [false, true]);
+        assert_eq!(
+            [(7, 11), (7, 12), (8, 11)].map(|(pid, second)| member.has_arrival(pid, at(second))),
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn totals_stand_still_from_an_arrival_until_it_is_confirmed() {
+        let mut member = member(1);
+        member.note_arrival(7, at(12));
+        member.take_reading(counted(11, 5));
+        member.take_reading(Reading { depth: Depth::Counters, ..*counted(12, 8) }.into());
+        assert!(!member.is_read_since(at(11)) && member.is_urgent());
+        member.take_reading(counted(12, 10));
+        member.take_reading(counted(13, 25));
+        member.confirm(at(11));
+        assert_eq!((forks(&member), member.has_arrivals()), (Some(10), true));
+        member.confirm(at(12));
+        assert_eq!((forks(&member), member.has_arrivals()), (Some(25), false));
+    }
+
+    #[test]
+    fn a_split_gives_each_arrival_what_was_counted_until_the_next() {
+        let mut member = unread_member(1);
+        for (pid, second, count) in [(7, 12, 10), (8, 14, 25)] {
+            member.note_arrival(pid, at(second));
+            member.take_reading(counted(second, count));
+        }
+        member.take_reading(counted(16, 45));
+        let stretches: Vec<_> =
+            member.split().iter().map(|it| (it.arrival.pid, it.arrival.is_late, it.totals.forks.processes)).collect();
+        assert_eq!((stretches, forks(&member)), (vec![(7, true, Some(15)), (8, false, Some(20))], Some(20)));
+        let lasting = member.lasting_totals().unwrap();
+        assert_eq!((lasting.cpu_seconds, lasting.forks.processes), (Some(45.0), None));
+
+        (0..99).for_each(|pid| member.note_arrival(pid, at(20)));
+        assert_eq!((member.record().arrivals.len(), member.has_arrival(98, at(20))), (MOST_ARRIVALS, true));
+    }
+
+    #[test]
+    fn a_closed_gate_counts_only_in_readings_from_when_it_had_the_jobs_own_terms() {
+        let mut closed = reading(12, Populated);
+        closed.sample.shape =
+            Some(Shape { bomb: Some(Bomb { limit: BombLimit::Tasks, tasks: 9, copies: 9 }), ..Shape::default() });
+        let mut member = member(1);
+        member.take_reading(closed.into());
+        let counts = [None, Some(13), Some(12), Some(11)].map(|since| {
+            member.gate_since = since.map(at);
+            member.sample().unwrap().shape.unwrap().bomb.is_some()
+        });
+        assert_eq!(counts, [false, false, true, true]);
+    }
+}

@@ -58,4 +58,10 @@ mod tests {
         load.advance(totals(14, 2100, 3.0), 500.0);
         assert_eq!((load.rate, load.waiting, load.is_storm, load.is_waiting()), (500.0, 0.5, true, true));
     }
+
+    #[test]
+    fn a_mount_is_in_use_while_the_job_works_or_waits_on_it() {
+        let is_in_use = |(rate, waiting)| MountLoad { rate, waiting, ..MountLoad::default() }.is_in_use();
+        assert_eq!([(0.0, 0.0), (1.0, 0.0), (0.0, 0.1)].map(is_in_use), [false, true, true]);
+    }
 }

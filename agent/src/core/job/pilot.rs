@@ -40,3 +40,23 @@ impl Pilot {
         self.read_at = at;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn the_busiest_payload_comes_first_and_only_a_closed_gate_is_a_bomb() {
+        let mut pilot = Pilot::default();
+        pilot.take_reading(
+            at(1),
+            [0.1, 0.3, 0.2].map(|seconds| Payload { cpu_seconds: Some(seconds), ..Payload::default() }).into(),
+        );
+        assert_eq!(
+            pilot.payloads.iter().filter_map(|payload| payload.cpu_seconds).collect::<Vec<_>>(),
+            [0.3, 0.2, 0.1]
+        );
+        assert!(!pilot.has_a_bomb() && Pilot { stage: Stage::Closed { since: at(1) }, ..pilot }.has_a_bomb());
+    }
+}

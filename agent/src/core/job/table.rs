@@ -111,3 +111,56 @@ impl Jobs {
 fn holds(outer: &str, inner: &str) -> bool {
     inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('/'))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn keys<'a>(jobs: impl Iterator<Item = &'a Job>) -> Vec<u64> {
+        jobs.map(|job| job.key.0).collect()
+    }
+
+    #[test]
+    fn keys_never_repeat_and_numbers_have_no_gaps() {
+        let jobs = table([job(5), job(9)]);
+        assert_eq!([0, 10, 50].map(|micros| jobs.new_key(Duration::from_micros(micros)).0), [10, 10, 50]);
+        assert_eq!(jobs.iter().map(|job| job.number).collect::<Vec<_>>(), [1, 2]);
+    }
+
+    #[test]
+    fn a_cgroup_has_an_owner_only_while_its_job_is_in_the_table() {
+        let mut jobs = table([job(1), job_in(2, Phase::Empty { since: at(11) }), job(3)]);
+        assert_eq!(
+            (keys(jobs.with_cgroups()), jobs.with_cgroups_mut().count(), jobs.cgroup_count()),
+            (vec![1, 3], 2, 2)
+        );
+        let mut job = jobs.take(JobKey(1)).unwrap();
+        job.phase = Phase::Forgotten;
+        jobs.put_back(job);
+        assert_eq!(
+            (keys(jobs.iter()), keys([1, 3].into_iter().filter_map(|id| jobs.owner(CgroupId(id))))),
+            (vec![2, 3], vec![3])
+        );
+    }
+
+    #[test]
+    fn a_run_is_found_from_its_naming_until_its_end_is_journalled() {
+        let since = at(11);
+        let jobs = table([
+            job(1),
+            job_in(2, Phase::Over { since }),
+            job_in(3, Phase::Ended { at: since }),
+            job_with(4, |job| job.past.named_at = None),
+        ]);
+        assert_eq!(keys((1..=5).filter_map(|number| jobs.of_run(&spec(number).identity))), [1, 2]);
+    }
+
+    #[test]
+    fn paths_are_compared_by_whole_names() {
+        let jobs = table([job(1), job(2)]);
+        let paths = ["/jobs/slot1", "/jobs/slot1/payload", "/jobs/slot10", "/jobs"];
+        assert_eq!(paths.map(|path| jobs.cgroup_around(path).map(|id| id.0)), [Some(1), Some(1), None, None]);
+        assert_eq!(paths.map(|path| jobs.overlap(path)), [false, true, false, true]);
+    }
+}

@@ -280,3 +280,165 @@ fn with_no_process(last: &Sample) -> Sample {
         ..Sample::default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn using(forks: u64, bytes: u64) -> impl FnOnce(&mut Reading) {
+        move |Reading { sample, .. }| {
+            sample.forks = Forks { processes: Some(forks), live: Some(forks), limit: Some(100), ..Forks::default() };
+            sample.memory_bytes = Some(2 * bytes);
+            sample.memory = Memory {
+                used_bytes: Some(bytes),
+                cache_bytes: Some(bytes),
+                peak_bytes: Some(1),
+                limit_bytes: Some(999),
+                ..Memory::default()
+            };
+            sample.numa = Numa { cpus: Some(ids("0")), cpu_seconds: Some(vec![1.0]), ..Numa::default() };
+            sample.shape = Some(Shape::default());
+        }
+    }
+
+    #[test]
+    fn each_phase_says_what_may_be_done_with_the_job() {
+        let since = at(START);
+        for (phase, expected) in [
+            (Phase::Starting, "known"),
+            (Phase::Running, "known"),
+            (Phase::Unnamed { since }, ""),
+            (Phase::Empty { since }, ""),
+            (Phase::Recovered { since }, "recovered"),
+            (Phase::Confirming { since }, "known doubted"),
+            (Phase::Over { since }, "ended"),
+            (Phase::Ended { at: since }, "ended journalled"),
+        ] {
+            let job = job_in(1, phase);
+            let facts = [
+                (job.is_known(), "known"),
+                (job.is_recovered(), "recovered"),
+                (job.is_in_doubt(), "doubted"),
+                (job.has_ended(), "ended"),
+                (job.is_journalled(), "journalled"),
+            ];
+            assert_eq!(facts.iter().filter(|fact| fact.0).map(|fact| fact.1).collect::<Vec<_>>().join(" "), expected);
+        }
+        assert!(!job_with(1, |job| job.past.named_at = None).is_known());
+        assert_eq!([job(1).name(), unnamed(2).name()], ["1.0", &path(2)]);
+    }
+
+    #[test]
+    fn a_job_comes_back_from_its_record_with_all_that_was_decided_and_its_peaks() {
+        let mut job = placed(1, "0");
+        job.spec.identity.source = Source::Pattern;
+        job.assessment.impose(verdict("hung", Action::Hold));
+        job.eviction.since = Some(at(12));
+        job.sample.disk.peak_bytes = Some(5);
+        job.sample.memory.peak_used_bytes = Some(6);
+        job.members.clear();
+        assert_eq!(Job::new(job.key, job.phase, job.record()).record(), job.record());
+        let unnamed = JobRecord { source: Source::Pattern, ..JobRecord::default() };
+        assert_eq!(Job::new(job.key, job.phase, unnamed).source(), Source::Pattern);
+    }
+
+    #[test]
+    fn a_job_is_the_sum_of_its_cgroups_and_its_past_and_waits_for_one_that_is_unread() {
+        let mut job = job(1);
+        read(&mut job, 11, using(5, 50));
+        job.attach(unread_member(2));
+        read(&mut job, 12, using(3, 30));
+        assert_eq!((job.is_read(), job.sample.forks.processes, job.read_at), (false, Some(5), Some(at(11))));
+
+        let mut second = reading(13, Occupancy::Populated);
+        using(1, 10)(&mut second);
+        job.add_to_its_past(&second.sample);
+        job.member_mut(CgroupId(2)).unwrap().take_reading(second.into());
+        job.sum_up();
+        let Sample { forks, memory, .. } = &*job.sample;
+        assert_eq!([forks.processes, forks.live, forks.peak], [5, 4, 5].map(Some));
+        assert_eq!(
+            ([memory.used_bytes, memory.peak_used_bytes, memory.peak_bytes], job.read_at),
+            ([40, 50, 50].map(Some), Some(at(13)))
+        );
+
+        assert_eq!((job.cgroups(), &job.past.path), (vec![CgroupId(1), CgroupId(2)], &path(1)));
+        assert_eq!((job.detach(CgroupId(1)).map(|member| member.id()), &job.past.path), (Some(CgroupId(1)), &path(2)));
+    }
+
+    #[test]
+    fn a_job_with_no_cgroup_has_levels_of_zero_and_keeps_its_last_limits() {
+        let mut job = job(1);
+        read(&mut job, 11, using(5, 50));
+        job.members.clear();
+        job.sum_up();
+        let Sample { forks, memory, memory_bytes, numa, shape, .. } = &*job.sample;
+        assert_eq!([forks.live, *memory_bytes, memory.used_bytes, memory.cache_bytes], [Some(0); 4]);
+        assert_eq!((forks.limit, memory.limit_bytes, shape.is_some()), (Some(100), Some(999), true));
+        assert_eq!(*numa, Numa { cpus: Some(ids("0")), ..Numa::default() });
+    }
+
+    #[test]
+    fn a_job_that_has_ended_while_no_agent_ran_has_no_time_of_reading() {
+        let read_at = |phase, occupancy| {
+            let mut job = job_in(1, phase);
+            read(&mut job, 20, |reading| reading.occupancy = occupancy);
+            job.read_at.is_some()
+        };
+        let recovered = Phase::Recovered { since: at(19) };
+        assert!(read_at(recovered, Occupancy::Populated) && read_at(Phase::Running, Occupancy::Empty));
+        assert!(!read_at(recovered, Occupancy::Empty));
+    }
+
+    #[test]
+    fn a_write_to_another_of_the_hosts_file_systems_is_outside_scratch() {
+        let is_outside = |write_bytes, host_device| {
+            let mut job = job(1);
+            job.sample.disk.space = Some(Space { device: 1, size_bytes: 9, free_bytes: 9 });
+            let volume = VolumeIo { read_bytes: 1, write_bytes, host_device, ..VolumeIo::default() };
+            read(&mut job, 11, |reading| reading.sample.io.volumes = Some(vec![volume]));
+            job.sample.io.volumes.as_ref().unwrap()[0].outside_scratch.unwrap()
+        };
+        assert!(is_outside(1, Some(2)));
+        assert_eq!([is_outside(0, Some(2)), is_outside(1, Some(1)), is_outside(1, None)], [false; 3]);
+    }
+
+    #[test]
+    fn a_job_is_a_pilot_by_its_schedulers_word_or_the_sites_and_only_the_site_can_take_its_own_back() {
+        let (naming_it, plain) = (enforcing("pilots.slots = ['slot1']"), enforcing(""));
+        for is_called_a_pilot in [false, true] {
+            let mut job = job(1);
+            job.set_spec(JobSpec { pilot: is_called_a_pilot, ..spec(1) }, &naming_it);
+            assert!(job.spec.pilot);
+            job.reconfigure(&plain);
+            assert_eq!(job.spec.pilot, is_called_a_pilot);
+        }
+    }
+
+    #[test]
+    fn a_job_is_tied_exited_or_unprobed_only_on_evidence() {
+        let ties: [fn(&mut Job); 3] = [
+            |job| job.cpus.record.is_immovable = true,
+            |job| job.sample.details.has_set_affinity = true,
+            |job| job.spec.gpus = vec!["gpu0".into()],
+        ];
+        assert_eq!((ties.map(|tie| job_with(1, tie).is_immovable()), job(1).is_immovable()), ([true; 3], false));
+
+        let mut job = job_with(1, |job| job.members[0].exited_at = Some(at(11)));
+        assert_eq!([job.has_exited(), job.is_unprobed(), job.has_arrivals()], [false; 3]);
+        job.members[0].note_arrival(7, at(11));
+        read(&mut job, 11, |reading| reading.is_registered = false);
+        assert_eq!([job.has_exited(), job.is_unprobed(), job.has_arrivals()], [true; 3]);
+    }
+
+    #[test]
+    fn the_busy_time_of_gpus_is_unknown_once_their_monitor_has_fallen_silent() {
+        let mut job = job(1);
+        let busy = [10, 69, 70].map(|second| {
+            job.take_gpu_use(Some(GpuUse { count: 1, utilization: Some(0.5), busy_seconds: Some(5.0) }), at(second));
+            job.sample.gpu.unwrap().busy_seconds
+        });
+        assert_eq!((busy, job.gpu_read_at), ([Some(5.0), Some(5.0), None], Some(at(70))));
+    }
+}

@@ -170,3 +170,132 @@ pub fn take_reading(cgroup: CgroupId, reading: Box<Reading>, lives: &mut Lives) 
         leaving::review_vacant(cgroup, cgroups, listings, config.mode, out.now.uptime);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    use Occupancy::{Empty, Populated, Removed};
+
+    const ID: CgroupId = CgroupId(1);
+
+    fn found(occupancy: Occupancy) -> Found {
+        let (description, has_run) = (Description::Guess(JobSpec::default()), occupancy != Empty);
+        Found { cgroup: ID, path: path(1), description, occupancy, has_run, is_registered: false, first_pid: None }
+    }
+
+    /// A node whose cgroup was left by a job with the first process 7.
+    fn vacated(has_remnants: bool) -> State {
+        let mut state = node_with("", 20, []);
+        state.cgroups.open(ID, &path(1), &mut outbox(10));
+        state
+            .cgroups
+            .set_vacancy(ID, Some(Vacancy { has_remnants, task_limit: Some(100), first_pid: Some(7), totals: None }));
+        state
+    }
+
+    fn is_a_job(mut state: State, found: Found) -> bool {
+        take_found(found, &mut state.lives());
+        state.jobs.owner(ID).is_some()
+    }
+
+    #[test]
+    fn a_new_cgroup_is_a_job_unless_it_is_spent_or_overlaps_another() {
+        let on_a_fresh_node = |found| is_a_job(node_with("", 20, [job(2)]), found);
+        let ended_already = Found { first_pid: Some(7), ..found(Removed) };
+        assert_eq!([found(Populated), found(Empty), ended_already].map(on_a_fresh_node), [true; 3]);
+        let (spent, nested) =
+            (Found { has_run: true, ..found(Empty) }, Found { path: path(2) + "/inner", ..found(Populated) });
+        assert_eq!([found(Removed), spent, nested].map(on_a_fresh_node), [false; 3]);
+    }
+
+    #[test]
+    fn what_a_job_has_left_is_no_job_until_a_new_process_or_a_listing_says_so() {
+        let counted = |first_pid| Found { is_registered: true, first_pid, ..found(Populated) };
+        assert_eq!(
+            [found(Populated), counted(Some(7)), found(Empty)].map(|found| is_a_job(vacated(true), found)),
+            [false; 3]
+        );
+        assert_eq!([counted(Some(8)), counted(None)].map(|found| is_a_job(vacated(true), found)), [true; 2]);
+        assert!(is_a_job(vacated(false), found(Populated)));
+
+        let mut listing_it = vacated(true);
+        [18, 19].into_iter().for_each(|second| listing_it.listings.insert(listing(second, [listed(1)])));
+        let mut of_a_pattern = spec(1);
+        of_a_pattern.identity.source = Source::Pattern;
+        assert!(is_a_job(listing_it, found(Populated)));
+        assert!(is_a_job(vacated(true), Found { description: Description::Known(of_a_pattern), ..found(Populated) }));
+    }
+
+    #[test]
+    fn a_job_starts_with_its_own_counts_and_the_probes_forget_what_is_no_job() {
+        let effects = |mut state: State, found| {
+            take_found(found, &mut state.lives());
+            assert!(state.jobs.iter().all(|job| job.past.found_at == at(20)));
+            let from_birth =
+                state.out.effects.iter().any(|effect| matches!(effect, Effect::Register { from_birth: true, .. }));
+            (take_effects(&mut state.out).join(" "), from_birth)
+        };
+        let counted = |first_pid| Found { is_registered: true, first_pid: Some(first_pid), ..found(Populated) };
+        assert_eq!(effects(node_with("", 20, []), found(Empty)), ("Open Register".into(), true));
+        assert_eq!(effects(vacated(false), counted(8)), ("Register".into(), false));
+        assert_eq!(effects(vacated(false), counted(7)).0, "Unregister Register");
+        assert_eq!(effects(vacated(true), counted(7)).0, "Unregister");
+        assert_eq!(effects(vacated(true), Found { description: Description::Undecided, ..counted(8) }).0, "");
+
+        let mut out = outbox(20);
+        unregister_strays(vec![ID, CgroupId(2)], &table([job(1)]), &mut out);
+        assert!(matches!(out.effects[..], [Effect::Unregister(CgroupId(2))]));
+    }
+
+    #[test]
+    fn a_first_gate_is_set_only_where_every_cgroup_is_a_job_and_an_agent_runs() {
+        let is_armed = |only_jobs, is_stopping| {
+            let (watches, mut out) = ([Watch { prefix: "/jobs/".into(), level: 2, only_jobs }].into(), outbox(20));
+            write_watches(&Node { watches, is_stopping, ..Node::default() }, &enforcing(""), &mut out);
+            matches!(&out.effects[..], [Effect::Watch(gates)] if gates[0].1.is_armed)
+        };
+        assert_eq!([is_armed(true, false), is_armed(false, false), is_armed(true, true)], [true, false, false]);
+    }
+
+    #[test]
+    fn lost_events_put_in_doubt_only_the_running_jobs_whose_cgroups_can_be_reused() {
+        let of_a_pattern = job_with(2, |job| job.spec.identity.source = Source::Pattern);
+        let State { mut node, mut jobs, cgroups, mut out, .. } = node_with("", 20, [job(1), of_a_pattern, unnamed(3)]);
+        let doubted = [false, true].map(|has_missed_events| {
+            scan(has_missed_events, &mut node, &mut jobs, &cgroups, &mut out);
+            jobs.iter().filter(|job| job.is_in_doubt()).map(|job| job.key.0).collect::<Vec<_>>()
+        });
+        assert_eq!((doubted, node.next_scan), ([vec![], vec![1]], at(25)));
+    }
+
+    #[test]
+    fn only_a_reading_that_says_something_new_makes_work() {
+        let mut state = node_with("", 20, [job_with(1, |job| job.members = vec![unread_member(1)])]);
+        let work =
+            [(Depth::SetUp, 0), (Depth::Usage, 0), (Depth::Counters, 0), (Depth::Counters, 1)].map(|(depth, forks)| {
+                let mut reading = Reading { depth, ..reading(20, Populated) };
+                reading.sample.forks.processes = Some(forks);
+                state.out = outbox(20);
+                take_reading(ID, reading.into(), &mut state.lives());
+                (take_needs(&mut state.out).pop().map(|(_, need)| need), state.out.must_arrange)
+            });
+        assert_eq!(
+            work,
+            [(Some(Need::Observe), true), (Some(Need::Observe), false), (None, false), (Some(Need::Show), false)]
+        );
+    }
+
+    #[test]
+    fn a_vacant_cgroup_keeps_its_task_limit_until_it_is_empty_and_is_closed_once_removed() {
+        let mut state = vacated(true);
+        let vacancies =
+            [(Depth::Counters, Removed), (Depth::Usage, Populated), (Depth::Usage, Empty), (Depth::Usage, Removed)]
+                .map(|(depth, occupancy)| {
+                    take_reading(ID, Reading { depth, ..reading(20, occupancy) }.into(), &mut state.lives());
+                    state.cgroups.vacancy(ID).map(|vacancy| (vacancy.has_remnants, vacancy.task_limit))
+                });
+        assert_eq!(vacancies, [Some((true, Some(100))), Some((true, Some(100))), Some((false, None)), None]);
+    }
+}

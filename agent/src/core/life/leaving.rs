@@ -148,3 +148,72 @@ pub fn review_vacant(cgroup: CgroupId, cgroups: &mut Cgroups, listings: &Listing
         cgroups.thaw(cgroup, Suspension::Listed { is_suspended, asked: Some(now) }, now);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn each_arrival_becomes_a_job_with_a_past_of_its_own_and_the_last_gets_the_cgroup() {
+        let mut job = job_with(1, |job| job.members = vec![unread_member(1)]);
+        for (pid, second) in [(7, 12), (8, 14)] {
+            job.members[0].note_arrival(pid, at(second));
+            read(&mut job, second, |_| {});
+        }
+        let mut state = node_with("", 20, [job]);
+        state.lives().change(JobKey(1), |job, lives| leave(job, &[CgroupId(1)], None, lives));
+
+        let past = |pid, second, is_adopted| Past {
+            path: path(1),
+            found_at: at(second),
+            began: Some(at(second)),
+            first_pid: Some(pid),
+            is_adopted,
+            ..Past::default()
+        };
+        let others: Vec<_> =
+            state.jobs.iter().skip(1).map(|job| (job.phase, Past { totals: None, ..job.past.clone() })).collect();
+        assert_eq!(
+            others,
+            [
+                (Phase::EmptyUnnamed { since: at(20) }, past(7, 12, true)),
+                (Phase::Unnamed { since: at(14) }, past(8, 14, false))
+            ]
+        );
+    }
+
+    #[test]
+    fn a_job_that_has_left_its_last_cgroup_frees_its_cpus_and_awaits_its_scheduler_if_that_lists_jobs() {
+        let phase_after = |job| {
+            let mut state = node_with("", 20, [job]);
+            state.lives().change(JobKey(1), |job, lives| leave(job, &job.cgroups(), None, lives));
+            state.jobs.get(JobKey(1)).inspect(|job| assert_eq!(job.cpus.own(), None)).map(|job| job.phase)
+        };
+        let since = at(20);
+        assert_eq!(phase_after(placed(1, "0")), Some(Phase::Empty { since }));
+        assert_eq!(phase_after(unnamed(1)), Some(Phase::EmptyUnnamed { since }));
+        assert_eq!(
+            phase_after(job_with(1, |job| job.spec.identity.source = Source::Pattern)),
+            Some(Phase::Over { since })
+        );
+        assert_eq!(phase_after(job_with(1, |job| job.past.began = None)), None);
+
+        let mut state = node_with("", 20, [job_with(1, |job| job.past.began = None)]);
+        state.lives().change(JobKey(1), exit);
+        assert_eq!(state.jobs.iter().map(|job| job.members.len()).collect::<Vec<_>>(), [0]);
+    }
+
+    #[test]
+    fn only_the_remnants_of_a_named_job_keep_a_task_limit() {
+        let kept = |mut job: Job, occupancy| {
+            read(&mut job, 11, |reading| reading.occupancy = occupancy);
+            let mut state = node_with("", 20, [job]);
+            state.cgroups.set_quota(CgroupId(1), Quota { tasks: Some(100), ..Quota::default() }, None);
+            state.lives().change(JobKey(1), |job, lives| leave(job, &job.cgroups(), None, lives));
+            state.cgroups.quota(CgroupId(1)).unwrap().tasks
+        };
+        assert_eq!(kept(job(1), Occupancy::Populated), Some(100));
+        assert_eq!([kept(job(1), Occupancy::Empty), kept(unnamed(1), Occupancy::Populated)], [None; 2]);
+    }
+}

@@ -131,3 +131,50 @@ impl Answer {
         self.runs.iter().find(|run| run.listed.has_cgroup(path))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn from(daemon: &str, second: u64, running: Vec<Listed>) -> Listing {
+        Listing { daemon: daemon.into(), daemons: ["node".into(), "other".into()].into(), ..listing(second, running) }
+    }
+
+    #[test]
+    fn a_run_is_news_when_it_is_new_or_its_activity_or_gaps_are() {
+        let suspended = Listed { activity: Activity::Suspended, ..listed(1) };
+        let with_a_gap = Listed { gaps: vec![GapKind::Cgroup.because("", "")], ..suspended.clone() };
+        let mut listings = Listings::default();
+        let facts = [listed(1), listed(1), suspended, with_a_gap].map(|listed| {
+            listings.insert(listing(20, [listed]));
+            let has_changed = listings.about(&job(1)).unwrap().run(&spec(1).identity).unwrap().has_changed;
+            (has_changed, listings.settled().count(), listings.is_any_suspended_in(&path(1)))
+        });
+        assert_eq!(facts, [(true, 0, false), (false, 1, false), (true, 1, true), (true, 1, true)]);
+        assert_eq!([job(1), job(2)].map(|job| listings.activity(&job)), [Activity::Suspended, Activity::Running]);
+    }
+
+    #[test]
+    fn a_job_has_its_own_daemons_answer_and_a_job_of_no_known_daemon_the_oldest() {
+        let mut listings = Listings::default();
+        let asked = |listings: &Listings| {
+            [job(1), unnamed(1), unnamed(2)].map(|job| listings.about(&job).map(|answer| answer.asked.as_secs()))
+        };
+        listings.insert(from("node", 20, vec![listed(1)]));
+        assert_eq!(asked(&listings), [Some(20), Some(20), None]);
+        listings.insert(from("other", 15, vec![]));
+        listings.insert(from("node", 30, vec![]));
+        assert_eq!(asked(&listings), [Some(30), Some(15), Some(15)]);
+    }
+
+    #[test]
+    fn an_end_is_remembered_for_as_long_as_an_answer_lasts() {
+        let mut listings = Listings::default();
+        let remembered = [(1, 20), (2, 140), (3, 141)].map(|(number, second)| {
+            listings.note_end(&spec(number).identity, at(second));
+            listings.has_ended(&spec(1).identity)
+        });
+        assert_eq!(remembered, [true, true, false]);
+    }
+}

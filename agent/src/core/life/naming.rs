@@ -212,3 +212,228 @@ pub fn confirm(job: &mut Job, lives: &mut Lives) {
         _ => {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    const ONE: JobKey = JobKey(1);
+
+    fn first(state: &State) -> &Job {
+        state.jobs.get(ONE).unwrap()
+    }
+
+    fn beginning_at(second: u64) -> Listed {
+        let mut listed = listed(1);
+        listed.spec.identity.started_at = Some(EPOCH + second);
+        listed
+    }
+
+    #[test]
+    fn a_listing_that_changes_nothing_confirms_a_running_job_without_a_review() {
+        let of_a_pattern = job_with(4, |job| job.spec.identity.source = Source::Pattern);
+        let doubted = job_in(2, Phase::Confirming { since: at(10) });
+        let mut state = node_with(
+            "",
+            20,
+            [job(1), doubted, job(3), of_a_pattern, job_in(5, Phase::Over { since: at(10) }), job(6)],
+        );
+        state.cgroups.freeze(CgroupId(3), false, crate::core::limits::cgroups::Suspension::Unlisted, at(20));
+        let State { jobs, listings, cgroups, out, .. } = &mut state;
+        let reviewed = [20, 21].map(|second| {
+            take_listing(listing(second, [1, 2, 3].map(listed)), jobs, listings, cgroups, out);
+            take_needs(out).into_iter().map(|(job, _)| job).collect::<Vec<_>>()
+        });
+        assert_eq!((reviewed, first(&state).confirmed_at), ([vec![1, 2, 3, 6], vec![2, 3, 6]], Some(at(21))));
+    }
+
+    #[test]
+    fn history_names_only_a_job_that_has_gone_from_that_cgroup_with_that_first_process() {
+        let is_named = |phase, first_pid, number, has_ended: bool| {
+            let mut job = job_in(1, phase);
+            job.past.first_pid = Some(7);
+            let mut state = node_with("", 21, [job]);
+            has_ended.then(|| state.listings.note_end(&spec(number).identity, at(20)));
+            take_history(vec![Finished { first_pid, job: listed(number) }], &mut state.lives());
+            first(&state).phase == Phase::Over { since: at(21) }
+        };
+        let (gone, running) = (Phase::EmptyUnnamed { since: at(20) }, Phase::Unnamed { since: at(20) });
+        assert!(is_named(gone, 7, 1, false));
+        assert_eq!(
+            [
+                is_named(running, 7, 1, false),
+                is_named(gone, 8, 1, false),
+                is_named(gone, 7, 2, false),
+                is_named(gone, 7, 1, true)
+            ],
+            [false; 4]
+        );
+    }
+
+    #[test]
+    fn a_new_guess_counts_only_until_the_job_is_named() {
+        let guess = JobSpec { request: Request { cpus: Some(4), ..Request::default() }, ..JobSpec::default() };
+        let mut state = node_with("", 11, [unnamed(1), job(2)]);
+        let outcomes = [1, 1, 2].map(|number| {
+            state.lives().change(JobKey(number), |job, lives| describe(job, Description::Guess(guess.clone()), lives));
+            (state.jobs.get(JobKey(number)).unwrap().spec.request.cpus, take_needs(&mut state.out).len())
+        });
+        assert_eq!(outcomes, [(Some(4), 1), (Some(4), 0), (Some(1), 0)]);
+    }
+
+    /// What becomes of a job that has been unnamed since the start, was last read at `read_at`, and has this answer.
+    fn after_seeking(answer: Listing, read_at: u64, occupancy: Occupancy) -> &'static str {
+        let mut job = unnamed(1);
+        read(&mut job, read_at, |reading| reading.occupancy = occupancy);
+        let mut state = node_with("", 30, [job]);
+        state.listings.insert(answer);
+        state.lives().change(ONE, |job, lives| seek_name(job, at(START), lives));
+        match state.jobs.get(ONE) {
+            None => "disowned",
+            Some(job) if job.is_named() => "named",
+            Some(job) if job.members.is_empty() => "left",
+            Some(_) if take_question(&mut state.out).is_some() => "asks",
+            Some(_) if !state.out.reads.is_empty() => "reads",
+            Some(_) => "waits",
+        }
+    }
+
+    #[test]
+    fn a_name_needs_a_question_after_the_start_and_a_living_cgroup_after_the_answer() {
+        let alive = |answer, read_at| after_seeking(answer, read_at, Occupancy::Populated);
+        assert_eq!([9, 10, 21].map(|asked| alive(listing(asked, [listed(1)]), 20)), ["asks", "named", "reads"]);
+        assert_eq!([20, 21, 22].map(|asked| alive(listing(asked, []), 21)), ["asks", "disowned", "reads"]);
+        assert_eq!(
+            [listing(21, [listed(1)]), listing(21, [])].map(|answer| after_seeking(answer, 21, Occupancy::Empty)),
+            ["waits"; 2]
+        );
+    }
+
+    #[test]
+    fn a_cgroup_seen_well_before_the_listed_run_began_is_not_that_run_unless_the_clock_has_stepped() {
+        let outcome = |began| after_seeking(listing(20, [beginning_at(began)]), 20, Occupancy::Populated);
+        assert_eq!([11, 12, 30, 31].map(outcome), ["named", "left", "left", "named"]);
+        assert!(!is_older_than(&job_with(1, |job| job.past.is_adopted = true), &beginning_at(20), now(30)));
+    }
+
+    #[test]
+    fn a_cpuset_given_on_a_guess_is_dropped_if_the_name_brings_a_wish_or_gpus() {
+        let keeps_its_cpus = |was_named: bool, spec| {
+            let mut job = placed(1, "0");
+            job.past.named_at.take_if(|_| !was_named);
+            let mut state = node_with("", 11, [job]);
+            state.lives().change(ONE, |job, lives| name(job, spec, lives));
+            assert_eq!(first(&state).past.first_seen, (!was_named).then_some(EPOCH + 11));
+            first(&state).cpus.own().is_some()
+        };
+        let (wishing, with_gpus) = (
+            JobSpec { preference: Some(Preference::Spread), ..spec(1) },
+            JobSpec { gpus: vec!["gpu0".into()], ..spec(1) },
+        );
+        assert!(keeps_its_cpus(false, spec(1)) && keeps_its_cpus(true, wishing.clone()));
+        assert!(!keeps_its_cpus(false, wishing) && !keeps_its_cpus(false, with_gpus));
+    }
+
+    #[test]
+    fn a_name_lets_a_job_run_unless_it_has_no_process_or_is_in_doubt() {
+        let named = |job| {
+            let mut state = node_with("", 20, [job]);
+            state.lives().change(ONE, |job, lives| name(job, spec(1), lives));
+            first(&state).phase
+        };
+        let since = at(START);
+        for phase in [Phase::Starting, Phase::Empty { since }, Phase::Confirming { since }] {
+            assert_eq!(named(job_in(1, phase)), phase);
+        }
+        assert_eq!([unnamed(1), job_in(1, Phase::Recovered { since })].map(named), [Phase::Running; 2]);
+        assert_eq!(
+            named(job_with(1, |job| job.members[0].note_arrival(7, at(19)))),
+            Phase::Confirming { since: at(20) }
+        );
+    }
+
+    #[test]
+    fn a_cgroup_joins_its_run_and_brings_its_cpus_only_if_the_run_has_no_other() {
+        let joined = |run: Job| {
+            let mut newcomer = placed(2, "4");
+            newcomer.past = Past { first_pid: Some(8), is_adopted: true, ..Past::default() };
+            let mut state = node_with("", 20, [run, newcomer]);
+            state.lives().change(JobKey(2), |job, lives| name(job, spec(1), lives));
+            let job = first(&state);
+            assert!(state.jobs.iter().count() == 1 && job.past.is_adopted && job.cgroups().contains(&CgroupId(2)));
+            (job.cpus.own().map(IdSet::to_string), job.past.first_pid, job.phase)
+        };
+        let recovered = Phase::Recovered { since: at(15) };
+        assert_eq!(joined(placed(1, "0")), (Some("0".into()), None, Phase::Running));
+        assert_eq!(joined(job_in(1, Phase::Empty { since: at(15) })), (Some("4".into()), Some(8), Phase::Running));
+        assert_eq!(joined(job_in(1, recovered)), (None, None, recovered));
+    }
+
+    #[test]
+    fn cgroups_that_no_listing_ties_together_stay_jobs_of_their_own() {
+        let mut spec = spec(1);
+        spec.identity.source = Source::Pattern;
+        let mut state = node_with("", 20, [job_with(1, |job| job.spec = spec.clone()), unnamed(2)]);
+        state.lives().change(JobKey(2), |job, lives| name(job, spec, lives));
+        assert_eq!(state.jobs.iter().count(), 2);
+    }
+
+    /// The job's phase after this answer, and whether its scheduler is asked again.
+    fn confirmed(job: Job, answer: Listing) -> (Phase, bool) {
+        let mut state = node_with("", 30, [job]);
+        state.listings.insert(answer);
+        state.lives().change(ONE, confirm);
+        (first(&state).phase, take_question(&mut state.out).is_some())
+    }
+
+    #[test]
+    fn a_doubt_ends_only_with_an_answer_to_a_question_that_came_after_it() {
+        let (doubted, recovered) = (Phase::Confirming { since: at(20) }, Phase::Recovered { since: at(20) });
+        let outcomes = [19, 20, 21].map(|asked| confirmed(job_in(1, doubted), listing(asked, [listed(1)])));
+        assert_eq!(outcomes, [(doubted, true), (Phase::Running, false), (Phase::Running, false)]);
+
+        let mut entered = job_in(1, doubted);
+        entered.members[0].note_arrival(7, at(22));
+        assert_eq!(confirmed(entered, listing(21, [listed(1)])), (doubted, true));
+
+        let mut unread = job_in(1, recovered);
+        unread.members = vec![unread_member(1)];
+        assert_eq!(
+            [unread, job_in(1, recovered)].map(|job| confirmed(job, listing(21, [listed(1)])).0),
+            [recovered, Phase::Running]
+        );
+    }
+
+    #[test]
+    fn a_job_loses_its_cgroups_only_to_a_listing_from_after_its_naming_and_after_a_last_reading() {
+        let outcomes = [9, 10, 11].map(|asked| confirmed(job(1), listing(asked, [])));
+        assert_eq!(
+            outcomes,
+            [(Phase::Running, true), (Phase::Empty { since: at(30) }, false), (Phase::Running, false)]
+        );
+        assert_eq!(
+            confirmed(job_with(1, |job| job.confirmed_at = Some(at(11))), listing(10, [])),
+            (Phase::Running, true)
+        );
+    }
+
+    #[test]
+    fn where_the_next_job_may_be_in_a_frozen_cgroup_only_what_was_confirmed_is_killed() {
+        let killed_until = |has_an_arrival: bool, running: Vec<Listed>| {
+            let mut job = job_with(1, |job| job.confirmed_at = Some(at(12)));
+            has_an_arrival.then(|| job.members[0].note_arrival(7, at(15)));
+            read(&mut job, 20, |_| {});
+            let mut state = node_with("", 30, [job]);
+            state.cgroups.freeze(CgroupId(1), false, crate::core::limits::cgroups::Suspension::Unlisted, at(25));
+            state.listings.insert(listing(20, running));
+            state.lives().change(ONE, confirm);
+            state.cgroups.record(CgroupId(1)).unwrap().kill_older.map(|time| time.as_secs())
+        };
+        let next = Listed { cgroup_endings: vec![path(1)], ..listed(2) };
+        assert_eq!(
+            [killed_until(false, vec![]), killed_until(true, vec![]), killed_until(false, vec![next])],
+            [20, 12, 12].map(Some)
+        );
+    }
+}

@@ -144,3 +144,196 @@ pub fn end(job: &mut Job, listings: &mut Listings, hangs: &mut Hangs, out: &mut 
         None => out.note(job.key, Event::Ended, "job", "slotguard did not end it".into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    /// Moves job 1 on at this second. Returns whether it ends, and whether its scheduler is asked, and for history.
+    fn step(state: &mut State, second: u64) -> (bool, Option<bool>) {
+        state.out = outbox(second);
+        (state.lives().change(JobKey(1), advance) == Some(Progress::Ends), take_question(&mut state.out))
+    }
+
+    fn phase(state: &State) -> Option<Phase> {
+        state.jobs.get(JobKey(1)).map(|job| job.phase)
+    }
+
+    fn emptied(second: u64) -> Job {
+        job_in(1, Phase::Empty { since: at(second) })
+    }
+
+    fn gone_unnamed(second: u64) -> Job {
+        job_in(1, Phase::EmptyUnnamed { since: at(second) })
+    }
+
+    #[test]
+    fn a_job_begins_with_its_first_process_and_an_unnamed_one_is_described_again() {
+        for (named_at, begun, effects) in
+            [(Some(at(10)), Phase::Running, 0), (None, Phase::Unnamed { since: at(12) }, 1)]
+        {
+            let mut job = job_in(1, Phase::Starting);
+            job.past = Past { named_at, ..Past::default() };
+            job.members = vec![unread_member(1)];
+            read(&mut job, 11, |reading| reading.occupancy = Occupancy::Empty);
+            note_first_process(&mut job, &mut outbox(11));
+            assert_eq!((job.phase, job.past.began), (Phase::Starting, None));
+
+            let mut out = outbox(12);
+            read(&mut job, 12, |reading| reading.first_pid = Some(7));
+            note_first_process(&mut job, &mut out);
+            note_first_process(&mut job, &mut outbox(13));
+            assert_eq!(
+                (job.phase, job.past.began, job.past.first_pid, out.effects.len()),
+                (begun, Some(at(12)), Some(7), effects)
+            );
+        }
+    }
+
+    #[test]
+    fn a_job_is_adopted_if_the_probes_came_late_but_not_for_counts_that_went_with_its_cgroup() {
+        let is_adopted = |phase, from_birth, is_registered| {
+            let mut job = job_in(1, phase);
+            read(&mut job, 11, |reading| *reading = Reading { from_birth, is_registered, ..reading.clone() });
+            note_first_process(&mut job, &mut outbox(11));
+            job.past.is_adopted
+        };
+        let recovered = Phase::Recovered { since: at(10) };
+        assert!(is_adopted(Phase::Running, false, false) && is_adopted(recovered, false, true));
+        assert!(!is_adopted(Phase::Running, true, true) && !is_adopted(recovered, false, false));
+    }
+
+    #[test]
+    fn an_empty_cgroup_is_left_at_once_by_a_listed_or_evicted_job_and_an_unnamed_job_leaves_at_an_arrival() {
+        let leaves = |lists_jobs, is_evicted: bool| {
+            let mut job = job_with(1, |job| job.abilities.lists_jobs = lists_jobs);
+            let eviction = Eviction { verdict: verdict("admin", Action::Hold), at_once: false, max_retirement: None };
+            job.eviction.wanted = is_evicted.then_some(eviction);
+            read(&mut job, 11, |reading| reading.occupancy = Occupancy::Empty);
+            finished_cgroups(&job) == [CgroupId(1)]
+        };
+        assert_eq!([leaves(true, false), leaves(false, true), leaves(false, false)], [true, true, false]);
+
+        let around_an_arrival = |mut job: Job| {
+            let before = finished_cgroups(&job).len();
+            job.members[0].note_arrival(7, at(11));
+            let unread = finished_cgroups(&job).len();
+            read(&mut job, 11, |_| {});
+            [before, unread, finished_cgroups(&job).len()]
+        };
+        assert_eq!([unnamed(1), job(1)].map(around_an_arrival), [[0, 0, 1], [0; 3]]);
+    }
+
+    #[test]
+    fn a_job_with_no_cgroup_is_over_once_a_listing_lacks_it_or_its_scheduler_stays_silent() {
+        for (answer, second, is_over) in [
+            (Some(listing(21, [])), 21, true),
+            (Some(listing(START - 1, [])), 21, false),
+            (Some(listing(30, [listed(1)])), 150, false),
+            (Some(listing(30, [listed(1)])), 151, true),
+            (None, 140, false),
+            (None, 141, true),
+        ] {
+            let mut state = node_with("", second, [emptied(20)]);
+            answer.into_iter().for_each(|answer| state.listings.insert(answer));
+            step(&mut state, second);
+            assert_eq!(phase(&state) == Some(Phase::Over { since: at(second) }), is_over, "at {second}");
+        }
+    }
+
+    #[test]
+    fn the_scheduler_is_asked_about_an_empty_job_ever_less_often_down_to_once_a_minute() {
+        let mut state = node_with("", 20, [emptied(20)]);
+        let mut is_asked = |&second: &u64| {
+            let is_asked = step(&mut state, second).1.is_some();
+            is_asked.then(|| state.listings.insert(listing(second, [listed(1)]))).is_some()
+        };
+        assert_eq!((21..220).filter(&mut is_asked).collect::<Vec<_>>(), [21, 22, 24, 28, 36, 52, 84, 144, 204]);
+    }
+
+    #[test]
+    fn history_is_searched_for_a_minute_for_a_job_that_went_unnamed() {
+        let mut state = node_with("", 20, [gone_unnamed(20)]);
+        assert_eq!(
+            [21, 80, 81].map(|second| step(&mut state, second)),
+            [(false, Some(true)), (false, Some(true)), (true, None)]
+        );
+    }
+
+    #[test]
+    fn a_job_that_went_unnamed_is_the_run_that_its_slot_had_before_and_after_it() {
+        let phase_after = |listed_at: &[u64]| {
+            let mut state = node_with("", 21, [gone_unnamed(20)]);
+            listed_at.iter().for_each(|&second| state.listings.insert(listing(second, [listed(1)])));
+            step(&mut state, 21);
+            phase(&state).unwrap()
+        };
+        assert_eq!([phase_after(&[9, 21]), phase_after(&[START])], [Phase::Empty { since: at(20) }; 2]);
+        assert_eq!([phase_after(&[9]), phase_after(&[11, 21])], [Phase::EmptyUnnamed { since: at(20) }; 2]);
+    }
+
+    #[test]
+    fn the_search_of_history_waits_for_as_long_as_an_unknown_run_is_listed_on_the_slot() {
+        let mut state = node_with("", 20, [gone_unnamed(20)]);
+        let mut listed_at = |second| {
+            state.listings.insert(listing(second, [listed(1)]));
+            (step(&mut state, second), phase(&state).unwrap())
+        };
+        let waiting = |question, since| ((false, question), Phase::EmptyUnnamed { since: at(since) });
+        assert_eq!(
+            [50, 51, 70, 71, 82].map(&mut listed_at),
+            [waiting(Some(true), 20), waiting(None, 51), waiting(Some(true), 51), waiting(None, 51), waiting(None, 82)]
+        );
+
+        let next = job_with(2, |job| job.past.named_at = Some(at(30)));
+        let mut state = node_with("", 81, [gone_unnamed(20), next]);
+        state.listings.insert(listing(81, [Listed { cgroup_endings: vec![path(1)], ..listed(2) }]));
+        assert_eq!(step(&mut state, 81), (true, None), "a run that is known already is not this job");
+    }
+
+    #[test]
+    fn an_end_waits_only_for_an_earlier_unnamed_cgroup_on_its_slot_that_may_have_run() {
+        let ends_beside = |change: fn(&mut Job)| {
+            let mut other = unnamed(2);
+            other.past.path = path(1);
+            other.past.found_at = at(20);
+            change(&mut other);
+            step(&mut node_with("", 21, [job_in(1, Phase::Over { since: at(20) }), other]), 21).0
+        };
+        assert!(!ends_beside(|_| {}) && !ends_beside(|other| other.members = vec![unread_member(2)]));
+        let reasons: [fn(&mut Job); 5] = [
+            |other| other.past.path = path(2),
+            |other| other.past.found_at = at(21),
+            |other| other.past.named_at = Some(at(20)),
+            |other| other.phase = Phase::Ended { at: at(20) },
+            |other| {
+                other.members = vec![unread_member(2)];
+                read(other, 20, |reading| reading.occupancy = Occupancy::Empty);
+            },
+        ];
+        assert_eq!(reasons.map(ends_beside), [true; 5]);
+    }
+
+    #[test]
+    fn an_ended_job_stays_for_one_scrape_and_an_unlisted_one_is_never_asked_about() {
+        let mut state = node_with("scrape_interval = '5s'", 20, [job_in(1, Phase::Ended { at: at(20) })]);
+        assert_eq!([25, 26].map(|second| (step(&mut state, second), phase(&state).is_some()).1), [true, false]);
+        let question =
+            |source| step(&mut node_with("", 20, [job_with(1, |job| job.spec.identity.source = source)]), 20).1;
+        assert_eq!([Source::default(), Source::Pattern].map(question), [Some(false), None]);
+    }
+
+    #[test]
+    fn only_a_job_that_ends_with_nothing_against_it_or_its_mount_reopens_the_node() {
+        let stays_closed = |change: fn(&mut Job)| {
+            let mut hangs = Hangs::default();
+            hangs.note_hang(10);
+            end(&mut job_with(1, change), &mut Listings::default(), &mut hangs, &mut outbox(20));
+            hangs.close_the_node(&enforcing("gate.hung_jobs = 1").closing, 20)
+        };
+        assert!(!stays_closed(|_| {}));
+        assert!(stays_closed(|job| job.assessment.impose(verdict("hung", Action::Report))));
+        assert!(stays_closed(|job| job.assessment.history.hung.on_slow_mount = true));
+    }
+}

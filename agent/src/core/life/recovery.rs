@@ -61,3 +61,46 @@ fn recover_job(key: JobKey, mut record: JobRecord, Lives { jobs, cgroups, config
     judging::switch_mode(&mut job, config.mode, cgroups, out);
     jobs.add(job);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn recovered(jobs: Vec<Job>) -> Vec<Phase> {
+        let mut state = node_with("", 20, []);
+        let jobs = jobs.iter().map(|job| (job.key, job.record())).collect();
+        recover(Records { jobs, ..Records::default() }, &mut state.lives());
+        state.jobs.iter().map(|job| job.phase).collect()
+    }
+
+    #[test]
+    fn a_job_resumes_in_the_phase_that_its_record_allows() {
+        let (then, since) = (at(11), at(20));
+        let jobs = vec![
+            job(1),
+            unnamed(2),
+            job_with(3, |job| job.past.began = None),
+            job_in(4, Phase::Empty { since: then }),
+            job_in(5, Phase::EmptyUnnamed { since: then }),
+        ];
+        assert_eq!(
+            recovered(jobs),
+            [
+                Phase::Recovered { since },
+                Phase::Unnamed { since },
+                Phase::Starting,
+                Phase::Empty { since },
+                Phase::EmptyUnnamed { since }
+            ]
+        );
+    }
+
+    #[test]
+    fn a_next_job_that_was_saved_before_the_last_had_left_is_dropped() {
+        let entered = || job_with(1, |job| job.members[0].note_arrival(7, at(START)));
+        let (in_its_cgroup, its_arrival) =
+            (job_with(2, |job| job.members = vec![member(1)]), job_with(2, |job| job.past.first_pid = Some(7)));
+        assert_eq!([in_its_cgroup, its_arrival, job(2)].map(|next| recovered(vec![entered(), next]).len()), [1, 1, 2]);
+    }
+}

@@ -44,3 +44,25 @@ impl Runs {
         self.all().filter(|job| job.state != JobState::Ended)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn a_silent_run_goes_after_five_seconds_and_an_ended_one_after_a_scrape() {
+        let mut runs = Runs::default();
+        for (number, state) in
+            [(1, JobState::Running), (2, JobState::Running), (2, JobState::Ended), (3, JobState::Ended)]
+        {
+            let job = JobView { identity: spec(number).identity, state, ..JobView::default() };
+            assert_eq!(runs.report(job, Vec::new(), at(10)), None);
+        }
+        let counts = [15, 16, 70, 71].map(|second| {
+            runs.expire(at(second), at(60));
+            (runs.running().count(), runs.all().count())
+        });
+        assert_eq!(counts, [(1, 3), (0, 2), (0, 2), (0, 0)]);
+    }
+}

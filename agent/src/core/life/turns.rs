@@ -51,6 +51,7 @@ fn depth(turn: usize, jobs: usize) -> Option<Depth> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::fixtures::*;
 
     #[test]
     fn the_longest_waits_are_those_in_the_manual() {
@@ -63,5 +64,28 @@ mod tests {
             };
             assert_eq!([Depth::Counters, Depth::Usage, Depth::Everything].map(longest_wait), waits, "{jobs} jobs");
         }
+    }
+
+    #[test]
+    fn on_a_full_node_a_job_waits_for_its_turn_unless_it_is_starting_unread_or_being_ended() {
+        let due = |ticks, change: fn(&mut Job)| {
+            let (mut job, mut out) = (job_with(1, change), outbox(20));
+            job.number = 3;
+            super::read(&job, ticks, 256, &mut out);
+            out.reads.into_values().next()
+        };
+        assert_eq!(
+            [1, 2, 17, 77].map(|ticks| due(ticks, |_| {})),
+            [None, Some(Depth::Counters), Some(Depth::Usage), Some(Depth::Everything)]
+        );
+        assert_eq!(
+            [due(1, |job| job.phase = Phase::Starting), due(1, |job| job.members = vec![unread_member(1)])],
+            [Some(Depth::SetUp); 2]
+        );
+        let evicted = |job: &mut Job| {
+            job.eviction.wanted =
+                Some(Eviction { verdict: verdict("admin", Action::Hold), at_once: false, max_retirement: None });
+        };
+        assert_eq!(due(1, evicted), Some(Depth::Everything));
     }
 }

@@ -95,3 +95,65 @@ fn note_change(key: JobKey, out: &mut Outbox) {
     out.need(key, Need::Review);
     out.has_news = true;
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn permit(name: &str, pid: i32, since: u64) -> Permit {
+        Permit { name: name.into(), state: PermitState::Held, pid, since }
+    }
+
+    #[test]
+    fn a_claim_starts_by_waiting_is_known_by_its_process_time_and_name_and_a_job_has_only_so_many() {
+        let (mut job, mut out) = (job(1), outbox(START));
+        for claim in [permit("a", 1, 1), permit("a", 1, 1), permit("b", 1, 1), permit("a", 2, 1), permit("a", 1, 2)] {
+            assert_eq!(request(&mut job, claim, &mut out), Ok(PermitState::Waiting));
+        }
+        assert_eq!(
+            (job.permits.len(), is_waiting(&job), take_needs(&mut out), out.has_news),
+            (4, true, vec![(1, Need::Review)], true)
+        );
+        give_back(&mut job, &[permit("b", 1, 1)], &mut out);
+        assert!(job.permits.len() == 3 && job.permits.iter().all(|permit| permit.name == "a"));
+        assert_eq!((10..80).filter(|&pid| request(&mut job, permit("a", pid, 1), &mut out).is_ok()).count(), 61);
+    }
+
+    #[test]
+    fn the_pool_is_asked_every_five_seconds_and_only_while_a_claim_waits() {
+        let counted_at = |state| {
+            let jobs = table([job(1), job_with(2, |job| job.permits.push(Permit { state, ..permit("a", 1, 1) }))]);
+            let mut counting = Counting::default();
+            let is_counted = |&second: &u64| {
+                let mut out = outbox(second);
+                counting.tick(&jobs, &mut out);
+                let effects = take_effects(&mut out);
+                assert_eq!(effects.iter().filter(|name| *name == "CheckHolders").count(), 1);
+                effects.contains(&"CountPermits".into())
+            };
+            (10..=20).filter(is_counted).collect::<Vec<_>>()
+        };
+        assert_eq!([PermitState::Reserved, PermitState::Held].map(counted_at), [vec![10, 15, 20], vec![]]);
+    }
+
+    #[test]
+    fn a_count_moves_on_only_the_claims_on_its_limit_and_each_new_failure_is_logged_once() {
+        let waiting = |number, name| {
+            job_with(number, |job| job.permits.push(Permit { state: PermitState::Waiting, ..permit(name, 1, 1) }))
+        };
+        let (mut jobs, mut counting, mut out) =
+            (table([waiting(1, "a"), waiting(2, "b")]), Counting::default(), outbox(START));
+        let logs = ["down", "down", "refused"].map(|cause| {
+            counting.take_count("a", Err(cause.into()), &mut jobs, &mut out);
+            take_effects(&mut out).len()
+        });
+        assert_eq!(logs, [1, 0, 1]);
+        counting.take_count("a", Ok(PoolCount { limit: 9.0, ..PoolCount::default() }), &mut jobs, &mut out);
+        let states: Vec<_> = jobs.iter().map(|job| job.permits[0].state).collect();
+        assert_eq!(
+            (states, take_needs(&mut out)),
+            (vec![PermitState::Reserved, PermitState::Waiting], vec![(1, Need::Review)])
+        );
+    }
+}

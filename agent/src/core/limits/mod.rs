@@ -4,5 +4,7 @@ mod cgroup;
 pub mod cgroups;
 pub mod claims;
 pub mod plan;
+#[cfg(test)]
+mod tests;
 pub mod thresholds;
 pub mod watch_mode;

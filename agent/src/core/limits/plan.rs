@@ -130,3 +130,97 @@ fn eviction(config: &Config, judgement: &Judgement, counts: impl Fn(&Verdict) ->
             .filter(|_| evicting().any(|verdict| !is_ordered(judgement, verdict))),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn planned(keys: &str, change: impl FnOnce(&mut Job)) -> Plan {
+        let config = enforcing(&format!("tasks = {{ max = 100, per_extra_cpu = 0 }}\n{keys}"));
+        let mut job = job_with(1, |job| job.spec.request.cpus = Some(3));
+        change(&mut job);
+        let limits = crate::core::limits_of(&config, &job.spec, BATCH, 8, false);
+        let gate = fork_gate(&limits, job.is_named());
+        plan(
+            &config,
+            Grounds { job: &job, limits: &limits, gate, cpuset: None, storm_cap: None, is_being_set_up: false },
+        )
+    }
+
+    fn giving(rule: &'static str, action: Action) -> impl FnOnce(&mut Job) {
+        move |job| job.assessment.impose(verdict(rule, action))
+    }
+
+    #[test]
+    fn each_throttle_limits_only_what_its_rule_is_about() {
+        let plain = Quota { tasks: Some(100), ..Quota::default() };
+        let capped = |cap| Quota { cpu: CpuLimits { cap: Some(cap), ..CpuLimits::default() }, ..plain.clone() };
+        let throttled = |rule| planned("", giving(rule, Action::Throttle)).quota;
+        assert_eq!(planned("", giving("hung", Action::Report)), Plan { quota: plain.clone(), ..Plan::default() });
+        assert_eq!([throttled("cpu_overuse"), throttled("hung")], [capped(3.0), capped(0.5)]);
+        let io = IoLimits { write_bytes: Some(1 << 20), ..IoLimits::default() };
+        assert_eq!(throttled("disk_limit"), Quota { io, ..plain.clone() });
+        let tasks = |tasks| planned("", |job| job.assessment.judgement.throttled_tasks = Some(tasks)).quota.tasks;
+        assert_eq!([tasks(40), tasks(400)], [Some(40), Some(100)]);
+    }
+
+    #[test]
+    fn the_sites_limits_spare_an_unnamed_jobs_weight_and_a_pardoned_jobs_memory() {
+        assert_eq!(
+            planned("cpu = { weight = 50, cap = true }", |_| {}).quota.cpu,
+            CpuLimits { weight: Some(150), idle: false, cap: Some(3.0) }
+        );
+        assert_eq!(planned("cpu.weight = 50", |job| job.past.named_at = None).quota.cpu, CpuLimits::default());
+        assert_eq!(
+            planned("cpu = { weight = 50, idle = true }", |_| {}).quota.cpu,
+            CpuLimits { weight: None, idle: true, cap: None }
+        );
+        let memory_high = |is_pardoned| {
+            let plan = planned("memory.limit = true", |job| {
+                job.spec.request.memory_bytes = Some(1 << 30);
+                job.assessment.judgement.pardoned = is_pardoned;
+            });
+            plan.quota.memory_high
+        };
+        assert_eq!([false, true].map(memory_high), [Some(1 << 30), None]);
+    }
+
+    #[test]
+    fn only_an_armed_gate_that_has_closed_or_an_urgent_eviction_freezes_a_job() {
+        let bomb = Some(Bomb { limit: BombLimit::Tasks, tasks: 100, copies: 90 });
+        let freezes =
+            |keys, bomb| planned(keys, |job| job.sample.shape = Some(Shape { bomb, ..Shape::default() })).freezes();
+        assert_eq!(
+            [freezes("", bomb), freezes("", None), freezes("rules.fork_bomb.action = 'report'", bomb)],
+            [true, false, false]
+        );
+        assert_eq!(["disk_limit", "hung"].map(|rule| planned("", giving(rule, Action::Hold)).freezes()), [true, false]);
+    }
+
+    #[test]
+    fn a_gate_has_the_jobs_limits_unless_the_rule_is_off() {
+        let gate =
+            |keys, may_stop| fork_gate(&crate::core::limits_of(&enforcing(keys), &spec(1), BATCH, 8, false), may_stop);
+        let usual = ForkGate { task_limit: 4096, is_armed: true, ..ForkGate::default() };
+        assert_eq!([gate("", true), gate("", false)], [usual, ForkGate { is_armed: false, ..usual }]);
+        assert_eq!(gate("rules.fork_bomb.swarm = 50", true), ForkGate { swarm_limit: Some(50), ..usual });
+        assert_eq!(gate("rules.fork_bomb.action = 'off'", true), ForkGate::default());
+    }
+
+    #[test]
+    fn a_persons_order_stands_apart_from_the_rules_and_keeps_the_whole_retirement() {
+        let config = enforcing("eviction.max_retirement = '20s'");
+        let (hung, admin) = (verdict("hung", Action::Hold), verdict("admin", Action::Requeue));
+        let of = |verdicts: &[&Verdict], by_admin| {
+            let verdicts = verdicts.iter().copied().cloned().collect();
+            let plan = evictions(&config, &Judgement { verdicts, by_admin, ..Judgement::default() });
+            [plan.eviction, plan.ordered_eviction]
+                .map(|eviction| eviction.map(|it| (it.verdict.action, it.max_retirement)))
+        };
+        let (ordered, limited) = (Some((Action::Requeue, None)), Some(at(20)));
+        assert_eq!(of(&[&admin], true), [ordered, ordered]);
+        assert_eq!(of(&[&admin], false), [Some((Action::Requeue, limited)), None]);
+        assert_eq!(of(&[&hung, &admin], true), [Some((Action::Hold, limited)), ordered]);
+    }
+}

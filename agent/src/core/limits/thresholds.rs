@@ -92,4 +92,16 @@ mod tests {
         let strict = Config::parse("pilots.evict = true").unwrap();
         assert_eq!(limits(&strict, &pilot, Abilities::default(), 1, false).on_fork_bomb, Action::Hold);
     }
+
+    #[test]
+    fn a_pardon_turns_every_rule_off_and_a_swarm_grows_by_a_fixed_step() {
+        let pilot = JobSpec { pilot: true, threads_per_cpu: Some(2), ..job(Some(3)) };
+        let of = |is_pardoned| limits(&Config::default(), &pilot, Abilities::default(), 1, is_pardoned);
+        assert_eq!(
+            [false, true].map(|it| (of(it).hardest, of(it).on_payload_bomb)),
+            [(Action::Report, Action::Hold), (Action::Off, Action::Off)]
+        );
+        assert_eq!((of(false).cpus, of(false).swarm, of(false).may_look_hung), (6, 196, true));
+        assert_eq!(limits(&Config::default(), &job(Some(u32::MAX)), Abilities::default(), 1, false).tasks, 4_194_304);
+    }
 }

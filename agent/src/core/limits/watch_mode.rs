@@ -21,3 +21,15 @@ pub fn restrict_gate(mode: Mode, gate: ForkGate) -> ForkGate {
         ForkGate { is_armed: false, payloads: gate.payloads.min(PayloadGate::Tell), ..gate }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn in_watch_mode_a_gate_keeps_its_limits_and_only_tells() {
+        let gate = ForkGate { task_limit: 100, is_armed: true, payloads: PayloadGate::Stop, ..ForkGate::default() };
+        assert_eq!(restrict_gate(Mode::Enforce, gate), gate);
+        assert_eq!(restrict_gate(Mode::Watch, gate), ForkGate { is_armed: false, payloads: PayloadGate::Tell, ..gate });
+    }
+}

@@ -128,4 +128,42 @@ mod tests {
         tracked.finish('a', Ok(()), at(11));
         assert_eq!((tracked.in_force_since(), tracked.take_due(at(20))), (None, Some('a')));
     }
+
+    #[test]
+    fn a_value_is_under_way_until_its_result_and_is_sent_once_more_if_renewed_too_late_for_a_try() {
+        let (mut tracked, at) = (Tracked::new('a'), Duration::from_secs);
+        assert!(tracked.is_under_way() && tracked.outstanding().is_none());
+        assert_eq!((tracked.take_due(at(1)), tracked.outstanding()), (Some('a'), Some(&'a')));
+        tracked.finish('a', Ok(()), at(2));
+        assert_eq!(
+            (tracked.is_under_way(), tracked.in_force_since(), tracked.applied()),
+            (false, Some(at(2)), Some(&'a'))
+        );
+
+        let mut successes_after_a_renewal = |earlier_result: Option<Result<(), String>>| {
+            tracked.renew();
+            tracked.take_due(at(3));
+            earlier_result.into_iter().for_each(|result| tracked.finish('a', result, at(3)));
+            tracked.renew();
+            let mut succeed = || {
+                tracked.take_due(at(3)).or(tracked.outstanding().copied())?;
+                tracked.finish('a', Ok(()), at(3));
+                Some(())
+            };
+            std::iter::from_fn(&mut succeed).take(9).count()
+        };
+        assert_eq!([Some(Ok(())), None, Some(Err("busy".into()))].map(&mut successes_after_a_renewal), [1, 2, 2]);
+    }
+
+    #[test]
+    fn a_repeat_comes_a_second_after_the_last_success_and_a_stale_result_calls_for_a_write_at_once() {
+        let (mut tracked, at) = (Tracked::new('a'), Duration::from_secs);
+        tracked.take_due(at(5));
+        tracked.finish('a', Ok(()), at(5));
+        tracked.repeat();
+        assert_eq!([5, 6].map(|second| tracked.take_due(at(second))), [None, Some('a')]);
+        tracked.want('b');
+        tracked.finish('a', Ok(()), at(6));
+        assert_eq!(tracked.take_due(at(6)), Some('b'));
+    }
 }

@@ -58,3 +58,24 @@ impl Store {
         self.failures.values().next().map(|cause| Failure { change: "record".into(), cause: cause.clone() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    #[test]
+    fn a_record_is_saved_when_it_changes_and_again_until_that_succeeds() {
+        let (mut store, mut out, name) = (Store::default(), outbox(20), RecordName::Job(JobKey(1)));
+        store.recover(&Records { jobs: [(JobKey(1), job(1).record())].into(), ..Records::default() });
+        let saved = [Some(1), Some(2), Some(2), None, None]
+            .map(|number| store.save(name, number.map(|number| Record::Job(job(number).record().into()))).is_some());
+        assert_eq!(saved, [false, true, false, true, false]);
+
+        let outcomes = [Err("full".to_owned()), Err("full".into()), Ok(())].map(|result| {
+            store.finish(name, result, &mut out);
+            (take_effects(&mut out).len(), store.retries().count(), store.failure().is_some())
+        });
+        assert_eq!(outcomes, [(1, 1, true), (0, 1, true), (0, 0, false)]);
+    }
+}

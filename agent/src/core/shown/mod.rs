@@ -5,3 +5,5 @@ mod health;
 pub mod job_view;
 pub mod publisher;
 pub mod snapshot;
+#[cfg(test)]
+mod tests;

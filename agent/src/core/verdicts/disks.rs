@@ -122,3 +122,87 @@ impl Volumes {
         chosen.into_iter().for_each(|key| out.need(key, Need::Review));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn with_scratch(number: u64) -> Job {
+        job_with(number, |job| {
+            job.spec.scratch = Some(Scratch::AskScheduler);
+            follow_scratch(job, Some(20), &mut outbox(START));
+        })
+    }
+
+    #[test]
+    fn the_meter_hears_only_of_a_new_directory_cgroup_or_limit() {
+        let effects = |change: fn(&mut Job), limit| {
+            let (mut job, mut out) = (with_scratch(1), outbox(20));
+            change(&mut job);
+            follow_scratch(&mut job, Some(limit), &mut out);
+            take_effects(&mut out).join(" ")
+        };
+        assert_eq!(
+            [effects(|_| {}, 20), effects(|_| {}, 30), effects(|job| job.spec.scratch = None, 20)],
+            ["", "SetDiskLimit", "ForgetScratch"]
+        );
+        assert_eq!(effects(|job| job.members = vec![member(2)], 20), "FollowScratch SetDiskLimit");
+        assert_eq!(
+            effects(|job| job.spec.scratch = Some(Scratch::Path("/new".into())), 20),
+            "FollowScratch SetDiskLimit"
+        );
+    }
+
+    #[test]
+    fn a_new_meters_counts_add_to_the_last_meters_and_only_a_change_needs_a_review() {
+        let mut job = with_scratch(1);
+        job.sample.disk = Disk { walks: Some(5), drift_bytes: Some(50), peak_bytes: Some(99), ..Disk::default() };
+        job.scratch = None;
+        follow_scratch(&mut job, Some(20), &mut outbox(START));
+        let State { mut jobs, mut volumes, config, mut out, .. } = node_with("", 20, [job]);
+        let reading = Disk { walks: Some(2), drift_bytes: Some(3), peak_bytes: Some(9), ..Disk::default() };
+        let reviews = [(); 2].map(|()| {
+            volumes.take_readings(vec![(JobKey(1), reading.clone())], &mut jobs, &config, &mut out);
+            take_needs(&mut out).len()
+        });
+        let expected = Disk {
+            walks: Some(7),
+            drift_bytes: Some(53),
+            peak_bytes: Some(99),
+            limit_bytes: Some(20),
+            ..Disk::default()
+        };
+        assert_eq!((&jobs.get(JobKey(1)).unwrap().sample.disk, reviews), (&expected, [1, 0]));
+    }
+
+    #[test]
+    fn no_second_job_goes_until_the_scheduler_has_had_a_minute_to_delete_the_firsts_files() {
+        let holding = |number, bytes| {
+            let space = Some(Space { device: 1, size_bytes: 1000, free_bytes: 0 });
+            (JobKey(number), Disk { bytes: Some(bytes), sure_bytes: Some(bytes), space, ..Disk::default() })
+        };
+        let limit =
+            DiskLimit { requested_bytes: 10, bytes: 20, action: Action::Report, action_when_crowded: Action::Hold };
+        let State { mut jobs, mut volumes, config, .. } = node_with("", 20, [1, 2].map(with_scratch));
+        for job in jobs.iter_mut() {
+            job.assessment.limits =
+                Some(Limits { disk: Some(limit), ..crate::core::limits_of(&config, &job.spec, BATCH, 8, false) });
+        }
+        volumes.take_readings(vec![holding(1, 600), holding(2, 400)], &mut jobs, &config, &mut outbox(20));
+        let mut chosen = |second, change: fn(&mut Job)| {
+            change(jobs.get_mut(JobKey(1)).unwrap());
+            volumes.make_room(&mut jobs, &config, &mut outbox(second));
+            let chosen = jobs.iter().find(|job| job.must_make_room).map(|job| job.key.0);
+            assert_eq!(volumes.is_short_of_room(), chosen.is_some());
+            chosen
+        };
+        assert_eq!([chosen(20, |_| {}), chosen(20, |job| job.phase = Phase::Ended { at: at(20) })], [Some(1), Some(2)]);
+        assert_eq!(chosen(79, |job| job.assessment.impose(verdict("disk_limit", Action::Hold))), None);
+        assert_eq!(chosen(80, |_| {}), Some(2));
+
+        let roomy = Disk { space: Some(Space { device: 1, size_bytes: 1000, free_bytes: 600 }), ..holding(2, 400).1 };
+        volumes.take_readings(vec![(JobKey(2), roomy)], &mut jobs, &config, &mut outbox(81));
+        assert!(!volumes.is_short_of_room() && jobs.iter().all(|job| !job.must_make_room));
+    }
+}

@@ -79,3 +79,101 @@ pub fn follow(job: &mut Job, listings: &Listings, config: &config::Eviction, out
     job.eviction.is_overdue = is_overdue;
     if is_killed { Some(Setting::Kill) } else { is_ours.then_some(Setting::Terminate) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    /// A job whose eviction began in second 100.
+    fn evicted(abilities: Abilities, at_once: bool) -> Job {
+        let eviction = Eviction { verdict: verdict("hung", Action::Hold), at_once, max_retirement: Some(at(20)) };
+        job_with(1, |job| {
+            job.abilities = abilities;
+            set(job, Some(eviction), &mut outbox(100));
+        })
+    }
+
+    struct Outcome {
+        signal: Option<Setting>,
+        asks: bool,
+        notes: usize,
+    }
+
+    fn followed(job: &mut Job, keys: &str, activity: Activity, listed_at: u64, second: u64) -> Outcome {
+        let (mut listings, mut out) = (Listings::default(), outbox(second));
+        listings.insert(listing(listed_at, [Listed { activity, ..listed(1) }]));
+        let signal = follow(job, &listings, &enforcing(keys).eviction, &mut out);
+        Outcome { signal, asks: take_question(&mut out).is_some(), notes: out.notes.len() }
+    }
+
+    #[test]
+    fn an_order_is_given_again_when_the_retirement_is_over_and_withdrawn_at_the_end() {
+        let mut job = evicted(BATCH, false);
+        let order = job.eviction.order.as_mut().unwrap();
+        order.finish(order.wanted().clone(), Ok(()), at(100));
+        let mut effects_at = |second, phase| {
+            let (eviction, mut out) = (job.eviction.wanted.clone(), outbox(second));
+            job.phase = phase;
+            set(&mut job, eviction, &mut out);
+            take_effects(&mut out).concat()
+        };
+        let effects = [
+            effects_at(119, Phase::Running),
+            effects_at(120, Phase::Running),
+            effects_at(121, Phase::Over { since: at(121) }),
+        ];
+        assert_eq!(effects, ["", "Evict", "WithdrawEviction"]);
+    }
+
+    #[test]
+    fn an_eviction_is_overdue_after_two_minutes_and_is_a_kill_only_where_the_site_allows() {
+        for (keys, signal) in [("", None), ("eviction.kill_when_overdue = true", Some(Setting::Kill))] {
+            let mut job = evicted(BATCH, false);
+            let outcomes = [220, 221, 222].map(|second| {
+                let Outcome { signal, notes, .. } = followed(&mut job, keys, Activity::Running, second, second);
+                (job.eviction.is_overdue, notes, signal)
+            });
+            assert_eq!(outcomes, [(false, 0, None), (true, 1, signal.clone()), (true, 0, signal)]);
+        }
+    }
+
+    #[test]
+    fn a_retirement_is_overdue_only_after_a_long_silence_and_is_never_cut_short_by_a_kill() {
+        let outcome = |at_once, listed_at| {
+            let mut job = evicted(BATCH, at_once);
+            let signal =
+                followed(&mut job, "eviction.kill_when_overdue = true", Activity::Retiring, listed_at, 1000).signal;
+            (job.eviction.is_overdue, signal)
+        };
+        assert_eq!(
+            [outcome(false, 760), outcome(false, 759), outcome(true, 999)],
+            [(false, None), (true, None), (true, Some(Setting::Kill))]
+        );
+    }
+
+    #[test]
+    fn the_scheduler_is_asked_often_until_it_has_begun_and_seldom_after() {
+        let first_question = |abilities, keys, activity| {
+            (0..200).find(|silence| followed(&mut evicted(abilities, false), keys, activity, 100, 100 + silence).asks)
+        };
+        assert_eq!(first_question(BATCH, "", Activity::Running), Some(15));
+        assert_eq!(first_question(BATCH, "eviction.overdue_after = '20s'", Activity::Running), Some(5));
+        assert_eq!(first_question(BATCH, "", Activity::Retiring), Some(120));
+        assert_eq!(first_question(Abilities::default(), "", Activity::Running), None);
+    }
+
+    #[test]
+    fn without_a_scheduler_a_job_is_killed_after_its_grace_and_is_overdue_two_minutes_later() {
+        let outcome = |at_once, second| {
+            let mut job = evicted(Abilities::default(), at_once);
+            (followed(&mut job, "", Activity::Running, 0, second).signal.unwrap(), job.eviction.is_overdue)
+        };
+        let killed = |is_overdue| (Setting::Kill, is_overdue);
+        assert_eq!(
+            [109, 110, 230, 231].map(|second| outcome(false, second)),
+            [(Setting::Terminate, false), killed(false), killed(false), killed(true)]
+        );
+        assert_eq!(outcome(true, 100), killed(false));
+    }
+}

@@ -198,3 +198,140 @@ fn announce(job: &mut Job, actor: &str, tally: &mut Tally, config: &Config, out:
     out.has_news = true;
     takes_its_gang
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn judged(number: u64, config: &Config) -> Job {
+        job_with(number, |job| job.assessment.limits = Some(crate::core::limits_of(config, &job.spec, BATCH, 8, false)))
+    }
+
+    /// Has the job stand still with these waits, and be judged, in each of the seconds. Returns those in which a census is asked for.
+    fn stand_still(job: &mut Job, waits: Waits, on_slow_mount: bool, tally: &mut Tally, config: &Config) -> Vec<u64> {
+        let zero = Some(0.0);
+        let asks_for_a_census = |&second: &u64| {
+            let mut out = outbox(second);
+            let seen = Observation {
+                at: second as f64,
+                cpu: zero,
+                read: zero,
+                written: zero,
+                socket_mark: zero,
+                on_slow_mount,
+                ..Observation::default()
+            };
+            job.assessment.census = Some(waits);
+            observe(job, seen, config, &mut out);
+            judge(job, tally, config, &mut out);
+            take_effects(&mut out).contains(&"TakeCensus".into())
+        };
+        (100..=150).filter(asks_for_a_census).collect()
+    }
+
+    #[test]
+    fn the_breaker_turns_evictions_into_reports_and_says_so_once() {
+        let (config, mut tally, mut out) = (enforcing("breaker.evictions_per_hour = 1"), Tally::default(), outbox(20));
+        let mut jobs = [(); 3].map(|()| Assessment::default());
+        let outcomes =
+            [(0, Action::Report), (0, Action::Hold), (1, Action::Hold), (1, Action::Hold), (2, Action::Hold)].map(
+                |(job, action)| {
+                    let mut verdict = verdict("hung", action);
+                    tally.pass_the_breaker(&mut jobs[job], &mut verdict, &config, &mut out);
+                    (verdict.action, take_effects(&mut out).len(), tally.is_breaker_open(at(20)))
+                },
+            );
+        let spared = |logs| (Action::Report, logs, true);
+        assert_eq!(outcomes, [(Action::Report, 0, false), (Action::Hold, 0, false), spared(1), spared(0), spared(0)]);
+
+        let mut next_agents = Tally::default();
+        next_agents.recover(&tally.record(0));
+        assert!(next_agents.is_breaker_open(at(20)));
+    }
+
+    #[test]
+    fn a_stuck_job_counts_once_towards_closing_the_node_with_or_without_a_verdict_and_a_sleeper_never() {
+        let config = enforcing("rules.hung = { after = '40s', action = 'hold' }\nbreaker.evictions_per_hour = 1");
+        let (deadlock, sleep) = (Waits { lock: 2, ..Waits::default() }, Waits { timer: 1, ..Waits::default() });
+        for (waits, on_slow_mount, action, hangs) in [
+            (deadlock, false, Some(Action::Hold), 1),
+            (deadlock, true, None, 1),
+            (sleep, false, Some(Action::Report), 0),
+            (sleep, true, None, 0),
+        ] {
+            let (mut job, mut tally) = (judged(1, &config), Tally::default());
+            assert_eq!(stand_still(&mut job, waits, on_slow_mount, &mut tally, &config)[..3], [111, 115, 119]);
+            let closes_at = |hung_jobs| {
+                tally.hangs.close_the_node(&enforcing(&format!("gate.hung_jobs = {hung_jobs}")).closing, 150)
+            };
+            assert_eq!(
+                (
+                    job.assessment.hardest().map(|verdict| verdict.action),
+                    (1..=2).filter(|&jobs| closes_at(jobs)).count()
+                ),
+                (action, hangs)
+            );
+            assert!(!tally.is_breaker_open(at(150)), "one job passes the breaker once");
+            assert_eq!(checks(&job, &config).len(), policy::RULES.len() - 2);
+        }
+    }
+
+    #[test]
+    fn a_throttled_bomb_keeps_the_tasks_that_it_had_at_its_verdict() {
+        for (action, kept) in [("throttle", Some(40)), ("report", None)] {
+            let config = enforcing(&format!("rules.fork_bomb.action = '{action}'"));
+            let mut job = judged(1, &config);
+            for tasks in [40, 60] {
+                job.sample.shape = Some(Shape {
+                    bomb: Some(Bomb { limit: BombLimit::Memory, tasks, copies: 35 }),
+                    ..Shape::default()
+                });
+                assert!(!judge(&mut job, &mut Tally::default(), &config, &mut outbox(20)));
+                assert_eq!(job.assessment.judgement.throttled_tasks, kept);
+            }
+        }
+    }
+
+    #[test]
+    fn a_gang_takes_along_only_its_own_known_jobs_that_may_be_evicted_and_they_take_no_more() {
+        let config =
+            enforcing("[[gangs]]\nname = 'four'\nslots = ['slot1', 'slot2', 'slot3', 'slot4']\non_eviction = 'evict'");
+        let (mut jobs, mut tally, mut out) =
+            ([1, 2, 3, 4, 5].map(|number| judged(number, &config)), Tally::default(), outbox(20));
+        jobs[2].phase = Phase::Recovered { since: at(20) };
+        jobs[3].assessment.limits.as_mut().unwrap().hardest = Action::Report;
+        let mut takes_its_gang =
+            |rule, action| impose(&mut job(9), verdict(rule, action), "root", &mut tally, &config, &mut out);
+        assert_eq!(
+            [
+                takes_its_gang("admin", Action::Hold),
+                takes_its_gang("admin", Action::Report),
+                takes_its_gang("gang", Action::Requeue)
+            ],
+            [true, false, false]
+        );
+
+        let mut jobs = table(jobs);
+        evict_gang_of(JobKey(1), &mut jobs, &mut tally, &config, &mut out);
+        assert_eq!(
+            jobs.iter().filter(|job| job.assessment.is_condemned()).map(|job| job.key.0).collect::<Vec<_>>(),
+            [2]
+        );
+    }
+
+    #[test]
+    fn only_a_job_that_still_runs_is_judged_afresh_in_another_mode() {
+        let keeps_its_verdict = |phase, mode| {
+            let mut job = job_in(1, phase);
+            job.assessment.impose(verdict("hung", Action::Hold));
+            switch_mode(&mut job, mode, &mut Cgroups::default(), &mut outbox(20));
+            job.assessment.is_condemned()
+        };
+        assert!(
+            keeps_its_verdict(Phase::Running, Mode::Enforce)
+                && keeps_its_verdict(Phase::Ended { at: at(19) }, Mode::Watch)
+        );
+        assert!(!keeps_its_verdict(Phase::Running, Mode::Watch));
+    }
+}

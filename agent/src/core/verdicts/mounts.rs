@@ -80,6 +80,7 @@ fn is_slow(loads: &[&MountLoad]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::fixtures::*;
 
     #[test]
     fn a_mount_is_slow_when_most_of_several_jobs_wait_and_no_one_storm_explains_it() {
@@ -88,5 +89,53 @@ mod tests {
         assert!(is_slow(&[waiting, waiting, waiting, working]) && is_slow(&[storm, storm, storm]));
         assert!(!is_slow(&[waiting, waiting]) && !is_slow(&[[waiting; 3], [working; 3]].concat()));
         assert!(!is_slow(&[storm, waiting, waiting, waiting]));
+    }
+
+    fn using(number: u64, loads: &[(&str, f64, f64)]) -> Job {
+        let load = |&(mount, rate, waiting): &(&str, _, _)| {
+            (mount.into(), MountLoad { rate, waiting, ..MountLoad::default() })
+        };
+        job_with(number, |job| job.mount_loads = loads.iter().map(load).collect())
+    }
+
+    #[test]
+    fn a_mount_excuses_only_a_job_that_waits_for_it_while_it_is_slow() {
+        let (jobs, mut mounts) = (
+            table([1, 2, 3].map(|number| using(number, &[("/fast", 9.0, 0.0), ("/slow", 1.0, 0.9)]))),
+            Mounts::default(),
+        );
+        mounts.set_watched(
+            ["/fast", "/slow"].map(|mount| WatchedMount { mount: mount.into(), ..WatchedMount::default() }).into(),
+        );
+        mounts.review(&jobs, &mut outbox(20));
+        let is_excused = |load| mounts.slow_for(&using(4, &[load])).is_some();
+        assert_eq!(
+            [("/slow", 0.0, 0.9), ("/slow", 9.0, 0.1), ("/fast", 0.0, 0.9)].map(is_excused),
+            [true, false, false]
+        );
+        assert_eq!(
+            [busiest_of(jobs.get(JobKey(1)).unwrap()), busiest_of(&using(4, &[("/slow", 0.0, 0.9)]))],
+            [Some("/fast"), None]
+        );
+    }
+
+    #[test]
+    fn the_first_totals_of_a_mount_are_no_rate() {
+        let mut job = job(1);
+        for (second, operations, wait_seconds) in [(100, 5000, 50.0), (104, 5400, 51.0)] {
+            let volume =
+                VolumeIo { operations: Some(operations), wait_seconds: Some(wait_seconds), ..VolumeIo::default() };
+            job.sample.io.volumes = Some(vec![volume]);
+            take_reading(&mut job, 1000.0, at(second));
+        }
+        assert_eq!(job.mount_loads.values().map(|load| (load.rate, load.waiting)).collect::<Vec<_>>(), [(100.0, 0.25)]);
+    }
+
+    #[test]
+    fn a_storm_explains_the_waits_from_three_quarters_of_the_operations_on() {
+        let waiting = |rate, is_storm| MountLoad { rate, waiting: 0.9, is_storm, ..MountLoad::default() };
+        let beside =
+            |rate, is_storm| is_slow(&[&waiting(rate, is_storm), &waiting(500.0, false), &waiting(500.0, false)]);
+        assert_eq!([beside(3000.0, true), beside(2999.0, true), beside(3000.0, false)], [false, true, true]);
     }
 }

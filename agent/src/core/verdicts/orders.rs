@@ -155,3 +155,73 @@ fn take_claim(
         .ok_or("the caller is in no job of a scheduler that has concurrency limits")?;
     claims::request(job, Permit { name, ..permit }, out).map(Answer::Permit)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn order(state: &mut State, order: Order) -> Result<Outcome, String> {
+        let State { jobs, runs, tally, listings, config, out, .. } = state;
+        carry_out(order, jobs, runs, tally, listings, config, out)
+    }
+
+    #[test]
+    fn a_claim_is_for_a_listed_limit_in_any_case_of_letters() {
+        let mut state = node_with("claims.allowed = ['licence']", 20, [job(1)]);
+        let taken = ["Licence", "other"].map(|name| {
+            let permit = Permit { name: name.into(), state: PermitState::Waiting, pid: 7, since: 0 };
+            order(&mut state, Order::Permit { cgroup: path(1), permit }).is_ok()
+        });
+        assert_eq!((taken, &*state.jobs.get(JobKey(1)).unwrap().permits[0].name), ([true, false], "licence"));
+    }
+
+    #[test]
+    fn a_start_is_held_only_in_enforce_mode_and_an_ended_job_takes_no_order() {
+        let mut state = node_with("", 20, [job(1), job_in(2, Phase::Over { since: at(19) })]);
+        let wrap = Order::Wrap { cgroup: path(1), hints: Hints::default() };
+        assert!(matches!(order(&mut state, wrap.clone()), Ok(Outcome::Wait(_))));
+        state.config = Config::default().into();
+        assert!(matches!(order(&mut state, wrap), Ok(Outcome::Answer(_))));
+        assert_eq!(
+            [1, 2].map(|number| order(&mut state, Order::Checks { job: spec(number).identity }).is_ok()),
+            [true, false]
+        );
+    }
+
+    #[test]
+    fn a_pardon_warns_only_of_a_retirement_that_slotguard_has_caused() {
+        let warns = |is_evicted: bool, activity| {
+            let (mut job, mut listings, mut out) = (job(1), Listings::default(), outbox(20));
+            job.eviction.wanted = is_evicted.then(|| Eviction {
+                verdict: verdict("hung", Action::Hold),
+                at_once: false,
+                max_retirement: None,
+            });
+            listings.insert(listing(20, [Listed { activity, ..listed(1) }]));
+            pardon(&mut job, "root", &listings, &mut out);
+            out.notes[0].detail.contains("retirement")
+        };
+        assert_eq!(
+            [warns(true, Activity::Retiring), warns(false, Activity::Retiring), warns(true, Activity::Running)],
+            [true, false, false]
+        );
+    }
+
+    #[test]
+    fn only_a_run_that_comes_or_goes_changes_the_cpus_and_the_snapshot() {
+        let mut node = node_with("", 20, []);
+        let changes = [JobState::Running, JobState::Running, JobState::Ended].map(|state| {
+            node.out = outbox(20);
+            assert!(
+                order(
+                    &mut node,
+                    Order::Report { job: JobView { state, ..JobView::default() }.into(), checks: Vec::new() }
+                )
+                .is_ok()
+            );
+            [node.out.must_arrange, node.out.must_publish]
+        });
+        assert_eq!(changes, [[true; 2], [false; 2], [true; 2]]);
+    }
+}

@@ -179,6 +179,7 @@ fn in_words(payload: &Payload, bomb: Bomb, task_limit: u64, outcome: &str) -> St
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::core::fixtures::*;
 
     #[test]
     fn a_payload_is_a_bomb_only_if_the_pilot_would_be_at_its_limit_with_a_quarter_of_it_copies() {
@@ -190,5 +191,173 @@ mod tests {
         assert!(is_a_bomb(90, 8, 30) && is_a_bomb(120, 30, 0));
         assert!(!is_a_bomb(90, 60, 29), "a tree that would stay below the limit");
         assert!(!is_a_bomb(115, 20, 9), "a small tree that only tips the pilot over");
+    }
+
+    const HOLDER: CgroupId = CgroupId(1);
+    const CLOSURE: Bomb = Bomb { limit: BombLimit::Tasks, tasks: 100, copies: 90 };
+    const STOPPING: ForkGate =
+        ForkGate { task_limit: 100, swarm_limit: None, is_armed: false, payloads: PayloadGate::Stop, spared_share: 4 };
+
+    fn payload(number: u64, tasks: u64, barred_forks: u32) -> Payload {
+        Payload { cgroup: CgroupId(number), holder: HOLDER, tasks, barred_forks, ..Payload::default() }
+    }
+
+    /// A pilot whose gate a bomb among its payloads has closed.
+    struct Rig {
+        job: Job,
+        cgroups: Cgroups,
+        gate: ForkGate,
+    }
+
+    impl Rig {
+        fn new(gate: ForkGate) -> Self {
+            let mut job = job_with(1, |job| job.spec.pilot = true);
+            job.members[0].gate_since = Some(at(START));
+            let mut rig = Self { job, cgroups: node_with("", START, [self::job(1)]).cgroups, gate };
+            rig.show(Shape { payload_bomb: Some(CLOSURE), brood: 90, ..Shape::default() });
+            rig
+        }
+
+        fn show(&mut self, shape: Shape) {
+            read(&mut self.job, START, |reading| reading.sample.shape = Some(shape));
+        }
+
+        /// Follows the pilot after a reading of these payloads. Returns the name of its stage.
+        fn step(&mut self, milliseconds: u64, payloads: &[Payload]) -> &'static str {
+            let mut out = Outbox::default();
+            out.now.uptime = Duration::from_millis(milliseconds);
+            self.job.pilot.get_or_insert_default().take_reading(out.now.uptime, payloads.into());
+            follow(&mut self.job, self.gate, &mut self.cgroups, &mut out);
+            match self.job.pilot.as_ref().unwrap().stage {
+                Stage::Open => "open",
+                Stage::Closed { .. } => "closed",
+                Stage::Killing { .. } => "killing",
+                Stage::Told => "told",
+                Stage::Whole { .. } => "whole",
+            }
+        }
+
+        fn bombs_and_openings(&self) -> (u64, bool) {
+            (self.job.assessment.judgement.payload_bombs, self.cgroups.record(HOLDER).unwrap().must_open_gate)
+        }
+    }
+
+    #[test]
+    fn each_acquittal_halves_what_the_gate_spares_and_a_pilot_judged_whole_is_only_counted() {
+        let terms = |keys, acquittals, stage| {
+            let mut job = job_with(1, |job| job.spec.pilot = true);
+            job.pilot = Some(Pilot { acquittals, stage, ..Pilot::default() }.into());
+            let limits = Limits { tasks: 16, ..crate::core::limits_of(&enforcing(keys), &job.spec, BATCH, 8, false) };
+            let terms = gate(&job, &limits, ForkGate::default());
+            (terms.payloads, terms.spared_share)
+        };
+        assert_eq!(
+            [0, 1, 2, 3].map(|acquittals| terms("", acquittals, Stage::Open)),
+            [4, 8, 16, 0].map(|share| (PayloadGate::Stop, share))
+        );
+        assert_eq!(
+            [terms("", 0, Stage::Whole { until: at(1) }), terms("pilots.kill_payloads = false", 0, Stage::Open)],
+            [(PayloadGate::Count, 0); 2]
+        );
+    }
+
+    #[test]
+    fn a_killed_payload_is_journalled_once_and_the_gate_opens_when_it_has_gone_or_after_ten_seconds() {
+        let bomb = [payload(7, 90, 5), payload(8, 1, 0)];
+        for (remains, opens_at) in [(&bomb[1..], 1700), (&bomb[..], 11_500)] {
+            let mut rig = Rig::new(STOPPING);
+            assert_eq!([1000, 1499, 1500].map(|time| rig.step(time, &bomb)), ["closed", "closed", "killing"]);
+            assert_eq!((rig.step(1550, &bomb), rig.bombs_and_openings()), ("killing", (0, false)));
+            assert_eq!(settle(&mut rig.cgroups, &mut outbox(2)), [Setting::KillPayload(CgroupId(7))]);
+            assert_eq!(
+                [rig.step(1600, &bomb), rig.step(opens_at - 1, &bomb), rig.step(opens_at, remains)],
+                ["killing", "killing", "open"]
+            );
+            assert_eq!(
+                (rig.bombs_and_openings(), rig.cgroups.has_killed_payload(HOLDER, CgroupId(7))),
+                ((1, true), false)
+            );
+        }
+    }
+
+    #[test]
+    fn a_kill_that_fails_has_the_pilot_judged_whole_for_a_minute_or_while_it_is_a_bomb() {
+        let (mut rig, bomb) = (Rig::new(STOPPING), [payload(7, 90, 5)]);
+        assert_eq!(
+            [1000, 1500, 11_499, 11_500, 71_499].map(|time| rig.step(time, &bomb)),
+            ["closed", "killing", "killing", "whole", "whole"]
+        );
+        rig.show(Shape { bomb: Some(CLOSURE), ..Shape::default() });
+        assert_eq!(rig.step(71_500, &bomb), "whole");
+        rig.show(Shape::default());
+        assert_eq!(rig.step(71_500, &bomb), "open");
+    }
+
+    #[test]
+    fn a_gate_that_only_tells_is_opened_once_the_copies_have_gone() {
+        let (mut rig, bomb) = (Rig::new(ForkGate { payloads: PayloadGate::Tell, ..STOPPING }), [payload(7, 90, 5)]);
+        assert_eq!(
+            ([1000, 1500, 9000].map(|time| rig.step(time, &bomb)), rig.bombs_and_openings()),
+            (["closed", "told", "told"], (1, false))
+        );
+        rig.show(Shape { payload_bomb: Some(CLOSURE), ..Shape::default() });
+        assert_eq!((rig.step(9500, &bomb), rig.bombs_and_openings()), ("open", (1, true)));
+    }
+
+    #[test]
+    fn acquittals_count_while_the_gate_spares_anything_and_until_the_pilot_is_half_empty() {
+        for (spared_share, counted) in [(0, 0), (4, 2)] {
+            let mut rig = Rig::new(ForkGate { task_limit: 200, spared_share, ..STOPPING });
+            assert_eq!(
+                [1000, 1500, 2000, 2500].map(|time| rig.step(time, &[payload(7, 90, 5)])),
+                ["closed", "open", "closed", "open"]
+            );
+            rig.show(Shape::default());
+            let acquittals = [101, 100].map(|tasks| {
+                rig.job.sample.forks.live = Some(tasks);
+                rig.step(3000, &[]);
+                rig.job.pilot.as_ref().unwrap().acquittals
+            });
+            assert_eq!(acquittals, [counted, 0]);
+        }
+    }
+
+    #[test]
+    fn a_calm_pilots_payloads_are_read_every_five_seconds_and_cause_no_review() {
+        let mut job = job_with(1, |job| job.spec.pilot = true);
+        job.sample.forks.live = Some(1);
+        let is_read = |&second: &u64| {
+            let mut out = outbox(second);
+            follow(&mut job, STOPPING, &mut Cgroups::default(), &mut out);
+            assert_eq!(take_needs(&mut out), []);
+            take_effects(&mut out) == ["ReadPayloads"]
+        };
+        assert_eq!((10..=20).filter(is_read).collect::<Vec<_>>(), [10, 15, 20]);
+    }
+
+    #[test]
+    fn the_culprit_is_the_keenest_payload_if_it_is_large_and_not_the_pilot_itself() {
+        let of = |payloads: &[Payload]| culprit(payloads, HOLDER, CLOSURE).map(|payload| payload.cgroup.0);
+        let elsewhere = Payload { holder: CgroupId(2), ..payload(9, 99, 9) };
+        assert_eq!(of(&[payload(7, 70, 1), payload(8, 25, 2), elsewhere]), Some(8));
+        assert_eq!(of(&[7, 8, 9, 10, 11].map(|number| payload(number, 20, number as u32))), Some(11));
+        let pilot = Payload { is_pilot: true, ..payload(7, 90, 5) };
+        assert_eq!([payload(7, 24, 5), payload(7, 90, 0), pilot].map(|payload| of(&[payload])), [None; 3]);
+    }
+
+    #[test]
+    fn the_evidence_and_its_words_give_the_pilot_as_it_would_be() {
+        let (payloads, shape) = (
+            [payload(7, 98, 5), Payload { holder: CgroupId(2), ..payload(8, 50, 0) }],
+            Shape { waiting_forks: 5, ..Shape::default() },
+        );
+        let bomb = evidence(100, &payloads, HOLDER, CLOSURE, shape).unwrap();
+        assert_eq!(bomb, Bomb { tasks: 103, copies: 95, ..CLOSURE });
+        assert!(
+            in_words(&payloads[0], bomb, 100, "was killed")
+                .contains("with 98 tasks, was killed. The pilot had reached its limit of 100 tasks")
+        );
+        let out_of_memory = Bomb { limit: BombLimit::Memory, tasks: 40, copies: 35 };
+        assert_eq!(evidence(100, &[], HOLDER, out_of_memory, shape), Some(out_of_memory));
     }
 }

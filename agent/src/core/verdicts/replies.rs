@@ -78,3 +78,72 @@ pub fn send(replies: &mut Vec<Reply>, jobs: &Jobs, cgroups: &Cgroups, places_job
         false
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    fn settled_job(change: impl FnOnce(&mut Job)) -> State {
+        let mut job = placed(1, "0");
+        change(&mut job);
+        let mut state = node_with("", 20, [job]);
+        state.cgroups.set_quota(CgroupId(1), Default::default(), None);
+        state
+    }
+
+    /// The second of the answer to a question from second 20, and whether it is a success.
+    fn answered(state: &State, waits_for: Wait, places_jobs: bool) -> (u64, bool) {
+        let mut replies = vec![Reply::new(Ticket(1), waits_for, at(20))];
+        let answer = |second| {
+            let mut out = outbox(second);
+            send(&mut replies, &state.jobs, &state.cgroups, places_jobs, &mut out);
+            let Effect::Answer { answer, .. } = out.effects.pop()? else { return None };
+            Some((second, answer.is_ok()))
+        };
+        let answer = (20..99).find_map(answer).unwrap();
+        assert!(replies.is_empty());
+        answer
+    }
+
+    fn start(cgroup: u64) -> Wait {
+        Wait::Start { cgroup: CgroupId(cgroup), hints: Hints::default() }
+    }
+
+    #[test]
+    fn an_admin_gets_an_answer_once_the_writes_are_done_or_after_two_seconds() {
+        let writes = |job| Wait::Writes { job: JobKey(job), answer: Answer::Done(String::new()) };
+        let unsettled = node_with("", 20, [job(1)]);
+        assert_eq!(
+            [answered(&settled_job(|_| {}), writes(1), true), answered(&unsettled, writes(2), true)],
+            [(20, true); 2]
+        );
+        assert_eq!(answered(&unsettled, writes(1), true), (22, true));
+    }
+
+    #[test]
+    fn a_start_goes_ahead_only_with_its_cpus_and_limits_and_no_doubt_about_who_it_is() {
+        let undecided = settled_job(|job| job.cpus.is_decided = false);
+        assert_eq!(
+            [answered(&settled_job(|_| {}), start(1), true), answered(&undecided, start(1), false)],
+            [(20, true); 2]
+        );
+        assert_eq!(answered(&undecided, start(2), true), (20, false));
+        let [recovered, doubted] = [Phase::Recovered { since: at(20) }, Phase::Confirming { since: at(20) }]
+            .map(|phase| settled_job(|job| job.phase = phase));
+        for state in [undecided, recovered, doubted, node_with("", 20, [placed(1, "0")])] {
+            assert_eq!(answered(&state, start(1), true), (40, false));
+        }
+    }
+
+    #[test]
+    fn a_held_start_has_the_cpus_arranged_once() {
+        let (mut jobs, replies) = (table([job(1)]), [Reply::new(Ticket(1), start(1), at(20))]);
+        let arranged = [(); 2].map(|()| {
+            let mut out = outbox(20);
+            pass_on_hints(&replies, &mut jobs, &mut out);
+            out.must_arrange
+        });
+        assert_eq!(arranged, [true, false]);
+    }
+}

@@ -188,3 +188,168 @@ fn suspension(job: &Job, path: &str, listings: &Listings) -> Suspension {
     let asked = listings.about(job).map(|answer| answer.asked);
     Suspension::Listed { is_suspended: listings.is_any_suspended_in(path), asked }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::fixtures::*;
+
+    const CLOSURE: Option<Bomb> = Some(Bomb { limit: BombLimit::Tasks, tasks: 100, copies: 90 });
+
+    /// Reviews job 1. Returns what the rules have seen, if anything, and the writes.
+    fn reviewed(state: &mut State, has_new_reading: bool) -> (Option<Observation>, Vec<Setting>) {
+        let State { config, jobs, node, listings, cgroups, arrangement, tally, mounts, out, .. } = state;
+        node.is_tracing = true;
+        let around = Surroundings { config, node, listings, arrangement, mounts };
+        review(jobs.get_mut(JobKey(1)).unwrap(), has_new_reading, &around, tally, cgroups, out);
+        let writes = settle(cgroups, out);
+        (
+            out.effects.drain(..).find_map(|effect| if let Effect::Trace(seen) = effect { Some(*seen) } else { None }),
+            writes,
+        )
+    }
+
+    fn seen(job: Job) -> Option<Observation> {
+        reviewed(&mut node_with("", 20, [job]), true).0
+    }
+
+    #[test]
+    fn the_rules_see_a_job_from_its_first_process_to_its_end_and_each_reading_once() {
+        assert_eq!(seen(job(1)).map(|seen| seen.at), Some(START as f64));
+        assert_eq!(
+            [job_with(1, |job| job.past.began = None), job_in(1, Phase::Over { since: at(20) })].map(seen),
+            [None; 2]
+        );
+        let without_a_reading = |job| reviewed(&mut node_with("", 20, [job]), false).0.is_some();
+        assert_eq!([job(1), job_in(1, Phase::Empty { since: at(20) })].map(without_a_reading), [false, true]);
+    }
+
+    #[test]
+    fn time_in_which_a_job_could_not_run_or_was_not_counted_is_excused() {
+        let reasons: [fn(&mut Job); 3] = [
+            |job| job.members = vec![unread_member(1)],
+            |job| job.members[0].note_arrival(7, at(19)),
+            |job| read(job, 20, |reading| reading.sample.details.is_frozen = true),
+        ];
+        assert_eq!(
+            (reasons.map(|reason| seen(job_with(1, reason)).unwrap().paused), seen(job(1)).unwrap().paused),
+            ([true; 3], false)
+        );
+        let mut state = node_with("", 20, [job(1)]);
+        state.listings.insert(listing(20, [Listed { activity: Activity::Suspended, ..listed(1) }]));
+        assert!(reviewed(&mut state, true).0.unwrap().paused);
+    }
+
+    #[test]
+    fn a_job_counts_as_placed_once_its_own_cpus_are_in_force_or_if_its_scheduler_sets_them() {
+        let placed_in_turn = |job, owns_cpusets| {
+            let mut state = node_with("placement.reserved_cpus = '7'", 20, [job]);
+            state.jobs.get_mut(JobKey(1)).unwrap().abilities.owns_cpusets = owns_cpusets;
+            [(); 2].map(|()| reviewed(&mut state, true).0.unwrap().placed)
+        };
+        assert_eq!([placed_in_turn(placed(1, "0"), false), placed_in_turn(job(1), true)], [[false, true], [true; 2]]);
+        assert_eq!(placed_in_turn(job_with(1, |job| job.cpus.takes_part = true), false), [false; 2]);
+    }
+
+    #[test]
+    fn nothing_is_written_for_a_recovered_or_unread_job_and_only_a_known_job_is_judged() {
+        // Whether anything is written, and whether the job gets a verdict.
+        let outcome = |change: fn(&mut Job)| {
+            let mut job = job_with(1, change);
+            job.spec.request.disk_bytes = Some(1);
+            job.sample.disk.sure_bytes = Some(1 << 40);
+            let mut state = node_with("", 20, [job]);
+            [!reviewed(&mut state, true).1.is_empty(), !state.out.notes.is_empty()]
+        };
+        assert_eq!(outcome(|_| {}), [true; 2]);
+        assert_eq!(
+            [
+                outcome(|job| job.phase = Phase::Recovered { since: at(20) }),
+                outcome(|job| job.members = vec![unread_member(1)])
+            ],
+            [[false; 2]; 2]
+        );
+        assert_eq!(
+            [outcome(|job| job.phase = Phase::Confirming { since: at(20) }), outcome(|job| job.past.named_at = None)],
+            [[true, false]; 2]
+        );
+    }
+
+    #[test]
+    fn the_gate_of_a_job_that_ran_before_the_agent_is_armed_only_once_it_is_named() {
+        let is_armed = |mut job: Job, is_adopted| {
+            job.past.is_adopted = is_adopted;
+            let writes = reviewed(&mut node_with("", 20, [job]), true).1;
+            writes.iter().any(|write| matches!(write, Setting::ForkGate { terms, .. } if terms.is_armed))
+        };
+        assert_eq!(
+            [is_armed(job(1), true), is_armed(unnamed(1), false), is_armed(unnamed(1), true)],
+            [true, true, false]
+        );
+    }
+
+    #[test]
+    fn a_gate_that_only_tells_is_opened_once_its_verdict_is_given_and_the_copies_have_gone() {
+        let openings = |action, brood, read_at| {
+            let mut state = node_with(&format!("rules.fork_bomb.action = '{action}'"), 20, [job(1)]);
+            reviewed(&mut state, true);
+            let shape = Some(Shape { bomb: CLOSURE, brood, ..Shape::default() });
+            read(state.jobs.get_mut(JobKey(1)).unwrap(), read_at, |reading| reading.sample.shape = shape);
+            [(); 2].map(|()| reviewed(&mut state, true).1.iter().any(|write| write.control() == Control::ForkGate))
+        };
+        assert_eq!(openings("report", 0, 20), [false, true]);
+        assert_eq!([openings("report", 5, 20), openings("report", 0, 19), openings("hold", 0, 20)], [[false; 2]; 3]);
+    }
+
+    #[test]
+    fn a_scheduler_that_sets_task_limits_gets_two_seconds_to_set_its_own_first() {
+        // Whether the limit is written, and whether the cgroup is read again soon.
+        let outcome = |sets_task_limits, phase, second| {
+            let mut state = node_with("", second, [job_in(1, phase)]);
+            state.jobs.get_mut(JobKey(1)).unwrap().abilities.sets_task_limits = sets_task_limits;
+            [reviewed(&mut state, true).1.contains(&Setting::Tasks(Some(4096))), !state.out.alarms.is_empty()]
+        };
+        assert_eq!(outcome(true, Phase::Starting, 11), [false, true]);
+        assert_eq!(
+            [
+                outcome(true, Phase::Starting, 12),
+                outcome(true, Phase::Running, 11),
+                outcome(false, Phase::Starting, 11)
+            ],
+            [[true, false]; 3]
+        );
+    }
+
+    #[test]
+    fn where_cgroups_are_reused_a_kill_reaches_only_what_is_surely_the_jobs_and_none_in_doubt() {
+        let kills = |phase, reuses_cgroups| {
+            let mut job = job_in(1, phase);
+            job.assessment.impose(verdict("admin", Action::Hold));
+            job.eviction.since = Some(at(20));
+            job.confirmed_at = Some(at(150));
+            let mut state = node_with("eviction.kill_when_overdue = true", 200, [job]);
+            state.jobs.get_mut(JobKey(1)).unwrap().abilities.reuses_cgroups = reuses_cgroups;
+            let in_second = |second| {
+                state.out = outbox(second);
+                reviewed(&mut state, true)
+                    .1
+                    .into_iter()
+                    .filter(|write| matches!(write, Setting::Kill | Setting::KillOlder(_)))
+            };
+            [200, 202].into_iter().flat_map(in_second).collect::<Vec<_>>()
+        };
+        assert_eq!(kills(Phase::Running, true), [Setting::KillOlder(at(150))]);
+        assert_eq!(kills(Phase::Running, false), [Setting::Kill, Setting::Kill]);
+        assert_eq!(kills(Phase::Confirming { since: at(199) }, true), []);
+    }
+
+    #[test]
+    fn pages_follow_a_job_only_once_its_new_cpuset_is_in_force() {
+        let mut job = placed(1, "4");
+        job.cpus.migration = Some(ids("1"));
+        let mut state = node_with("", 20, [job]);
+        let is_pending = [(); 2]
+            .map(|()| (reviewed(&mut state, true), state.jobs.get(JobKey(1)).unwrap().cpus.migration.is_some()).1);
+        assert_eq!(is_pending, [true, false]);
+    }
+}
