@@ -66,6 +66,6 @@ fn a_suspended_job_stays_so_over_a_restart_and_a_pardon() {
     agent.wait_for_job(&id, |job| job["placed"] == true);
     sh(&format!("slotguard pardon {id}; touch /home/ada/resumed"));
     assert!(is_frozen());
-    sh(&format!("condor_continue {id}"));
+    wait_until("the job to be continued", || succeeds(&format!("condor_continue {id}")));
     pool.wait_until_completed(&id);
 }

@@ -47,7 +47,8 @@ fn a_container_is_counted_and_placed_and_stays_so_over_a_restart_a_reload_and_a_
 
     sh(&format!("condor_suspend {}", job.id));
     wait_until("the suspension", || sh(&format!("cat /sys/fs/cgroup{cgroup}/cgroup.freeze")) == "1");
-    sh(&format!("condor_continue {}", job.id));
+    // The schedd refuses until it has heard of the suspension, which comes after the freeze.
+    wait_until("the job to be continued", || succeeds(&format!("condor_continue {}", job.id)));
     job.run(":");
     assert_eq!(number(&job.finish(&agent), "/io/write_bytes") / MIB, 16);
 }
