@@ -44,6 +44,6 @@ pub struct FileEvent {
     /// 0 if it does not exist yet.
     pub inode: u64,
     pub device: u32,
-    /// Of [`file_event`].
+    /// The bits of [`file_event`].
     pub flags: u32,
 }

@@ -27,7 +27,7 @@ pub struct Settings {
     pub generation: u32,
     /// 1 once some job has served a file system of its own.
     pub has_fuse_servers: u32,
-    /// Of [`io_hooks`].
+    /// Values from [`io_hooks`].
     pub io_hooks: u32,
     /// The file systems on which jobs' growth is counted, ended by 0.
     pub shared_devices: [u32; crate::MAX_SHARED_VOLUMES],
@@ -119,7 +119,7 @@ pub struct JobCounters {
     pub turned_back: u64,
     /// Processes that ended by a signal or with a code other than 0.
     pub failed_exits: u64,
-    /// Those of them that a fault or an abort ended.
+    /// The failed processes that a fault or an abort ended.
     pub crashes: u64,
     /// The generation of the settings at its last call on a socket, of those that were seen.
     pub socket_mark: u32,
@@ -132,7 +132,7 @@ pub struct JobCounters {
     pub closure: Closure,
     /// 1 if the probes saw the job's first process arrive, so that every counter is complete.
     pub from_birth: u32,
-    /// Its entries among the [`PayloadCounters`].
+    /// The job's entries among the [`PayloadCounters`].
     pub payloads: i32,
     /// Wrapping counts of the times the job was found running on each node.
     pub node_samples: [u32; MAX_NUMA_NODES],
@@ -164,19 +164,19 @@ pub struct MemoryCounters {
     /// The most that one process has had.
     pub largest: i64,
     pub oom_kills: u32,
-    /// Of the OOM killer's first victim.
+    /// The process id of the OOM killer's first victim.
     pub victim_pid: u32,
     pub victim_name: ProcessName,
 }
 
-/// Of processes that failed with the same command line, directory and input file as the last that did.
+/// Counts the processes that failed with the same command line, directory and input file as the last that did.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RepeatCounters {
-    /// With the parents that failed straight after them.
+    /// This includes the parents that failed straight after such a process.
     pub failures: u64,
     pub crashes: u64,
-    /// For which they had run.
+    /// The time for which those processes had run.
     pub nanoseconds: u64,
     /// The rest is about the last process that failed.
     pub last_nanoseconds: u64,
@@ -235,9 +235,9 @@ impl JobCounters {
 pub struct PayloadCounters {
     pub job: u64,
     pub processes: u64,
-    /// Of the closed gate that `barred` is about.
+    /// The serial of the closed gate that `barred` is about.
     pub serial: u32,
-    /// Its forks since one of its multiplying copies met that gate.
+    /// The payload's forks since one of its multiplying copies met that gate.
     pub barred: u32,
 }
 
@@ -270,7 +270,7 @@ pub struct Process {
     pub birth_site: u32,
     pub faults_at_last_fork: u32,
     pub generation: i32,
-    /// One for itself while it lives, and one for each living child.
+    /// What keeps this entry: one for the process while it lives, and one for each living child.
     pub holds: i32,
     /// Children that have forked and whose line may still be alive.
     pub breeders: i32,
@@ -289,11 +289,11 @@ pub mod job_event {
     pub const REGISTERED: u32 = 1;
     pub const REMOVED: u32 = 2;
     pub const GATE_CLOSED: u32 = 3;
-    /// Its last task is exiting.
+    /// The job's last task is exiting.
     pub const EMPTIED: u32 = 4;
     /// A process has come from outside, and is not the first to do so.
     pub const ENTERED: u32 = 5;
-    /// Its processes have more memory than at any time in the last minute.
+    /// The job's processes have more memory than at any time in the last minute.
     pub const GREW: u32 = 6;
     /// Of no job: a kind of file system for which no hook is known to be attached is being loaded or mounted.
     pub const NEW_KIND: u32 = 7;

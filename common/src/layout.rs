@@ -166,14 +166,14 @@ pub struct UringLayout {
     pub result: u32,
 }
 
-/// For telling what a thread's system call is about.
+/// The fields that tell what a thread's system call is about.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallLayout {
     pub task_id: u32,
     pub task_state: u32,
     pub task_job_control: u32,
-    /// On the clock of its run queue.
+    /// When the task was queued, on the clock of its run queue.
     pub task_queued_at: u32,
     pub task_queued_for: u32,
     pub task_fair_queue: u32,

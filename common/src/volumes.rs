@@ -50,7 +50,7 @@ impl Stripes {
     );
 }
 
-/// For the whole node, so that their memory grows only as the CPUs do. A power of two.
+/// The slots of the whole node, so that their memory grows only as the CPUs do. A power of two.
 pub const TOTAL_SLOTS: u32 = 2048;
 
 /// One CPU's part of a busy volume's totals, on a cache line that no other CPU writes.

@@ -8,7 +8,7 @@ const FEWEST_COPIES_AT_THE_CAP: i32 = 8;
 /// A few large workers run out of memory by their size, not by their number.
 const FEWEST_COPIES_OUT_OF_MEMORY: i32 = 32;
 
-/// As the kernel counts them against `max`.
+/// A job's tasks, as the kernel counts them against `max`.
 #[derive(Clone, Copy)]
 pub struct Tasks {
     pub current: i32,
@@ -52,7 +52,7 @@ pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, in_a_payload: bool, tasks
     }
 }
 
-/// For a job that the OOM killer is about to end.
+/// Decides whether the gate closes for a job that the OOM killer is about to end.
 #[inline(always)]
 pub fn out_of_memory(gate: &Gate, family: &FamilyCounters, tasks: Tasks) -> Closure {
     if gate.task_limit != 0 && family.brood >= FEWEST_COPIES_OUT_OF_MEMORY && is_multiplying(family, tasks) {

@@ -212,7 +212,7 @@ fn name_of(job: &JobView) -> &str {
     job.identity.id.as_deref().or(job.cgroup.as_deref()).unwrap_or_default()
 }
 
-/// One for each cause. A failed change has a check of its own.
+/// Gives one check for each cause of a gap. A failed change has a check of its own.
 fn of_jobs(jobs: &[JobView]) -> Vec<Check> {
     let mut by_cause = BTreeMap::<&str, (&Gap, Vec<&str>)>::new();
     for job in jobs {

@@ -18,7 +18,7 @@ use tokio::{net::TcpListener, sync::watch, task::JoinHandle, time::timeout};
 use super::webhook::Webhook;
 use crate::{export::metrics, model::Snapshot};
 
-/// One more ends the oldest, so that idle connections cannot keep a scrape out.
+/// A connection beyond this many ends the oldest, so that idle connections cannot keep a scrape out.
 const CONNECTIONS: usize = 32;
 const HEADER_WITHIN: Duration = Duration::from_secs(2);
 const DONE_WITHIN: Duration = Duration::from_secs(15);

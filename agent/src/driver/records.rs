@@ -25,7 +25,7 @@ use crate::{
 
 const VERSION: u32 = 2;
 
-/// Only one process has them at a time.
+/// The folder of records, which only one process may hold at a time.
 pub struct RecordFiles {
     directory: PathBuf,
     /// Where spare records are looked for.

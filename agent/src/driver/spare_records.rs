@@ -7,7 +7,7 @@ use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 
 use crate::sensors::{Cgroup, CgroupTree};
 
-/// Only root can read or write it.
+/// Only root can read or write a `trusted` attribute.
 const ATTRIBUTE: &str = "trusted.slotguard.record";
 const LARGEST_BYTES: usize = 64 << 10;
 

@@ -128,7 +128,7 @@ fn move_pages(pid: i32, pages: &[u64], target: Option<i32>, flags: libc::c_int) 
     (outcome >= 0).then_some(nodes)
 }
 
-/// From a line of `numa_maps`. A mapping with a policy of its own stays where the job put it.
+/// Reads a line of `numa_maps`. A mapping with a policy of its own stays where the job put it.
 fn stray(line: &str, nodes: &[i32]) -> Option<Stray> {
     let mut words = line.split(' ');
     let start = u64::from_str_radix(words.next()?, 16).ok().filter(|_| words.next() == Some("default"))?;

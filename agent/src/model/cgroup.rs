@@ -61,7 +61,7 @@ pub enum Depth {
     Usage,
     /// Limits, cpusets and I/O pressure too.
     Everything,
-    /// And what matters only before the first write.
+    /// All of that, and what matters only before the first write.
     SetUp,
 }
 

@@ -69,7 +69,7 @@ pub struct DiskLimit {
     /// The request and its margin.
     pub bytes: u64,
     pub action: Action,
-    /// When it is the job that must make room on a nearly full volume.
+    /// The action if this job is the one that must make room on a nearly full volume.
     pub action_when_crowded: Action,
 }
 

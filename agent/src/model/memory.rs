@@ -15,14 +15,14 @@ pub struct Memory {
     pub needed_bytes: Option<u64>,
     pub limit_bytes: Option<u64>,
     pub oom_kills: Option<u64>,
-    /// The first.
+    /// The first process that the OOM killer ended.
     pub oom_victim: Option<Victim>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Victim {
     pub pid: u32,
-    /// The process chooses it.
+    /// The process chooses its own name.
     pub name: String,
 }
 

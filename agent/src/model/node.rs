@@ -27,9 +27,9 @@ pub struct NodeView {
     /// Grows when a job, a verdict or a permit comes or goes.
     pub changes: u64,
     pub journal_errors: u64,
-    /// One for each kind of change that is failing now.
+    /// One failure for each kind of change that is failing now.
     pub failures: Vec<Failure>,
-    /// Between two readings of one job's CPU time.
+    /// The time between two readings of one job's CPU time.
     pub reading_interval_seconds: f64,
 }
 

@@ -9,7 +9,7 @@ pub struct Observation {
     pub at: f64,
     /// The job is suspended or frozen.
     pub paused: bool,
-    /// One of its processes waits in `slotguard claim`.
+    /// One of the job's processes waits in `slotguard claim`.
     #[serde(default)]
     pub awaits_a_permit: bool,
     /// The job waits for a mount that is slow for all.

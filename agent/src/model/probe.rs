@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-/// Each comes after the one that it needs.
+/// The probes, each listed after the probe that it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantArray)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]

@@ -8,7 +8,7 @@ pub struct Problem {
     pub cause: String,
 }
 
-/// In the order in which they are shown. An earlier kind can be the cause of a later one.
+/// The kinds are shown in this order. An earlier kind can be the cause of a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -22,7 +22,7 @@ pub enum ProblemKind {
     Probe,
     /// Jobs are not held until their limits are in force.
     Starts,
-    /// One is overdue.
+    /// An eviction is overdue.
     Eviction,
 }
 

@@ -71,7 +71,7 @@ impl Sample {
         sign.merge(&mut self.details.cgroup_oom_kills, other.details.cgroup_oom_kills);
     }
 
-    /// Of cgroups that run at the same time. Limits and locality stay those of the first.
+    /// Adds the levels of a cgroup that runs at the same time. Limits and locality stay those of the first.
     pub fn add_levels(&mut self, other: &Self) {
         Sign::Plus.merge(&mut self.forks.live, other.forks.live);
         Sign::Plus.merge(&mut self.memory_bytes, other.memory_bytes);
@@ -218,7 +218,7 @@ pub struct Shape {
     pub generations: u32,
     /// Set while its fork gate is closed.
     pub bomb: Option<Bomb>,
-    /// In its place, where a fork in one of a pilot's sub-cgroups closed the gate.
+    /// Set in place of `bomb` if a fork in one of a pilot's sub-cgroups closed the gate.
     pub payload_bomb: Option<Bomb>,
     /// The payloads' forks that the closed gate keeps waiting.
     pub waiting_forks: u32,

@@ -79,7 +79,7 @@ pub struct JobView {
     pub failures: Vec<Failure>,
     /// Empty for a job that is fully guarded.
     pub gaps: Vec<Gap>,
-    /// Those that were slow for most of the node's jobs at some time when it waited for them.
+    /// The mounts that were slow for most of the node's jobs at some time when this job waited for them.
     pub slow_mounts: BTreeSet<String>,
     /// The most valuable first.
     pub advice: Vec<Advice>,

@@ -14,7 +14,7 @@ pub struct VolumeIo {
     pub mount: String,
     pub read_bytes: u64,
     pub write_bytes: u64,
-    /// These two are known on a watched mount.
+    /// The operations and the wait are known only on a watched mount.
     pub operations: Option<u64>,
     pub wait_seconds: Option<f64>,
     /// Whether the job has written there outside its scratch directory.

@@ -11,17 +11,17 @@ pub struct Placement {
     pub cpus: usize,
     pub memory_bytes: u64,
     pub preference: Option<Preference>,
-    /// Nothing can tell its programs to count hardware threads, so each CPU should be on a core of its own.
+    /// Nothing can tell the job's programs to count hardware threads, so each CPU should be on a core of its own.
     pub counts_cores: bool,
-    /// The CPUs next to its GPUs.
+    /// The CPUs next to the job's GPUs.
     pub near: IdSet,
-    /// The CPUs next to the memory that it already has.
+    /// The CPUs next to the memory that the job already has.
     pub home: IdSet,
-    /// What the cgroups above it do not allow.
+    /// The CPUs that the cgroups above the job do not allow.
     pub barred: IdSet,
-    /// `None` if it must stay where it is put.
+    /// `None` if the job must stay where it is put.
     pub move_cost: Option<u64>,
-    /// Empty while it is unbound.
+    /// The job's CPUs. Empty while the job is unbound.
     pub held: IdSet,
 }
 

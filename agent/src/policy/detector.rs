@@ -11,9 +11,9 @@ pub struct Case<'a> {
     pub limits: &'a Limits,
     /// The job is the one that must go from its nearly full volume.
     pub must_make_room: bool,
-    /// How many of its payloads were bombs in the last hour, if that is too many.
+    /// How many of the job's payloads were bombs in the last hour, if that is too many.
     pub payload_bombs: Option<usize>,
-    /// The watched mount on which it has lately made most operations.
+    /// The watched mount on which the job has lately made most operations.
     pub busiest_mount: Option<&'a str>,
 }
 

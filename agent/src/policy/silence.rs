@@ -13,7 +13,7 @@ pub struct SilentStreak {
     /// The streak as far as the probes saw, which leaves out sockets while they are not watched.
     pub seeming: Streak,
     last: Option<Arc<Observation>>,
-    /// When it last ran with sockets unwatched.
+    /// When the job last ran with sockets unwatched.
     unwatched_at: Option<f64>,
     pub needs_sockets: bool,
 }

@@ -24,7 +24,7 @@ impl Span {
         Some(self.change(total)? / self.seconds())
     }
 
-    /// Whether it barely computed or read. A job that is kept from running is not at rest.
+    /// Whether the job barely computed or read. A job that is kept from running is not at rest.
     pub fn is_at_rest(&self, cpu_floor: f64, read_floor: u64) -> Option<bool> {
         let stalls = [self.rate(|seen| seen.cpu_stall), self.rate(|seen| seen.thrashed)];
         let wanted_cpu = self.rate(|seen| seen.cpu)? + stalls.into_iter().flatten().sum::<f64>();

@@ -122,7 +122,7 @@ impl Cgroup {
         directories
     }
 
-    /// Each is opened as its turn comes.
+    /// Each sub-cgroup is opened only when the iterator reaches it.
     pub fn sub_cgroups(&self) -> impl Iterator<Item = Self> {
         self.directories().into_iter().skip(1).filter_map(|directory| {
             let below = directory.strip_prefix(self.held_path()).ok()?;

@@ -8,7 +8,7 @@ use slotguard_common::{JobCounters, MemoryCounters};
 use super::{Cgroup, background::Background, census::process_name};
 use crate::model::{Sample, Victim};
 
-/// Between two looks at the files of a job that reads back what it has lost.
+/// The time between two looks at the files of a job that reads back what it has lost.
 const FILES_EVERY: Duration = Duration::from_secs(30);
 /// Fewer are read back by any job on a busy node.
 const NOTABLE_BYTES: u64 = 512 << 10;
@@ -50,7 +50,7 @@ struct Last {
     named_cache: u64,
     /// The bytes that had passed through the cache.
     moved: u64,
-    /// Those of them that were written, or read from a disk, and so were surely charged to the job.
+    /// The moved bytes that were written, or read from a disk, and so were surely charged to the job.
     charged: u64,
 }
 

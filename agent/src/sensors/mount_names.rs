@@ -12,7 +12,7 @@ use super::{Cgroup, background::Background, mounts};
 use crate::model::OTHER_MOUNTS;
 
 const NAMED_WITHIN: Duration = Duration::from_secs(5);
-/// Each may have a mount namespace of its own.
+/// Each of a job's processes may have a mount namespace of its own.
 const PROCESSES_TRIED: usize = 8;
 
 /// The names of the file systems that the host has not mounted.

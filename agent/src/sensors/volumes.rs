@@ -16,7 +16,7 @@ use crate::model::{OTHER_MOUNTS, Sample, Sign, VolumeIo};
 #[derive(Default)]
 pub struct VolumeMeter {
     names: MountNames,
-    /// Of the file systems that have gone. The probes have these among the other devices.
+    /// The totals of the file systems that have gone. The probes count them among the other devices.
     retired: Vec<VolumeIo>,
     /// The growth on the retired file systems that were shared volumes, by the volume's name.
     retired_growth: BTreeMap<String, i64>,

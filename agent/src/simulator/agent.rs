@@ -26,14 +26,14 @@ use crate::{
 
 pub const NODE_MEMORY: u64 = 8 << 30;
 
-/// The chance of each.
+/// The faults to inject. Each number is a chance.
 #[derive(Clone, Debug, Default)]
 pub struct Faults {
     pub late: f64,
     pub lost: f64,
     pub failed: f64,
     pub failed_saves: f64,
-    /// These fail, or hang, every time.
+    /// These writes fail, or hang, every time.
     pub failing: Option<(CgroupId, Control)>,
     pub hanging: Option<(CgroupId, Control)>,
     pub probe_down: Option<Probe>,
@@ -83,18 +83,18 @@ struct Open {
 
 pub struct Agent {
     pub state: State,
-    /// By time, and then in order.
+    /// The work to do, by its time and then in the order queued.
     work: BTreeMap<(Duration, u64), Work>,
     count: u64,
-    /// So that the inputs of each kind keep their order.
+    /// When the last input of each kind is due, so that those inputs keep their order.
     last_due: BTreeMap<&'static str, Duration>,
     open: BTreeMap<CgroupId, Open>,
     writing: BTreeSet<(CgroupId, Control)>,
-    /// With the run whose scratch it is.
+    /// The run whose scratch is measured for each job.
     scratches: BTreeMap<JobKey, usize>,
     poll_interval: Duration,
     is_asking: bool,
-    /// Whether with history.
+    /// A question that waits, and whether it is for history too.
     next_question: Option<bool>,
 }
 
@@ -196,7 +196,7 @@ impl Agent {
         self.schedule(world.now, Work::Tell(input));
     }
 
-    /// As a wrapper's call does.
+    /// Tells the core of a cgroup, as a call from inside that cgroup does.
     pub fn tell_of_cgroup(&mut self, cgroup: CgroupId, world: &mut World) {
         self.take_kernel_events(world);
         self.tell(world.found(cgroup, world.kernel.cgroups[&cgroup].path.clone()), world);

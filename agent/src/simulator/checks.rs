@@ -24,11 +24,11 @@ use crate::{
     },
 };
 
-/// For undoing a harm, on a node that has had no fault.
+/// The time allowed for undoing a harm, on a node that has had no fault.
 const PROMPTLY: Duration = Duration::from_secs(3);
 /// After the last fault: the longest pause between tries, and then two polls of the scheduler.
 const RECOVERED_WITHIN: Duration = Duration::from_secs(75);
-/// That a cgroup has gone, if the event was lost and the readings are late.
+/// The time allowed for noticing that a cgroup has gone, if the event was lost and the readings are late.
 const NOTICED_WITHIN: Duration = Duration::from_secs(20);
 /// The slowest rule's time, and the scheduler's for ending a job.
 const EVICTED_WITHIN: Duration = Duration::from_secs(40);
@@ -46,7 +46,7 @@ pub struct Checks {
     pub has_had_faults: bool,
     pub mode_since: Duration,
     last_input_at: Duration,
-    /// After a stall or a crash.
+    /// When the agent last resumed after a stall or a crash.
     resumed_at: Duration,
     runs: BTreeMap<usize, Seen>,
     pub handovers: Handovers,
@@ -64,7 +64,7 @@ struct Seen {
     is_named: bool,
     ends: usize,
     forks: Option<u64>,
-    /// By this agent. The next cannot read a cgroup that has been removed.
+    /// The CPU time that the present agent has shown. The next cannot read a cgroup that has been removed.
     cpu_seconds: Option<f64>,
     is_listed_as_suspended: bool,
     hindered_since: Option<Duration>,
@@ -116,7 +116,7 @@ impl Checks {
         }
     }
 
-    /// Before it is carried out.
+    /// Checks an effect before it is carried out.
     pub fn effect(&mut self, effect: &Effect, world: &World, config: &Config) {
         match effect {
             Effect::Watch(watches) => {
@@ -369,7 +369,7 @@ impl Checks {
         }
     }
 
-    /// Long after every job has gone.
+    /// Checks what must hold long after every job has gone.
     pub fn aftermath(&self, world: &World) {
         for (number, run) in world.pool.runs.iter().enumerate() {
             let seen = self.runs.get(&number);

@@ -33,7 +33,7 @@ fn add_payloads(node: &mut Simulation, pilot: usize, programs: &[Program]) {
     }
 }
 
-/// Each with whether it is stopped.
+/// The pilot's payloads, each with whether it is stopped.
 fn payloads(node: &Simulation, pilot: usize) -> Vec<(Program, bool)> {
     let payload = |role| if let Role::Payload(program) = role { Some(program) } else { None };
     node.cgroup(pilot).families.iter().filter_map(|family| Some((payload(family.role)?, family.is_stopped))).collect()

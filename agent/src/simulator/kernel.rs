@@ -23,12 +23,12 @@ pub struct Family {
     pub started: Duration,
     pub tasks: u64,
     pub role: Role,
-    /// By the fork gate.
+    /// The fork gate has stopped the family.
     pub is_stopped: bool,
     pub barred_forks: u32,
-    /// While its start is held.
+    /// The family's start is held until this time.
     pub waits_until: Duration,
-    /// When it goes, having been killed as a payload.
+    /// When the family goes, having been killed as a payload.
     pub dies_at: Option<Duration>,
 }
 
@@ -59,7 +59,7 @@ pub struct Cgroup {
     pub is_frozen: bool,
     /// The last write of each kind that took effect.
     pub written: BTreeMap<Control, Setting>,
-    /// It goes once it is empty.
+    /// The cgroup goes once it is empty.
     pub is_to_be_removed: bool,
 }
 
@@ -117,7 +117,7 @@ pub struct Kernel {
     pub counters: BTreeMap<CgroupId, Counters>,
     pub watches: Vec<(Watch, ForkGate)>,
     pub events: VecDeque<(CgroupId, Event)>,
-    /// While the ring buffer is full.
+    /// The ring buffer is full.
     pub loses_events: bool,
     pub events_lost: u64,
     last_id: u64,
@@ -190,7 +190,7 @@ impl Kernel {
         }
     }
 
-    /// Gives the one that is there already, if one is.
+    /// Makes a cgroup, or returns the one that is at the path already.
     pub fn make(&mut self, path: String) -> CgroupId {
         if let Some((&id, cgroup)) = self.cgroups.iter_mut().find(|(_, cgroup)| cgroup.path == path) {
             cgroup.is_to_be_removed = false;
@@ -203,7 +203,7 @@ impl Kernel {
         id
     }
 
-    /// From outside. Gives its process id.
+    /// Brings a process into the cgroup from outside, and returns its id.
     pub fn enter(&mut self, id: CgroupId, run: usize, role: Role, now: Duration) -> u32 {
         self.last_pid += 1;
         let pid = self.last_pid;
@@ -216,7 +216,7 @@ impl Kernel {
         pid
     }
 
-    /// The pilot starts it, so it is no arrival.
+    /// Adds a payload. Its pilot starts it, so it is no arrival.
     pub fn add_payload(&mut self, id: CgroupId, run: usize, program: Program, now: Duration) {
         self.last_pid += 1;
         let (pid, role) = (self.last_pid, Role::Payload(program));

@@ -66,10 +66,10 @@ pub struct Pool {
     pub orders: BTreeMap<usize, EvictionOrder>,
     /// The claims that the collector has heard of, by slot.
     collected_claims: BTreeMap<String, f64>,
-    /// For its output, after its processes have gone.
+    /// The time that a job's output takes, after its processes have gone.
     pub transfer: Duration,
     pub remnants_stay: Duration,
-    /// In place of the usual short one.
+    /// The retirement that jobs get, in place of the usual short one.
     pub retirement: Option<Duration>,
     /// The runs whose containers the agent's last question has shown.
     pub inspected: Vec<usize>,
@@ -227,7 +227,7 @@ impl Pool {
         started
     }
 
-    /// Its processes exit, or are killed.
+    /// Ends the run's processes, as by an exit or a kill.
     pub fn stop(&mut self, number: usize, kernel: &mut Kernel, now: Duration) {
         let run = &mut self.runs[number];
         if run.leaves_a_child && run.is_batch() {

@@ -16,7 +16,7 @@ pub fn node(keys: &str) -> Simulation {
     Simulation::new(1, &format!("{ENFORCE}{keys}"))
 }
 
-/// Two seconds after its start.
+/// Submits a job, and lets it run for two seconds.
 pub fn start(node: &mut Simulation, program: Program, cpus: u32, slot: usize) -> usize {
     let number = node.submit(program, cpus, Some(slot));
     node.pass(2);

@@ -19,7 +19,7 @@ use crate::{
     model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order, Permit, PermitState},
 };
 
-/// Of the processes and the schedulers.
+/// The time by which the processes and the schedulers advance at once.
 pub const STEP: Duration = Duration::from_millis(250);
 const WRAPPER_WAITS: Duration = Duration::from_secs(5);
 const STEPS_BETWEEN_CLAIMS_ASKING: u64 = 4;
@@ -32,7 +32,7 @@ pub struct Simulation {
     agent: Option<Agent>,
     /// The agent does nothing until then, as under SIGSTOP.
     pub stalled_until: Duration,
-    /// It dies after carrying out this many more effects.
+    /// The agent dies after carrying out this many more effects.
     pub effects_left: Option<usize>,
     /// The wall clock, less the uptime.
     pub epoch_offset: u64,
@@ -40,7 +40,7 @@ pub struct Simulation {
     /// The marks that the agents before the present one have reached.
     earlier_marks: BTreeSet<Mark>,
     tickets: u64,
-    /// The process that waits for each.
+    /// The process that waits for each answer.
     wrappers: BTreeMap<Ticket, u32>,
     claimants: BTreeMap<Ticket, i32>,
     steps: u64,
@@ -121,7 +121,7 @@ impl Simulation {
         self.checks.note_crash();
     }
 
-    /// With no agent, the next starts with it.
+    /// Changes the config. If no agent runs, the next one starts with the new config.
     pub fn reload(&mut self, keys: &str) {
         self.say(|| format!("reload {keys:?}"));
         self.config = config(keys);
@@ -135,7 +135,7 @@ impl Simulation {
         Now { uptime: self.world.now, epoch_seconds: self.epoch_offset + self.world.now.as_secs() }
     }
 
-    /// Gives its number. With no `slot`, it is a pattern's.
+    /// Submits a job, and returns its number. A job with no `slot` is a pattern's.
     pub fn submit(&mut self, program: Program, cpus: u32, slot: Option<usize>) -> usize {
         let number = self.world.pool.runs.len();
         self.world.pool.runs.push(Run::new(number, program, cpus, slot, self.world.now, self.now().epoch_seconds));
@@ -195,7 +195,7 @@ impl Simulation {
         (0..seconds * 4).for_each(|_| self.advance());
     }
 
-    /// By one [`STEP`].
+    /// Advances the node by one [`STEP`].
     pub fn advance(&mut self) {
         let (until, world) = (self.world.now + STEP, &mut self.world);
         world.kernel.run(&mut world.pool.runs, STEP.as_secs_f64(), world.now);

@@ -93,7 +93,7 @@ pub struct Run {
     pub spec: JobSpec,
     pub program: Program,
     pub stage: Stage,
-    /// Its main cgroup, now or last.
+    /// The run's main cgroup, now or last.
     pub cgroup: Option<CgroupId>,
     /// Every cgroup in which it has had a process.
     pub cgroups: BTreeSet<CgroupId>,
@@ -111,14 +111,14 @@ pub struct Run {
     pub claim: Option<Claim>,
     /// How many of its payloads were fork bombs.
     pub payload_bombs: u64,
-    /// It leaves a child that cannot be killed.
+    /// The run leaves a child that cannot be killed.
     pub leaves_a_child: bool,
-    /// Its cgroups are not removed after it.
+    /// The run's cgroups are not removed after it.
     pub leaves_its_cgroup: bool,
     pub has_started: bool,
-    /// It has no cgroup that anyone watches.
+    /// The run has no cgroup that anyone watches.
     pub is_elsewhere: bool,
-    /// By an admin, an alert or its gang.
+    /// An admin, an alert or the run's gang has ordered it out.
     pub was_ordered_out: bool,
     pub was_ordered_out_at_once: bool,
     pub is_order_withdrawn: bool,
@@ -127,7 +127,7 @@ pub struct Run {
     pub cpu_seconds: f64,
     pub gpu: Option<GpuUse>,
     pub disk_bytes: u64,
-    /// Its anonymous memory on each NUMA node.
+    /// The run's anonymous memory on each NUMA node.
     pub memory_by_node: Vec<u64>,
     pub pinning: Pinning,
 }
@@ -148,7 +148,7 @@ impl Run {
         self.spec.identity.slot = None;
     }
 
-    /// With no `slot`, it is a pattern's.
+    /// A run with no `slot` is a pattern's.
     pub fn new(
         number: usize,
         program: Program,

@@ -14,7 +14,7 @@ const CRASHES: u64 = 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 11;
 /// A file's time is compared in whole seconds, and a read of it is looked at once in each of the agent's ticks.
 const NEW_INPUT_SHOWS_WITHIN_NANOSECONDS: u64 = 3_000_000_000;
 
-/// For a file that the current job reads. `stripe` is the job's on that file system.
+/// Notes a file that the current job reads. `stripe` is the job's on that file system.
 #[inline(always)]
 pub fn note_input(stripe: &mut Stripe, inode: impl Struct) {
     let changed = inode.get::<u32>(offset!(file.inode_changed));
@@ -31,7 +31,7 @@ fn note_new_input() {
     }
 }
 
-/// For the current process. `command` is a hash of its program, arguments and directory.
+/// Notes that the current process was refused a fork. `command` is a hash of its program, arguments and directory.
 #[inline(never)]
 pub fn note_exit(job: &mut JobCounters, status: u32, command: u32) {
     let (task, crashes) = (current_task(), CRASHES >> (status & 0x3f) & 1);

@@ -54,7 +54,7 @@ pub fn contents_changed<S: Struct>(dentry: S, inode: S, added: u64) {
     }
 }
 
-/// For a caller that has the settings and the key at hand.
+/// Notes a write, for a caller that has the settings and the key at hand.
 #[inline(always)]
 pub fn written<S: Struct>(settings: &Settings, dentry: S, inode: S, key: FileKey, added: u64) {
     if settings.epoch == 0 {
@@ -196,7 +196,7 @@ fn send<const CAPACITY: usize>(event: FileEvent, name: u64) {
     slot.submit(if filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into());
 }
 
-/// For an entry that is about to be removed or replaced.
+/// Notes an entry that is about to be removed or replaced.
 #[inline(always)]
 fn give_up_name(dentry: Typed) -> u32 {
     let inode = inode_of(dentry);

@@ -47,7 +47,7 @@ pub fn is_a_server(settings: &Settings, job: u32) -> bool {
     settings.has_fuse_servers != 0 && slot(job).is_some_and(|(slot, mark)| unsafe { slot.read_volatile() } == mark)
 }
 
-/// Its id may pass to another process of the job.
+/// Forgets an exiting server, whose id may pass to another process of the job.
 #[inline(always)]
 pub fn note_exit(job: u32) {
     if let Some((slot, mark)) = slot(job) {

@@ -86,7 +86,8 @@ fn is_barred(job: &mut Job, child: u64, judge: impl FnOnce(&Gate, &Job, bool) ->
     is_payload_barred(job.id, gate.serial, child) && gate.payloads == STOP
 }
 
-/// From when one of its multiplying copies forks or is born. The agent tells from the counts which payload is the bomb.
+/// A payload is barred from when one of its multiplying copies forks or is born. The agent tells from the counts which
+/// payload is the bomb.
 #[inline(never)]
 fn is_payload_barred(job: u64, serial: u32, child: u64) -> bool {
     let Some(payload) = payloads::current() else { return false };
@@ -116,7 +117,8 @@ fn is_fork_barred(job: &mut Job, child: u64) -> bool {
     })
 }
 
-/// For a process that has just made `child`. This is the only brake where the hook on a fork's entry is refused or skipped.
+/// Stops a barred process that has just made `child`. This is the only brake where the hook on a fork's entry is
+/// refused or skipped.
 #[inline(always)]
 pub fn stop_after_a_fork(job: &mut Job, child: u64) {
     // A payload's fork that has passed the gate shows that its next will meet it too, and count there as waiting.

@@ -19,7 +19,7 @@ use crate::kernel::{Address, Struct, atomic_add, count_lost, current_task, entry
 
 #[map]
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
-/// By the id of a pilot's sub-cgroup.
+/// Each payload's counts, by the id of its sub-cgroup.
 #[map]
 pub static PAYLOADS: HashMap<u64, PayloadCounters> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
 /// Each watch holds the gate that its jobs start with.

@@ -150,14 +150,14 @@ pub fn current_thread() -> u32 {
     unsafe { bpf_get_current_pid_tgid() as u32 }
 }
 
-/// As the current task entered the kernel with them. Needs Linux 5.15.
+/// The registers with which the current task entered the kernel. Needs Linux 5.15.
 #[inline(always)]
 pub fn registers() -> Address {
     // SAFETY: both helpers only give addresses.
     Address(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64)
 }
 
-/// Of the current task.
+/// The file behind one of the current task's descriptors.
 #[inline(always)]
 pub fn open_file(descriptor: u32) -> Address {
     let table = current_task().follow(offset!(file.task_files)).follow(offset!(file.files_table));

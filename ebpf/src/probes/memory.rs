@@ -30,7 +30,7 @@ struct Sampled {
     pages: i64,
 }
 
-/// By the address of its `mm_struct`.
+/// The last sample of each address space, by the address of its `mm_struct`.
 #[map]
 static ADDRESS_SPACES: HashMap<u64, Sampled> = HashMap::with_max_entries(16_384, BPF_F_NO_PREALLOC);
 

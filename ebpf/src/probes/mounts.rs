@@ -40,10 +40,10 @@ struct Thread {
     device: u32,
     /// The system call in which it did, unless it has looked up a path elsewhere since.
     call: u32,
-    /// Its job while it sleeps in a call to `device`, and otherwise 0.
+    /// The thread's job while it sleeps in a call to `device`, and otherwise 0.
     waiting_job: u32,
     asleep_since: u64,
-    /// Its time in run queues until then.
+    /// The thread's time in run queues until then.
     queued_before: u64,
 }
 
@@ -82,7 +82,7 @@ fn note_call(job: u32, inode: Address, is_an_operation: bool) {
     }
 }
 
-/// Apart, so that a look-up elsewhere saves and restores fewer registers.
+/// This is a function of its own, so that a look-up elsewhere saves and restores fewer registers.
 #[inline(never)]
 fn note_lookup() {
     let job = likely_job_id();
@@ -118,7 +118,7 @@ fn folder_listed(ctx: FEntryContext) -> i32 {
     0
 }
 
-/// For the current thread, whose slot is free.
+/// Begins a wait of the current thread, whose slot must be free.
 #[inline(never)]
 fn begin_wait(thread: &mut Thread) {
     let (job, id, task) = (likely_job_id(), current_thread(), current_task());
@@ -159,7 +159,7 @@ fn begin_wait(thread: &mut Thread) {
     }
 }
 
-/// For a thread that is about to run. Its time in the queue since it was woken was a wait for a CPU.
+/// Ends the wait of a thread that is about to run. Its time in the queue since it was woken was a wait for a CPU.
 #[inline(never)]
 fn end_wait(thread: &mut Thread, task: Address) {
     let queued_at: u64 = task.get(offset!(calls.task_queued_at));

@@ -125,7 +125,7 @@ fn count_in_full<const WRITES: bool, const IS_GENERIC: bool>(file: Typed, bytes:
     });
 }
 
-/// Those for which the agent attaches to the generic functions.
+/// Whether the file is on a kind of file system for which the agent attaches to the generic functions.
 #[inline(always)]
 fn is_simple(file: Typed) -> bool {
     const TMPFS: u64 = 0x0102_1994;

@@ -46,7 +46,7 @@ pub struct Job {
     pub gpu_read_at: Option<Duration>,
     gpu_monitor: GpuMonitor,
     pub scratch: Option<FollowedScratch>,
-    /// By mount.
+    /// The job's recent load on each watched mount, by mount point.
     pub mount_loads: BTreeMap<String, MountLoad>,
 
     pub cpus: JobCpus,

@@ -15,7 +15,7 @@ pub const ANSWERS_LAST: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Listings {
-    /// By daemon. `None` for a daemon that has not answered yet.
+    /// Each daemon's last answer, or `None` for a daemon that has not answered yet.
     answers: BTreeMap<Source, BTreeMap<String, Option<Answer>>>,
     /// The runs whose ends have lately gone into the journal, the oldest first.
     ended: VecDeque<(Duration, Identity)>,

@@ -16,7 +16,7 @@ pub struct Cgroup {
     pub record: CgroupRecord,
     /// `None` until this agent has decided on one.
     pub quota: Option<Quota>,
-    /// One for each kind of setting at most.
+    /// At most one write for each kind of setting.
     pub writes: Vec<Tracked<Setting>>,
     /// How often the fork gate has been told to open.
     pub openings: u32,

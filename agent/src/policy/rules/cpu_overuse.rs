@@ -75,7 +75,7 @@ impl Detector for State {
     }
 }
 
-/// Times the CPU time that it requested.
+/// A job takes too much from this multiple of the CPU time that it requested.
 const TAKING_TOO_MUCH: f64 = 1.5;
 
 fn most_threads(settings: &Settings, limits: &Limits) -> u64 {

@@ -31,9 +31,9 @@ impl Default for Settings {
 
 /// A share of the processes that the job starts.
 const NEARLY_ALL: f64 = 0.9;
-/// Of the job's time. A script that polls spends more than the rest of it asleep between its tries.
+/// A share of the job's time. A script that polls spends more than the rest of it asleep between its tries.
 const MOST: f64 = 0.75;
-/// In CPUs. With more, the crashes may be a helper's, beside the job's real work.
+/// The CPUs below which a job is idle. With more, the crashes may be a helper's, beside the job's real work.
 const IDLE: f64 = 0.25;
 
 #[derive(Clone, Debug, Default)]

@@ -43,7 +43,7 @@ const SHORTEST_STEP: f64 = 14.0;
 pub struct State {
     read_at: Option<f64>,
     idle: Streak,
-    /// And not loading.
+    /// The GPUs are idle, and the job is not loading data.
     idle_for_no_reason: Streak,
 }
 

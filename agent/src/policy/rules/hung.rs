@@ -45,7 +45,7 @@ impl Default for Settings {
 #[derive(Clone, Debug, Default)]
 pub struct State {
     idle: SilentStreak,
-    /// Idle, and no task even woke.
+    /// The job is idle, and none of its tasks has even woken.
     still: Streak,
     /// A job on a slow mount gets no verdict, but its time counts towards closing the node.
     pub on_slow_mount: bool,

@@ -26,7 +26,7 @@ pub struct Settings {
     pub after: Duration,
     /// Operations in a second.
     pub rate: NonZeroU32,
-    /// `rate`, if there is none.
+    /// The rate to which `throttle` holds a job. The default is `rate`.
     pub throttle_rate: Option<NonZeroU32>,
 }
 

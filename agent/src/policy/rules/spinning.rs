@@ -85,7 +85,7 @@ impl Detector for State {
     }
 }
 
-/// In CPUs. Under what the `throttle` action leaves a job, so that the verdict outlasts its own effect.
+/// The CPUs from which a job is burning time: less than a throttle leaves, so the verdict outlasts its own effect.
 const BURNING: f64 = 0.25;
 
 fn holds(span: &Span, settings: &Settings, limits: &Limits) -> Option<bool> {

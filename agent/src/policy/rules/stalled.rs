@@ -34,7 +34,7 @@ impl Default for Settings {
     }
 }
 
-/// One alone is a main thread that waits for its worker.
+/// A single blocked thread is a main thread that waits for its worker.
 const FEWEST_BLOCKED: u32 = 2;
 
 #[derive(Clone, Debug, Default)]

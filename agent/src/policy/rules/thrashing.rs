@@ -46,7 +46,8 @@ pub struct State {
 }
 
 impl State {
-    /// Its own memory, and as much of its files as it has had or has read back. A little more than it has at least.
+    /// Estimates the memory that the job needs: its own, and as much of its files as it has had or has read back.
+    /// The estimate is at least half as much again as the job has.
     pub fn needed_bytes(&self, settings: &Settings, sample: &Sample) -> Option<u64> {
         let read_back = self.thrashing.lasting(settings.after)?.change(|seen| seen.refaulted)? as u64;
         let (used, cache) = (sample.memory.used_bytes?, sample.memory.cache_bytes?);

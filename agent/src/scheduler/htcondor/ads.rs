@@ -120,7 +120,7 @@ fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
 
 #[derive(Default)]
 pub struct Slots {
-    /// Each job, after its slot's type.
+    /// The type of each busy slot, and its job.
     pub busy: Vec<(i64, Listed)>,
     /// The name of a lasting slot of each type.
     pub examples: BTreeMap<i64, String>,

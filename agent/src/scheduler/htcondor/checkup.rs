@@ -15,7 +15,7 @@ use crate::{
 
 const WRITE_DROP_IN: &str =
     "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `systemctl reload condor`";
-/// Each must still hold the drop-in's part once every file has been read.
+/// Each of these lists must still hold the drop-in's part once every file has been read.
 const EXTENDED_LISTS: [&str; 2] = ["STARTD_CRON_JOBLIST", "STARTD_JOB_ATTRS"];
 
 /// The checks of a second startd have its name or its number after theirs.

@@ -104,7 +104,7 @@ impl Containers {
         self.table().found().find(|(_, container)| container.cgroup == path).map(|(_, container)| container.clone())
     }
 
-    /// Each job's container has been found.
+    /// Whether each job's container has been found.
     pub fn is_complete(&self) -> bool {
         self.table().is_complete()
     }

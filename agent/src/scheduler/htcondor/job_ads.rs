@@ -65,7 +65,7 @@ const COMPLETED: u64 = 4;
 const HELD: u64 = 5;
 const TRANSFERRING_OUTPUT: u64 = 6;
 const SUSPENDED: u64 = 7;
-/// Their jobs run on the access point, and hold no slot.
+/// The jobs of these universes run on the access point, and hold no slot.
 const SCHEDULER_UNIVERSE: u64 = 7;
 const LOCAL_UNIVERSE: u64 = 12;
 /// A hold's code and subcode.

@@ -37,7 +37,7 @@ const LOCK_TRIED_EVERY: Duration = Duration::from_millis(50);
 struct Waiting {
     terms: Terms,
     pids: BTreeSet<i32>,
-    /// Each gives its process id.
+    /// Each task ends with the process id of its start.
     tasks: JoinSet<i32>,
 }
 

@@ -28,7 +28,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const RETRY_WITHIN: Duration = Duration::from_secs(15);
 /// Beyond its pause, for a round in which some call takes its whole time.
 const ROUND_ENDS_WITHIN: Duration = Duration::from_secs(90);
-/// Between two looks at the daemons, their settings and their policy, while nothing changes.
+/// The polls between two looks at the daemons, their settings and their policy, while nothing changes.
 const INTERVALS_BETWEEN_SURVEYS: u32 = 8;
 
 /// To answer, the startd builds every slot's ad, so a node with more jobs than this is asked less often.

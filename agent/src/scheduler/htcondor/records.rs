@@ -8,7 +8,7 @@ use std::{
 use super::attributes::{Attributes, NODE_ATTRIBUTES, facts_differ, of_node, readings_differ};
 use crate::model::NodeView;
 
-/// Between two batches of readings. Each record makes the startd rebuild its ads.
+/// The time between two batches of readings. Each record makes the startd rebuild its ads.
 const BATCH_EVERY: Duration = Duration::from_secs(3);
 
 /// The tag of the record that a relay sends in its first batch.

@@ -12,7 +12,7 @@ pub struct Standing {
     pub pid: Option<i32>,
     /// The startd's name, for messages.
     pub name: String,
-    /// Whether it answered the last question, or why not. `None` before the first.
+    /// Whether the startd answered the last question, or why not. `None` before the first.
     pub answer: Option<Result<(), String>>,
     /// The startd's answer is no evidence after this time, by which the next is due.
     pub answer_lasts_until: Duration,

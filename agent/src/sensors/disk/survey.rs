@@ -37,7 +37,7 @@ enum Means {
 
 /// How well a round saw the tree.
 enum View {
-    /// At one moment, near enough.
+    /// The round saw the whole tree, very nearly at one moment.
     Sharp,
     /// Whole, but it may have counted both a file that has gone and the one that replaced it.
     Blurred,

@@ -29,7 +29,7 @@ struct Type<'a> {
     /// Members or parameters.
     count: usize,
     has_bitfields: bool,
-    /// Or a struct's size.
+    /// The id of another type, or for a struct its size.
     refers_to: u32,
     body: &'a [u8],
 }

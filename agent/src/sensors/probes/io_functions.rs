@@ -6,7 +6,7 @@ const OWN_READ: &str = "own_read";
 const OWN_WRITTEN: &str = "own_written";
 pub const PROGRAMS: [&str; 5] = [OWN_READ, OWN_WRITTEN, "generic_read", "generic_written", "fuse_asked"];
 
-/// Each takes two arguments.
+/// A kernel function that reads or writes. Every such function takes two arguments.
 #[derive(Clone, Copy)]
 pub struct Function {
     pub name: &'static str,

@@ -44,7 +44,7 @@ enum Stage {
 }
 
 pub struct IoHooks {
-    /// Or why there can be no own hooks at all.
+    /// The linked programs, or why there can be no own hooks at all.
     linked: Result<Linked>,
     kinds: Kinds,
     /// The file systems' own hooks, by function. A pinned hook has no link here.

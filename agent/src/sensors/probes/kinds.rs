@@ -19,7 +19,7 @@ use crate::sensors::mounts::{self, Mount};
 
 pub struct Kinds {
     map: HashMap<MapData, KindName, u32>,
-    /// At any time since the agent started. A file can stay open after its mount has gone.
+    /// The kinds mounted at any time since the agent started, since a file can stay open after its mount has gone.
     pub mounted: BTreeSet<String>,
 }
 

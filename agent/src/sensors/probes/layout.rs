@@ -176,7 +176,7 @@ fn request(btf: &Btf) -> Result<RequestLayout> {
     })
 }
 
-/// Those that a write needs.
+/// The fields that a write needs in order to name its file.
 fn names(btf: &Btf) -> Result<NameLayout> {
     Ok(NameLayout {
         dentry_parent: btf.offset("dentry", "d_parent")?,
