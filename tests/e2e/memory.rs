@@ -32,7 +32,10 @@ fn a_peak_of_a_second_is_seen_on_a_node_whose_jobs_take_turns_to_be_read() {
     job.ask("head -c 200M /dev/zero > /tmp/cached");
     let cached = agent.wait_for_job(&job.id, |job| job["memory"]["cache_bytes"].as_u64() >= Some(200 << 20));
     assert!(mebibytes(&cached, "peak_used_bytes") < 20, "{cached}");
+    // With huge pages, the rise can take less than the 50 ms of CPU time between two samples.
+    sh("echo madvise > /sys/kernel/mm/transparent_hugepage/enabled");
     job.ask("rm /tmp/cached; for n in 1 2 3; do workload peak 40 2000 > /dev/null & done; wait");
+    sh("echo always > /sys/kernel/mm/transparent_hugepage/enabled");
     drop(job);
     let job = agent.wait_for_end("job-peaks");
     attempt("echo 1 > /sys/fs/cgroup/jobs/cgroup.kill; until rmdir /sys/fs/cgroup/jobs/job-*; do sleep 1; done");

@@ -15,6 +15,9 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
     let agent = Agent::start(ENFORCE);
     // So that the eviction waits for the relay.
     let pool = Pool::around_drop_in("", "SLOTGUARD_UNRELAYED =");
+    // The first agent may have read the startd's settings before that change.
+    agent.end_by(Signal::TERM);
+    let agent = Agent::start(ENFORCE);
     let relay =
         wait_for("the relay", || Some(sh("pgrep -u condor -f ads-per-minut[e] || true")).filter(|pid| !pid.is_empty()));
     sh(&format!("kill -STOP {relay}"));

@@ -38,6 +38,7 @@ fn exits(name: &'static str, code: u8) -> Case {
 /// The test keeps this file open for writing.
 pub const BUSY_PROGRAM: &str = "/opt/busy";
 pub const MISSING_INPUT: &str = "missing-input";
+pub const MISSING_OUTPUT: &str = "missing-output";
 /// The test holds this job once it has made the file `ready`.
 pub const SOFTLY_KILLED: &str = "soft-kill";
 pub const ENVIRONMENT: &str = "environment";
@@ -81,7 +82,7 @@ pub fn all() -> Vec<Case> {
         dies("real-time-signal", 40),
         script("stops-itself", "(sleep 2; kill -CONT $$) & kill -STOP $$; echo continued", "", "continued"),
         script("leaves-an-orphan", "(setsid sleep 600 &); echo done", "", "ExitCode = 0\n"),
-        script("missing-output", "true", "transfer_output_files = absent", "HoldReasonCode = 12\n"),
+        script(MISSING_OUTPUT, "true", "transfer_output_files = absent", "HoldReasonCode = 12\n"),
         script(MISSING_INPUT, "true", "transfer_input_files = absent", "HoldReasonCode = 13\n"),
         script(
             "on-exit-hold",

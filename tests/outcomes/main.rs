@@ -11,7 +11,7 @@ use slotguard_tests::{
     shell::{sh, wait_until},
 };
 
-use crate::cases::{BUSY_PROGRAM, Case, ENVIRONMENT, MISSING_INPUT, SOFTLY_KILLED};
+use crate::cases::{BUSY_PROGRAM, Case, ENVIRONMENT, MISSING_INPUT, MISSING_OUTPUT, SOFTLY_KILLED};
 
 const FOLDER: &str = "/home/ada/outcomes";
 const SITE: &str = "STARTER_JOB_ENVIRONMENT = \"SITE='two words'\"";
@@ -47,10 +47,10 @@ fn submit(case: &Case) -> String {
 
 /// Its attributes, the events in its log but for those on its size, and its files. The events are sorted, since even stock
 /// HTCondor logs the end of a transfer and the job's start in either order. How many steps of a failed transfer it logs
-/// varies too, before any process of the job's exists.
+/// varies too, while no process of the job's exists.
 fn outcome(case: &Case, id: &str) -> String {
     let in_order = if case.name == ENVIRONMENT { "sort" } else { "cat" };
-    let repeats = if case.name == MISSING_INPUT { "--unique" } else { "" };
+    let repeats = if [MISSING_INPUT, MISSING_OUTPUT].contains(&case.name) { "--unique" } else { "" };
     let files = sh(&format!(
         "cd {FOLDER}/{}; echo events: $(grep -oP '^[0-9]{{3}}(?= \\()' log | grep -v 006 | sort {repeats})
          for file in out err caught; do echo $file:; [ ! -e $file ] || {in_order} $file; done",
