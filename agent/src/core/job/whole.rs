@@ -185,6 +185,8 @@ impl Job {
         if self.members.is_empty() {
             self.past.path = member.path().into();
         }
+        // Nearly every job has one cgroup, and a plain push would make room for four.
+        self.members.reserve_exact(1);
         self.members.push(member);
     }
 
