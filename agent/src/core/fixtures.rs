@@ -15,7 +15,7 @@ pub use crate::{config::Config, model::*};
 pub const EPOCH: u64 = 1_800_000_000;
 /// The second in which every job was found, began and was named.
 pub const START: u64 = 10;
-/// The abilities of the default source.
+/// The abilities of a scheduler with slots, which is the default source here and in the simulator.
 pub const BATCH: Abilities = Abilities {
     lists_jobs: true,
     reuses_cgroups: true,
@@ -194,6 +194,15 @@ pub fn listing(second: u64, running: impl IntoIterator<Item = Listed>) -> Listin
 
 pub fn verdict(rule: &'static str, action: Action) -> Verdict {
     Verdict { rule: Rule::named(rule), action, reason: format!("{rule}: a reason.") }
+}
+
+/// An eviction with no hurry, and all of the site's retirement.
+pub fn gentle_eviction() -> Eviction {
+    Eviction { verdict: verdict("admin", Action::Hold), at_once: false, max_retirement: None }
+}
+
+pub fn limits_for(config: &Config, spec: &JobSpec) -> Limits {
+    super::limits_of(config, spec, BATCH, 8, false)
 }
 
 /// Takes the effects out, and returns the names of their variants.

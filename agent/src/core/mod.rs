@@ -31,6 +31,8 @@ mod tick;
 mod verdicts;
 
 #[cfg(test)]
+pub use fixtures::BATCH;
+#[cfg(test)]
 pub use limits::thresholds::limits as limits_of;
 #[cfg(test)]
 pub use messages::Mark;

@@ -11,9 +11,12 @@ use super::{
     kernel::{Kernel, Role},
     workload::{HOOKS, Program, Run, STARTDS, Stage},
 };
-use crate::model::{
-    Abilities, Activity, CgroupId, Description, EvictionOrder, Finished, Identity, JobSpec, Listed, Listing,
-    PermitState, PoolCount, Request, Snapshot, Source, Starts,
+use crate::{
+    core::BATCH,
+    model::{
+        Abilities, Activity, CgroupId, Description, EvictionOrder, Finished, Identity, JobSpec, Listed, Listing,
+        PermitState, PoolCount, Request, Snapshot, Source, Starts,
+    },
 };
 
 const RETIREMENT: Duration = Duration::from_secs(4);
@@ -23,16 +26,6 @@ pub const LICENCE: &str = "licence";
 pub const LICENCES: usize = 2;
 
 pub fn abilities() -> BTreeMap<Source, Abilities> {
-    let of_startds = Abilities {
-        lists_jobs: true,
-        reuses_cgroups: true,
-        evicts: true,
-        advertises: true,
-        starts: Starts::Held,
-        has_pool_limits: true,
-        takes_estimates: true,
-        ..Abilities::default()
-    };
     let of_hooks = Abilities {
         lists_jobs: true,
         evicts: true,
@@ -42,7 +35,7 @@ pub fn abilities() -> BTreeMap<Source, Abilities> {
         ..Abilities::default()
     };
     let of_units = Abilities { sets_task_limits: true, ..Abilities::default() };
-    [(Source::Htcondor, of_startds), (Source::Hooked, of_hooks), (Source::Pattern, of_units)].into()
+    [(Source::Htcondor, BATCH), (Source::Hooked, of_hooks), (Source::Pattern, of_units)].into()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -208,8 +208,7 @@ mod tests {
     fn an_empty_cgroup_is_left_at_once_by_a_listed_or_evicted_job_and_an_unnamed_job_leaves_at_an_arrival() {
         let leaves = |lists_jobs, is_evicted: bool| {
             let mut job = job_with(1, |job| job.abilities.lists_jobs = lists_jobs);
-            let eviction = Eviction { verdict: verdict("admin", Action::Hold), at_once: false, max_retirement: None };
-            job.eviction.wanted = is_evicted.then_some(eviction);
+            job.eviction.wanted = is_evicted.then(gentle_eviction);
             read(&mut job, 11, |reading| reading.occupancy = Occupancy::Empty);
             finished_cgroups(&job) == [CgroupId(1)]
         };

@@ -82,10 +82,6 @@ mod tests {
             [due(1, |job| job.phase = Phase::Starting), due(1, |job| job.members = vec![unread_member(1)])],
             [Some(Depth::SetUp); 2]
         );
-        let evicted = |job: &mut Job| {
-            job.eviction.wanted =
-                Some(Eviction { verdict: verdict("admin", Action::Hold), at_once: false, max_retirement: None });
-        };
-        assert_eq!(due(1, evicted), Some(Depth::Everything));
+        assert_eq!(due(1, |job| job.eviction.wanted = Some(gentle_eviction())), Some(Depth::Everything));
     }
 }

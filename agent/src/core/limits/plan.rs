@@ -140,7 +140,7 @@ mod tests {
         let config = enforcing(&format!("tasks = {{ max = 100, per_extra_cpu = 0 }}\n{keys}"));
         let mut job = job_with(1, |job| job.spec.request.cpus = Some(3));
         change(&mut job);
-        let limits = crate::core::limits_of(&config, &job.spec, BATCH, 8, false);
+        let limits = limits_for(&config, &job.spec);
         let gate = fork_gate(&limits, job.is_named());
         plan(
             &config,
@@ -200,8 +200,7 @@ mod tests {
 
     #[test]
     fn a_gate_has_the_jobs_limits_unless_the_rule_is_off() {
-        let gate =
-            |keys, may_stop| fork_gate(&crate::core::limits_of(&enforcing(keys), &spec(1), BATCH, 8, false), may_stop);
+        let gate = |keys, may_stop| fork_gate(&limits_for(&enforcing(keys), &spec(1)), may_stop);
         let usual = ForkGate { task_limit: 4096, is_armed: true, ..ForkGate::default() };
         assert_eq!([gate("", true), gate("", false)], [usual, ForkGate { is_armed: false, ..usual }]);
         assert_eq!(gate("rules.fork_bomb.swarm = 50", true), ForkGate { swarm_limit: Some(50), ..usual });

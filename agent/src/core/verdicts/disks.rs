@@ -186,8 +186,7 @@ mod tests {
             DiskLimit { requested_bytes: 10, bytes: 20, action: Action::Report, action_when_crowded: Action::Hold };
         let State { mut jobs, mut volumes, config, .. } = node_with("", 20, [1, 2].map(with_scratch));
         for job in jobs.iter_mut() {
-            job.assessment.limits =
-                Some(Limits { disk: Some(limit), ..crate::core::limits_of(&config, &job.spec, BATCH, 8, false) });
+            job.assessment.limits = Some(Limits { disk: Some(limit), ..limits_for(&config, &job.spec) });
         }
         volumes.take_readings(vec![holding(1, 600), holding(2, 400)], &mut jobs, &config, &mut outbox(20));
         let mut chosen = |second, change: fn(&mut Job)| {

@@ -205,7 +205,7 @@ mod tests {
     use crate::core::fixtures::*;
 
     fn judged(number: u64, config: &Config) -> Job {
-        job_with(number, |job| job.assessment.limits = Some(crate::core::limits_of(config, &job.spec, BATCH, 8, false)))
+        job_with(number, |job| job.assessment.limits = Some(limits_for(config, &job.spec)))
     }
 
     /// Has the job stand still with these waits, and be judged, in each of the seconds. Returns those in which a census is asked for.

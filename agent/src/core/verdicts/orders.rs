@@ -193,11 +193,7 @@ mod tests {
     fn a_pardon_warns_only_of_a_retirement_that_slotguard_has_caused() {
         let warns = |is_evicted: bool, activity| {
             let (mut job, mut listings, mut out) = (job(1), Listings::default(), outbox(20));
-            job.eviction.wanted = is_evicted.then(|| Eviction {
-                verdict: verdict("hung", Action::Hold),
-                at_once: false,
-                max_retirement: None,
-            });
+            job.eviction.wanted = is_evicted.then(gentle_eviction);
             listings.insert(listing(20, [Listed { activity, ..listed(1) }]));
             pardon(&mut job, "root", &listings, &mut out);
             out.notes[0].detail.contains("retirement")

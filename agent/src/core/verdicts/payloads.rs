@@ -247,7 +247,7 @@ mod tests {
         let terms = |keys, acquittals, stage| {
             let mut job = job_with(1, |job| job.spec.pilot = true);
             job.pilot = Some(Pilot { acquittals, stage, ..Pilot::default() }.into());
-            let limits = Limits { tasks: 16, ..crate::core::limits_of(&enforcing(keys), &job.spec, BATCH, 8, false) };
+            let limits = Limits { tasks: 16, ..limits_for(&enforcing(keys), &job.spec) };
             let terms = gate(&job, &limits, ForkGate::default());
             (terms.payloads, terms.spared_share)
         };
