@@ -8,7 +8,7 @@ SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
 in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
 	--test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
-GUEST_SUITES := $(addprefix --test ,guest kinds outcomes programs soak)
+GUEST_SUITES := $(addprefix --test ,guest advice kinds outcomes programs soak)
 # CONDOR=25 takes the guest with current HTCondor.
 export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 say = @printf '==> %s\n' '$(1)'
@@ -16,6 +16,7 @@ say = @printf '==> %s\n' '$(1)'
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
 .PHONY: mutants node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
+.PHONY: advice-test advised-test job-ads
 
 build:
 	@scripts/setup build
@@ -82,7 +83,8 @@ POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_health:: pool_lives:: pool
 # These take long, and most vary what a quicker test shows. They are left to test-all.
 SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs faults::a_cpuset honest::deep_recursion \
 	honest::thousands_of_short honest::wide_xargs hooks::sockets_are hooks::the_general memory::a_mapped_file \
-	memory::a_peak mounts::a_mount_that mounts::a_storm placement::a_borrowed package:: pool::requeue_sends \
+	memory::a_peak memory::huge memory::lazily memory::shared memory::swapped mounts::a_wait_for_a_page \
+	mounts::a_mount_that mounts::a_storm placement::a_borrowed package:: pool::requeue_sends \
 	pool::a_job_is_unguarded pool_disk::a_shared_volume pool_eviction::explain_names pool_placement::open_mpi \
 	pool_policy:: pool_relay:: pool_reports::an_ pool_starts::a_node_that_fails pool_starts::a_start_that
 IN_POOL_GUEST = GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,guest)
@@ -133,7 +135,16 @@ upgrade-test: guest
 
 programs-test: guest
 	$(call say,running real programs as jobs in the guest)
-	GUEST_IMAGE=programs GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,programs) $(TEST)
+	GUEST_IMAGE=programs GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,programs) --skip=advised:: $(TEST)
+
+# HALF=first or HALF=second runs only those programs.
+advised-test: guest
+	$(call say,following the advice for real programs in the guest)
+	GUEST_IMAGE=programs GUEST_QUICK=1 GUEST_SHAPE=smt GUEST_TIMEOUT=7200 $(call in_guest,programs) --nocapture advised::$(HALF)
+
+advice-test: guest
+	$(call say,running jobs to their ends on default timers in the guest)
+	GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,advice) --nocapture $(TEST)
 
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)
@@ -179,3 +190,6 @@ endif
 traces: guest
 	GUEST_OUTPUT=tests/traces tests/guest/run $(TARGET)/release/traces $(TRACE)
 	GUEST_OUTPUT=$(CURDIR)/tests/traces $(MAKE) --no-print-directory programs-test TEST=$(TRACE)
+
+job-ads:
+	GUEST_OUTPUT=$(CURDIR)/tests/job_ads/$(or $(CONDOR),23) $(MAKE) --no-print-directory advice-test TEST=states::

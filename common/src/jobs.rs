@@ -10,7 +10,7 @@ pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
 /// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and the volumes' totals, which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 6;
+pub const MAPS_VERSION: u32 = 7;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -145,6 +145,7 @@ pub struct JobCounters {
     pub largest_before_exit: i64,
     /// When the job last read a file that was newer than all it had read before, on the monotonic clock.
     pub input_changed_at: u64,
+    pub peaks: MemoryPeaks,
 }
 
 /// Ended by a zero.
@@ -152,21 +153,39 @@ pub type ProcessName = [u8; 16];
 /// A longer line of parents is not followed.
 pub const MAX_CHAIN: u64 = 64;
 
-/// Sizes are in pages of anonymous memory.
+/// Sizes are in pages of anonymous memory, resident or swapped out.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryCounters {
-    /// Over the processes that have been sampled. A page that several share counts for each.
+    /// Over the processes that have been sampled, without what each has inherited at its fork.
     pub sum: i64,
     /// The sum and the time when the agent was last told of a rise.
     pub told_sum: i64,
     pub told_at: u64,
-    /// The most that one process has had.
+    /// The most that one process has had, less all that it had freed lazily by then.
     pub largest: i64,
     pub oom_kills: u32,
     /// The process id of the OOM killer's first victim.
     pub victim_pid: u32,
     pub victim_name: ProcessName,
+}
+
+/// What the samples say of a job's memory besides its [`MemoryCounters`]. Sizes are in pages.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryPeaks {
+    /// The highest [`MemoryCounters::sum`].
+    pub sum: i64,
+    /// The most pages of files that one process has had mapped, whichever cgroup they are cached under.
+    pub largest_mapped: i64,
+    /// The mapped pages of files over the sampled processes, now and at most, less an allowance for each one's libraries.
+    /// A page that several map counts for each.
+    pub mapped_now: i64,
+    pub mapped: i64,
+    /// The most that one process has had from the pool of huge pages.
+    pub largest_huge: i64,
+    /// 1 once a process has used `MADV_FREE`.
+    pub has_freed_lazily: u64,
 }
 
 /// Counts the processes that failed with the same command line, directory and input file as the last that did.
@@ -226,6 +245,14 @@ impl JobCounters {
         chain_name: [0; 16],
         largest_before_exit: 0,
         input_changed_at: 0,
+        peaks: MemoryPeaks {
+            sum: 0,
+            largest_mapped: 0,
+            mapped_now: 0,
+            mapped: 0,
+            largest_huge: 0,
+            has_freed_lazily: 0,
+        },
     };
 }
 
@@ -299,6 +326,8 @@ pub mod job_event {
     pub const NEW_KIND: u32 = 7;
     /// Of no job: a file system has gone, and the next to be mounted can get its device number.
     pub const DEVICE_GONE: u32 = 8;
+    /// The job's first process is exiting.
+    pub const FIRST_EXITED: u32 = 9;
 }
 
 #[repr(C)]
@@ -308,9 +337,24 @@ pub struct JobEvent {
     /// One of [`job_event`].
     pub kind: u32,
     /// With `REGISTERED`, how many components of `path` name the job's cgroup. With `ENTERED`, the process. With
-    /// `DEVICE_GONE`, the device.
+    /// `DEVICE_GONE`, the device. With `FIRST_EXITED`, the status as `wait` gives it.
     pub number: u32,
     pub path: [u8; CGROUP_PATH_LEN],
+}
+
+/// The exit of a process whose end may be its job's: the job's first process, or the first of a pid namespace.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MainExit {
+    pub job: u64,
+    /// Nanoseconds on the monotonic clock.
+    pub at: u64,
+    pub pid: u32,
+    pub parent: u32,
+    /// As `wait` gives it.
+    pub status: u32,
+    /// 1 for the job's first process.
+    pub is_first: u32,
 }
 
 /// Indexes into the per-CPU counts of what the probes had to drop.

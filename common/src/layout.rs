@@ -58,6 +58,7 @@ pub struct TaskLayout {
     pub exit_code: u32,
     pub signal: u32,
     pub signal_live: u32,
+    pub signal_flags: u32,
     pub mm: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,
@@ -197,10 +198,15 @@ pub struct CallLayout {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryLayout {
-    /// These three are in an `mm_struct`.
+    /// These five are in an `mm_struct`.
     pub anonymous_pages: u32,
+    pub swapped_pages: u32,
     pub file_pages: u32,
     pub most_pages: u32,
+    /// [`ABSENT`] in a kernel without a pool of huge pages.
+    pub huge_pages: u32,
+    /// No offset: the base 2 logarithm of a page's size.
+    pub page_shift: u32,
     /// In an `oom_control`.
     pub exhausted_cgroup: u32,
 }

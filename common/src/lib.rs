@@ -26,5 +26,5 @@ mod pod {
         )*};
     }
     plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
-    plain_data!(PayloadCounters, Stripes, CpuTotals, FileKey, FileEvent);
+    plain_data!(PayloadCounters, Stripes, CpuTotals, FileKey, FileEvent, MainExit);
 }

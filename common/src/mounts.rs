@@ -17,7 +17,9 @@ pub struct VolumeCalls {
     pub half_operations: u64,
     pub waits: WaitSum,
     /// Not 0 once the job has written a file there that is in no scratch directory.
-    pub outside_scratch: u32,
+    pub outside_scratch: u16,
+    /// Not 0 once the job has written a file there, if the file system is a tmpfs.
+    pub is_in_memory: u16,
     /// When the newest file that the job has read there was changed, in seconds since the epoch.
     pub newest_input: u32,
 }
@@ -54,6 +56,7 @@ impl<'a> core::iter::Sum<&'a Self> for VolumeCalls {
             half_operations: sum.half_operations + part.half_operations,
             waits: WaitSum(sum.waits.0.wrapping_add(part.waits.0)),
             outside_scratch: sum.outside_scratch | part.outside_scratch,
+            is_in_memory: sum.is_in_memory | part.is_in_memory,
             newest_input: sum.newest_input.max(part.newest_input),
         })
     }

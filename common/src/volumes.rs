@@ -43,7 +43,13 @@ impl Stripes {
     pub const ZERO: Self = Self(
         [Stripe {
             bytes: VolumeBytes { read: 0, written: 0, grown: 0 },
-            calls: VolumeCalls { half_operations: 0, waits: WaitSum(0), outside_scratch: 0, newest_input: 0 },
+            calls: VolumeCalls {
+                half_operations: 0,
+                waits: WaitSum(0),
+                outside_scratch: 0,
+                is_in_memory: 0,
+                newest_input: 0,
+            },
             uses: 0,
             slot: 0,
         }; STRIPES],

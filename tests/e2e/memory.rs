@@ -4,7 +4,9 @@ use serde_json::Value;
 use slotguard_tests::{
     agent::{Agent, run, run_command},
     job::{Job, config},
+    pool::submit_lines,
     shell::{attempt, sh, wait_until},
+    swap::Swap,
 };
 
 fn mebibytes(job: &Value, field: &str) -> u64 {
@@ -19,7 +21,7 @@ fn the_last_report_has_the_peak_without_the_cache_and_the_oom_killers_victim() {
 
     let job = run("--memory 64M", "cp /usr/bin/workload glutton; ./glutton peak 200 0; sleep 1").job;
     assert_eq!((&job["memory"]["oom_kills"], &job["memory"]["oom_victim"]["name"]), (&1.into(), &"glutton".into()));
-    assert_eq!(job["advice"][0]["submit"], "request_memory = 200M");
+    assert_eq!(job["advice"][0]["submit"], "request_memory = 300M");
 }
 
 /// The cache has been larger, so the cgroup's own watermark tells nothing, and no one process has half of the peak.
@@ -32,10 +34,9 @@ fn a_peak_of_a_second_is_seen_on_a_node_whose_jobs_take_turns_to_be_read() {
     job.ask("head -c 200M /dev/zero > /tmp/cached");
     let cached = agent.wait_for_job(&job.id, |job| job["memory"]["cache_bytes"].as_u64() >= Some(200 << 20));
     assert!(mebibytes(&cached, "peak_used_bytes") < 20, "{cached}");
-    // With huge pages, the rise can take less than the 50 ms of CPU time between two samples.
-    sh("echo madvise > /sys/kernel/mm/transparent_hugepage/enabled");
+
     job.ask("rm /tmp/cached; for n in 1 2 3; do workload peak 40 2000 > /dev/null & done; wait");
-    sh("echo always > /sys/kernel/mm/transparent_hugepage/enabled");
+
     drop(job);
     let job = agent.wait_for_end("job-peaks");
     attempt("echo 1 > /sys/fs/cgroup/jobs/cgroup.kill; until rmdir /sys/fs/cgroup/jobs/job-*; do sleep 1; done");
@@ -73,4 +74,76 @@ fn memory_that_is_given_back_just_before_the_exit_is_in_the_peak_and_the_launche
         let memory = &run_command(command).job["memory"];
         assert!(memory["peak_used_bytes"].as_u64() <= memory["peak_bytes"].as_u64().min(Some(2 << 20)), "{memory}");
     }
+}
+
+#[test]
+fn swapped_and_compressed_memory_is_in_the_peak_and_in_what_is_advised() {
+    for swap in [Swap::on, Swap::with_zswap] {
+        let (_swap, agent) = (swap(), Agent::start(&config("")));
+        let mut job = Job::shell("job-swaps");
+        sh("echo 64M > /sys/fs/cgroup/jobs/job-swaps/memory.max");
+        job.tell("for n in 1 2; do workload peak 75 999000 & done; wait");
+        let swapping = agent.wait_for_job(&job.id, |job| job["memory"]["swap_bytes"].as_u64() > Some(86 << 20));
+        assert!(mebibytes(&swapping, "used_bytes") <= 64, "{swapping}");
+        sh("pkill -x workload");
+        job.answer();
+        drop(job);
+        let job = agent.wait_for_end("job-swaps");
+        assert!((148..165).contains(&mebibytes(&job, "peak_used_bytes")), "{job}");
+        assert_eq!(submit_lines(&job), ["request_memory = 300M"]);
+    }
+}
+
+#[test]
+fn lazily_freed_pages_are_not_in_the_peak_and_the_advice_allows_for_their_reuse() {
+    let job = run("--memory 1500M", "workload free-lazily 5 60; sleep 3").job;
+    assert!((58..75).contains(&mebibytes(&job, "peak_used_bytes")), "{job}");
+    assert_eq!(submit_lines(&job), ["request_memory = 400M"], "{job}");
+    assert!(sh(&format!("slotguard report {}", job["id"])).contains("MiB to 30"));
+}
+
+#[test]
+fn huge_pages_from_the_pool_are_shown_apart() {
+    sh("echo 60 > /proc/sys/vm/nr_hugepages");
+    let job = run("", "workload map --huge 100").job;
+    sh("echo 0 > /proc/sys/vm/nr_hugepages");
+    assert!((98..=100).contains(&mebibytes(&job, "peak_huge_bytes")), "{job}");
+    let is_charged = sh("cat /proc/mounts").contains("memory_hugetlb_accounting");
+    assert_eq!(mebibytes(&job, "peak_used_bytes") > 90, is_charged, "{job}");
+}
+
+/// Each comes and goes within a second or so. With a cache that was larger, the cgroup's watermark tells nothing.
+#[test]
+fn shared_memory_a_tmpfs_and_several_processes_are_allowed_for_however_briefly_they_hold_memory() {
+    let peaks = [
+        "workload map 150",
+        "head -c 150M /dev/zero > /dev/shm/file; rm /dev/shm/file",
+        "mkfifo go; for n in 1 2 3; do python3 -c 'b = b\"x\" * (50 << 20); print(flush=True); open(\"go\")' & done | { head -n 3; : > go; }",
+    ];
+    for script in peaks {
+        let job = run("--memory 1500M", &format!("sleep 5; {script}")).job;
+        assert!((145..185).contains(&mebibytes(&job, "peak_used_bytes")), "{script}: {job}");
+        let job = run(
+            "--memory 1500M",
+            &format!("fallocate -l 200M cached; cat cached > /dev/null; rm cached; sleep 5; {script}"),
+        )
+        .job;
+        let advised = submit_lines(&job);
+        assert!(advised == ["request_memory = 300M"], "{script}: {job}");
+    }
+}
+
+#[test]
+fn a_mapped_file_counts_whether_this_job_or_another_has_cached_it() {
+    sh("head -c 150M /dev/zero > /var/tmp/table; sync");
+    for cache in ["cat /var/tmp/table > /dev/null", "dd if=/var/tmp/table iflag=nocache count=0 status=none"] {
+        sh(cache);
+        let scan = "import mmap; table = mmap.mmap(3, 0, prot=mmap.PROT_READ); table[::4096]; table.close()";
+        let job = run("--memory 1500M", &format!("python3 -c '{scan}' 3< /var/tmp/table; sleep 5")).job;
+        assert!(
+            mebibytes(&job, "peak_used_bytes") < 20 && submit_lines(&job) == ["request_memory = 300M"],
+            "{cache}: {job}"
+        );
+    }
+    sh("rm /var/tmp/table");
 }

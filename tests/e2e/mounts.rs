@@ -197,3 +197,22 @@ fn folders_of_one_export_that_are_mounted_apart_are_named_by_the_folder_that_hol
     sh("umount /homes/{al,bob}");
     assert_eq!(names(&view), ["/homes"]);
 }
+
+#[test]
+fn a_wait_for_a_page_of_a_mapped_file_is_a_wait_for_its_mount() {
+    let (mount, agent) = (Mount::nfs("mapped"), Agent::start(&config("")));
+    sh("head -c 8M /dev/zero > /srv/mapped/table");
+    let scan =
+        "import mmap; table = mmap.mmap(3, 0, prot=mmap.PROT_READ); print(flush=True); input(); table[::4096]; print()";
+    let mut job = Job::start("job-mapped", &format!("exec python3 -c '{scan}' 3< /mnt/mapped/table"));
+    job.answer();
+    sh("ip link set lo down");
+    job.tell("");
+    agent.wait_for_job(&job.id, |job| volume(job, &mount.point)["wait_seconds"].as_f64() > Some(10.0));
+    let report: Value = serde_json::from_str(&sh("slotguard report job-mapped --json")).unwrap();
+    sh("ip link set lo up");
+    job.answer();
+    let share =
+        |on: &str| report["time"].as_array().unwrap().iter().find(|time| time["on"] == on).unwrap()["share"].as_f64();
+    assert!(share("mount_wait") > Some(0.5) && share("disk_wait") < Some(0.1), "{report}");
+}

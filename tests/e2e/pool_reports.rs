@@ -5,7 +5,7 @@ use slotguard_tests::{
     agent::Agent,
     monitoring::Monitoring,
     mounts::Mount,
-    pool::Pool,
+    pool::{Pool, submit_lines},
     shell::{attempt, sh, wait_until, write_script},
 };
 
@@ -17,18 +17,23 @@ fn as_user(user: &str, command: &str) -> String {
 fn an_owner_gets_advice_from_the_history_alone_and_the_job_finishes_with_it() {
     let _mount = Mount::fuse("shared");
     let agent = Agent::start("mode = 'enforce'");
-    let pool = Pool::start("");
+    let pool = Pool::around_drop_in("", &sh("slotguard condor config --access-point"));
     sh("rm -f /home/ada/finish; install -d -m 777 /srv/shared/work");
     let script = "set -e; workload rounds /mnt/shared/work 200; echo result > /mnt/shared/result; \
-        head -c 100M /dev/zero > cached; workload peak 200 1000; until [ -e /home/ada/finish ]; do sleep 1; done";
-    let id = pool.submit("oversized", "request_cpus = 3\nrequest_memory = 2000\nrequest_disk = 2G", script);
+        head -c 100M /dev/zero > cached; workload peak 200 1000; until [ -e /home/ada/finish ]; do sleep 1; done; workload peak 280 0";
+    let id = pool.submit(
+        "oversized",
+        "log = oversized.log\nrequest_cpus = 3\nrequest_memory = 2000\nrequest_disk = 2G",
+        script,
+    );
     let report = |source: &str| {
         from_str::<Value>(&as_user("ada", &format!("{source} {id} -json | slotguard report {id} --ads - --json")))
             .unwrap()
     };
-    agent.wait_for_job(&id, |job| {
-        job["advice"].as_array().unwrap().len() == 3 && job["memory"]["peak_used_bytes"].as_u64() >= Some(200 << 20)
+    let so_far = agent.wait_for_job(&id, |job| {
+        job["run_seconds"].as_f64() > Some(21.0) && job["memory"]["peak_used_bytes"].as_u64() >= Some(200 << 20)
     });
+    assert!(so_far["advice"][0].is_null(), "{so_far}");
     wait_until("the figures in the job's ad", || {
         report("condor_q")["memory"]["peak_used_bytes"].as_u64() >= Some(190 << 20)
     });
@@ -52,9 +57,10 @@ fn an_owner_gets_advice_from_the_history_alone_and_the_job_finishes_with_it() {
     let row = usage.as_array().unwrap().iter().find(|row| row["key"] == "oversized").unwrap();
     assert!(row["measured_jobs"] == 1 && row["wasted_core_hours"].as_f64() > Some(0.0), "{row}");
 
-    let advice = job["advice"].as_array().unwrap().iter().filter_map(|advice| advice["submit"].as_str());
-    let advised = advice.collect::<Vec<_>>().join("\n");
-    assert_eq!(advised, "request_cpus = 1\nrequest_memory = 300M\nrequest_disk = 200M", "{job}");
+    let advised = submit_lines(&job).join("\n");
+    assert_eq!(advised, "request_cpus = 1\nrequest_memory = 400M\nrequest_disk = 200M", "{job}");
+    let log = sh("cat /home/ada/oversized.log");
+    assert!(job["from_ad"]["final"] == true && advised.lines().all(|line| log.contains(line)), "{log}");
     let _agent = Agent::start("mode = 'enforce'");
     pool.wait_until_completed(&pool.submit("advised", &advised, script));
 }
@@ -91,11 +97,12 @@ fn an_idle_gpu_is_reported_and_a_busy_one_and_one_whose_job_loads_its_data_are_n
     );
     let work = "touch /dev/gpu-use/$_CONDOR_AssignedGPUs; sleep 999";
     let load = "head -c 16M /dev/zero > data; while :; do cat data > /dev/null; sleep 2; done";
-    let [loading, busy, idle] = [("loading", load), ("busy", work), ("idle", "sleep 999")]
-        .map(|(name, script)| pool.submit(name, "request_gpus = 1", script));
+    let [loading, busy, idle] =
+        [("loading", load), ("busy", work), ("idle", "until [ -e /dev/gpu-use/finish ]; do sleep 2; done")]
+            .map(|(name, script)| pool.submit(name, "request_gpus = 1", script));
     agent.wait_for_job(&idle, |job| job["gpu"]["utilization"] == 0.0);
     let job = agent.wait_for_job(&idle, |job| job["verdict"]["rule"] == "gpu_idle");
-    assert!(job["gpu"]["count"] == 1 && job["advice"][0]["submit"] == "request_gpus = 0", "{job}");
+    assert!(job["gpu"]["count"] == 1 && job["advice"][0].is_null(), "{job}");
     agent.wait_for_job(&busy, |job| job["gpu"]["utilization"].as_f64() > Some(0.5));
     let verdicts = sh("slotguard history | grep -w verdict");
     assert_eq!(verdicts.lines().count(), 1, "{loading} loads, and {busy} is busy: {verdicts}");
@@ -103,4 +110,7 @@ fn an_idle_gpu_is_reported_and_a_busy_one_and_one_whose_job_loads_its_data_are_n
     let queries: Vec<_> = slotguard_dashboards::queries().into_iter().filter(|query| query.contains("gpu")).collect();
     wait_until("the panels of GPUs", || monitoring.have_data(&queries, &idle) == vec![true; queries.len()]);
     assert!(!queries.is_empty());
+
+    sh("touch /dev/gpu-use/finish");
+    assert_eq!(submit_lines(&agent.wait_for_end(&idle))[0], "request_gpus = 0");
 }

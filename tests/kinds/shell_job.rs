@@ -128,6 +128,7 @@ impl<'a> ShellJob<'a> {
         self.pool.wait_until_completed(&self.id);
         let ended = agent.wait_for_end(&self.id);
         assert_eq!((ends(&self.id), &ended["verdict"]), (1, &Value::Null));
+        assert_eq!(self.pool.report(&self.id)["from_ad"]["final"], ended["final"] == true, "{ended}");
         ended
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Each leaves its trace in `/share/out`, from where `make traces` takes it.
 
+mod advised;
+
 use std::{fs, thread};
 
 use serde_json::{Value, json};
@@ -38,12 +40,16 @@ fn ends_as_without_slotguard(name: &str, script: &str) {
 }
 
 macro_rules! programs {
-    ($($name:ident)*) => {$(
-        #[test]
-        fn $name() {
-            ends_as_without_slotguard(stringify!($name), include_str!(concat!(stringify!($name), ".sh")));
-        }
-    )*};
+    ($($name:ident)*) => {
+        /// Each one's name and script.
+        const PROGRAMS: &[(&str, &str)] = &[$((stringify!($name), include_str!(concat!(stringify!($name), ".sh")))),*];
+        $(
+            #[test]
+            fn $name() {
+                ends_as_without_slotguard(stringify!($name), include_str!(concat!(stringify!($name), ".sh")));
+            }
+        )*
+    };
 }
 
 programs! {

@@ -26,6 +26,15 @@ impl Agent {
         Self::start_program("slotguard", config)
     }
 
+    /// With the debug lines about final figures in its log.
+    pub fn start_verbosely(config: &str) -> Self {
+        write_script(
+            "/tmp/verbose",
+            r#"SLOTGUARD_LOG=debug exec slotguard "$@" 2> >(grep --line-buffered -P '^\S+ (?!DEBUG)|final figures' >&2)"#,
+        );
+        Self::start_program("/tmp/verbose", config)
+    }
+
     pub fn start_program(program: &str, config: &str) -> Self {
         let mut agent = Self::spawn_program(program, config);
         wait_until("the agent", || {

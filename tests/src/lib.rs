@@ -7,6 +7,7 @@ pub mod mounts;
 pub mod pool;
 pub mod scenario;
 pub mod shell;
+pub mod swap;
 
 /// Ends the process anywhere but in the throwaway guest.
 pub fn require_guest() {

@@ -2,14 +2,21 @@
 
 use std::fs;
 
+use serde_json::Value;
+
 use crate::{
     agent::CONFIG,
-    shell::{attempt, sh, succeeds, wait_until, write_script},
+    shell::{attempt, sh, succeeds, wait_for, wait_until, write_script},
 };
 
-/// A site with a long retirement time, timers short enough for a test, and no containers to try at each start.
-const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nPOLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
-     STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nBENCHMARKS_JOBLIST =\nDOCKER =\nSINGULARITY =\n";
+/// A site with a long retirement time, and no containers to try at each start.
+const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nBENCHMARKS_JOBLIST =\nDOCKER =\nSINGULARITY =\n";
+/// Short enough for a test.
+const TIMERS: &str = "POLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
+    STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\n";
+/// HTCondor's own for the timers by which a job's figures travel. The package for a pool of one machine shortens them.
+const DEFAULT_TIMERS: &str =
+    "POLLING_INTERVAL = 5\nUPDATE_INTERVAL = 300\nSTARTER_UPDATE_INTERVAL = 300\nSHADOW_QUEUE_UPDATE_INTERVAL = 900\n";
 const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 /// The starts of their names.
@@ -43,14 +50,23 @@ impl Pool {
     }
 
     pub fn without_slotguard_on(extra_config: &str) -> Self {
-        Self::configured(extra_config, String::new())
+        Self::configured(&format!("{TIMERS}{extra_config}"), String::new())
     }
 
     /// HTCondor reads `last_config` after the drop-in.
     pub fn around_drop_in(extra_config: &str, last_config: &str) -> Self {
         Self::configured(
-            extra_config,
+            &format!("{TIMERS}{extra_config}"),
             sh(&format!("slotguard condor config --config {CONFIG}")) + "\n" + last_config + "\n",
+        )
+    }
+
+    /// With the config for access points too. Jobs are matched as soon as the package for one machine has it.
+    pub fn on_default_timers(extra_config: &str) -> Self {
+        let config = format!("slotguard condor config --config {CONFIG}");
+        Self::configured(
+            &format!("{DEFAULT_TIMERS}{extra_config}"),
+            sh(&format!("{config}; {config} --access-point")) + "\n",
         )
     }
 
@@ -133,6 +149,27 @@ impl Pool {
         });
     }
 
+    /// What `slotguard report --json` makes of the ads of a job or a cluster, once the history or the queue has one.
+    #[track_caller]
+    pub fn report(&self, id: &str) -> Value {
+        let ads = format!("condor_q {id} -json; condor_history {id} -json");
+        let report = || attempt(&format!("{{ {ads}; }} | slotguard report {id} --ads - --json")).stdout;
+        wait_for(format!("the ad of job {id}"), || serde_json::from_slice(&report()).ok())
+    }
+
+    /// Returns when the job has left the queue, or is held.
+    #[track_caller]
+    pub fn wait_until_over(&self, id: &str) {
+        let (cluster, process) = id.split_once('.').unwrap();
+        let is_logged = |event| {
+            fs::read_to_string(EVENTS).is_ok_and(|log| log.contains(&format!("{event} ({cluster:0>3}.{process:0>3}.")))
+        };
+        wait_until(&format!("the end of job {id}"), || {
+            ["005", "009", "012"].into_iter().any(is_logged)
+                && ["", "5"].contains(&&*sh(&format!("condor_q {id} -af JobStatus")))
+        });
+    }
+
     pub fn output(&self, name: &str) -> String {
         sh(&format!("cat /home/ada/{name}.out"))
     }
@@ -150,4 +187,9 @@ impl Drop for Pool {
             "pkill -CONT -u condor; condor_rm -all; for _ in {1..120}; do pgrep -x condor_starter || break; sleep 0.5; done",
         );
     }
+}
+
+/// The lines that a report gives for the submit file.
+pub fn submit_lines(report: &Value) -> Vec<&str> {
+    report["advice"].as_array().into_iter().flatten().filter_map(|advice| advice["submit"].as_str()).collect()
 }

@@ -2,6 +2,12 @@
 
 #![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+pub mod cluster;
+#[cfg(test)]
+mod cluster_tests;
+mod digest;
+mod fit;
+mod needs;
 mod recommendation;
 mod requests;
 mod speed;
@@ -11,9 +17,11 @@ mod tests;
 mod thresholds;
 mod time;
 mod usage;
+mod waste;
 
-pub use recommendation::{Change, Finding, Recommendation};
-pub use requests::{Sizing, peak_memory, sizing};
+pub use needs::{Basis, Resource, Sizing, peak_memory, ran_out_of, sizing};
+pub use recommendation::{Finding, Recommendation};
+pub use requests::doubt_about_memory;
 pub use time::time_spent;
 pub use usage::{Tally, wasted_cores};
 

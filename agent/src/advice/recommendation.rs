@@ -1,6 +1,6 @@
 //! A piece of advice as data. Each scheduler puts it into the words of its own submit files.
 
-use crate::model::Topic;
+use crate::model::{Change, Topic};
 
 pub const GIBIBYTE: f64 = (1 << 30) as f64;
 /// What takes as much of a usual node as one core does, and how many cores go with a GPU.
@@ -25,7 +25,7 @@ pub enum Finding {
     Thrashed {
         needed: u64,
     },
-    /// The job chooses the `victim`'s name.
+    /// The job was stopped, so its need is unknown. The job chooses the `victim`'s name.
     RanOutOfMemory {
         asked: u64,
         victim: Option<String>,
@@ -34,15 +34,21 @@ pub enum Finding {
         asked: u64,
         peak: u64,
     },
-    /// `reused_files` is the cache that the job needs beside its peak, where that is notable.
+    /// `possible` is the most that the job may have used, and `reused_files` the cache that it needs besides. Each is given
+    /// where it is notable.
     TooMuchMemory {
         asked: u64,
         peak: u64,
+        possible: Option<u64>,
         reused_files: Option<u64>,
     },
     TooLittleDisk {
         asked: u64,
         peak: u64,
+    },
+    /// The job was stopped, so its need is unknown.
+    RanOutOfDisk {
+        asked: u64,
     },
     TooMuchDisk {
         asked: u64,
@@ -79,17 +85,6 @@ pub enum Finding {
     },
 }
 
-/// What the job should ask for. Sizes are in bytes, and are whole mebibytes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Change {
-    Memory(u64),
-    Disk(u64),
-    Cpus(u32),
-    Gpus(u32),
-    WorkInScratch,
-    OneNumaNode,
-}
-
 impl Finding {
     pub fn calls_for(self, change: Change, worth: f64) -> Recommendation {
         Recommendation { finding: self, change: Some(change), worth }
@@ -99,7 +94,7 @@ impl Finding {
         match self {
             Self::Thrashed { .. } | Self::RanOutOfMemory { .. } => Topic::Memory,
             Self::TooLittleMemory { .. } | Self::TooMuchMemory { .. } => Topic::Memory,
-            Self::TooLittleDisk { .. } | Self::TooMuchDisk { .. } => Topic::Disk,
+            Self::RanOutOfDisk { .. } | Self::TooLittleDisk { .. } | Self::TooMuchDisk { .. } => Topic::Disk,
             Self::TooFewCpus { .. } | Self::TooManyCpus { .. } | Self::TooManyThreads { .. } => Topic::Cpu,
             Self::IdleGpus { .. } => Topic::Gpu,
             Self::WaitedForASlowMount { .. } | Self::WorkedOnAMount { .. } => Topic::Io,

@@ -1,11 +1,11 @@
 //! What slowed a job down, other than the size of its slot.
 
 use super::{
-    recommendation::{Change, Finding, Recommendation},
-    requests::{Sizing, sizing},
+    needs::{SHORTEST_SECONDS, peak_memory},
+    recommendation::{Finding, Recommendation},
     time::{share_of, time_spent},
 };
-use crate::model::{JobView, TimeUse, VolumeIo};
+use crate::model::{Change, JobView, TimeUse, VolumeIo};
 
 /// A wait is long from this share of one CPU's time on.
 const LONG_WAIT: f64 = 0.2;
@@ -14,10 +14,12 @@ const LEAST_WAIT_SECONDS: f64 = 5.0;
 const MANY_OPERATIONS: u64 = 100_000;
 const HIGH_RATE: f64 = 500.0;
 const POOR_LOCALITY: f64 = 0.5;
+/// Less fits into the CPUs' caches, or is mostly libraries that other jobs have placed.
+const LEAST_REMOTE_BYTES: u64 = 256 << 20;
 
 /// Advice about the mount that cost the job most.
 pub fn mounts(job: &JobView) -> Option<Recommendation> {
-    let (seconds, cpus) = (job.run_seconds?, f64::from(job.request.cpus.unwrap_or(1)));
+    let (seconds, cpus) = (job.runnable_seconds()?, f64::from(job.request.cpus.unwrap_or(1)));
     let spent = time_spent(job);
     let suggest = |volume: &VolumeIo| {
         let (operations, wait) = (volume.operations?, volume.wait_seconds?);
@@ -45,8 +47,10 @@ pub fn mounts(job: &JobView) -> Option<Recommendation> {
 
 pub fn locality(job: &JobView) -> Option<Recommendation> {
     let locality = job.sample.numa.locality.filter(|&locality| locality < POOR_LOCALITY)?;
-    let busy = job.sample.cpu_seconds? / job.run_seconds?;
+    let busy = job.average_cpus()?;
+    // The job's wish counts only where jobs get CPUs of their own.
+    let would_gain = job.placed && peak_memory(job) >= Some(LEAST_REMOTE_BYTES) && busy >= 0.5;
     // Remote memory costs a program a tenth or so.
-    (busy >= 0.5 && sizing(job) == Sizing::Possible)
+    (would_gain && job.runnable_seconds() >= Some(SHORTEST_SECONDS))
         .then(|| Finding::RemoteMemory { locality }.calls_for(Change::OneNumaNode, busy / 10.0))
 }

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{Action, GpuUse, Grouping, Request, Rule, Verdict, VolumeIo};
+use crate::model::{Action, Change, GpuUse, Grouping, JobState, Request, Rule, Verdict, VolumeIo};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -14,10 +14,18 @@ pub fn job() -> JobView {
         disk_stated: true,
         tasks: None,
     };
-    let mut job = JobView { request, run_seconds: Some(3600.0), ..JobView::default() };
+    let mut job = JobView {
+        request,
+        run_seconds: Some(3600.0),
+        state: JobState::Ended,
+        is_final: true,
+        placed: true,
+        ..JobView::default()
+    };
     job.sample.cpu_seconds = Some(3590.0);
     job.sample.pressure.cpu_seconds = Some(0.0);
     job.sample.memory.peak_used_bytes = Some(700 * MIB);
+    job.sample.memory.peak_possible_bytes = Some(0);
     job.sample.disk.peak_bytes = Some(500 * MIB);
     job
 }
@@ -46,7 +54,8 @@ fn the_most_valuable_advice_comes_first_and_a_short_or_fitting_job_gets_none() {
         [Some(Change::Gpus(0)), Some(Change::Memory(900 * MIB)), Some(Change::Cpus(1)), Some(Change::Disk(700 * MIB))];
     assert_eq!(changes(oversize), expected);
     assert_eq!(changes(|_| {}), []);
-    assert_eq!(changes(|job| (oversize(job), job.run_seconds = Some(5.0)).0), []);
+    assert_eq!(changes(|job| (oversize(job), job.run_seconds = Some(4.9)).0), []);
+    assert_eq!(changes(|job| (oversize(job), job.run_seconds = Some(5.0)).0), [expected[1], expected[3]]);
 }
 
 #[test]
@@ -58,6 +67,49 @@ fn a_job_that_ran_out_is_told_to_ask_for_more_and_to_shrink_nothing() {
     assert_eq!(changes(|job| job.sample.memory.needed_bytes = Some(3000 * MIB)), [Some(Change::Memory(3800 * MIB))]);
     assert_eq!(changes(|job| job.sample.disk.peak_bytes = Some(2000 * MIB)), [Some(Change::Disk(2500 * MIB))]);
     assert_eq!(changes(|job| job.sample.cpu_seconds = Some(3.5 * 3600.0)), [Some(Change::Cpus(4))]);
+}
+
+#[test]
+fn nothing_is_lowered_unless_the_job_ran_to_its_end_and_that_was_measured() {
+    let doubts: [fn(&mut JobView); 4] = [
+        |job| job.is_final = false,
+        |job| job.state = JobState::Running,
+        |job| job.interrupted = true,
+        |job| job.failed = Some(crate::model::Failed::Code(2)),
+    ];
+    for doubt in doubts {
+        assert_eq!(changes(|job| (oversize(job), doubt(job)).0), []);
+    }
+    let topics = |doubt: fn(&mut JobView)| changes(|job| (oversize(job), doubt(job)).0).len();
+    assert_eq!(
+        [topics(|job| job.sample.memory.peak_possible_bytes = None), topics(|job| job.sample.disk.lower_bound = true)],
+        [3, 3]
+    );
+    // The scheduler's own averages are final, and its peaks are not.
+    let of_an_ad = changes(|job| (oversize(job), job.from_ad = Some(Box::default())).0);
+    assert_eq!(of_an_ad, [Some(Change::Gpus(0)), Some(Change::Cpus(1))]);
+}
+
+#[test]
+fn suspension_whole_cores_and_bursts_do_not_make_a_busy_job_look_otherwise() {
+    let of_eight = |change: fn(&mut JobView)| changes(|job| (job.request.cpus = Some(8), change(job)).0);
+    let suspended = |job: &mut JobView| {
+        job.run_seconds = Some(4.0 * 3600.0);
+        job.suspended_seconds = Some(3.0 * 3600.0);
+        job.sample.cpu_seconds = Some(8.0 * 3600.0);
+    };
+    let fills_its_cores = |job: &mut JobView| {
+        job.threads_per_cpu = Some(2);
+        job.sample.cpu_seconds = Some(16.0 * 3600.0);
+    };
+    assert_eq!([of_eight(suspended), of_eight(fills_its_cores)], [[], []]);
+    assert_eq!(of_eight(|job| job.busy_cpus = Some(1.05)), [Some(Change::Cpus(1))]);
+    assert_eq!(of_eight(|job| job.busy_cpus = Some(8.0)), [Some(Change::Cpus(3))]);
+    let in_an_older_ad =
+        |cpus: f64| changes(|job| (job.from_ad, job.sample.cpu_seconds) = (Some(Box::default()), Some(cpus * 3600.0)));
+    assert_eq!([2.1, 2.2].map(in_an_older_ad), [vec![], vec![Some(Change::Cpus(3))]]);
+    let last_seconds_unread = |job: &mut JobView| job.sample.numa.cpu_seconds = Some(vec![14_000.0; 2]);
+    assert_eq!(of_eight(last_seconds_unread), []);
 }
 
 #[test]
@@ -155,11 +207,27 @@ proptest! {
             let mut job = job();
             job.request.memory_bytes = Some(asked);
             job.sample.memory.peak_used_bytes = Some(peak * MIB);
-                        of(&job).into_iter().find_map(|advice| if let Change::Memory(bytes) = advice.change? { Some(bytes) } else { None })
-};
+            of(&job).into_iter().find_map(|advice| if let Change::Memory(bytes) = advice.change? { Some(bytes) } else { None })
+        };
         if let Some(bytes) = advised(asked * MIB) {
             prop_assert!(bytes >= peak * MIB * 5 / 4 && bytes >= (peak + 64) * MIB);
             prop_assert_eq!(advised(bytes), None);
+        }
+    }
+
+    #[test]
+    fn fewer_cpus_lengthen_no_job_by_half(asked in 1..64_u32, phases in prop::collection::vec((0.0..1.0_f64, 1.0..3600.0_f64), 1..6)) {
+        // Each phase has the CPUs that it keeps busy, and its seconds.
+        let phases: Vec<_> = phases.into_iter().map(|(share, seconds)| (share.powi(4) * f64::from(asked), seconds)).collect();
+        let sum = |of: &dyn Fn(f64) -> f64| phases.iter().map(|&(cpus, seconds)| of(cpus) * seconds).sum::<f64>();
+        let advice = changes(|job| {
+            job.request.cpus = Some(asked);
+            job.run_seconds = Some(sum(&|_| 1.0));
+            job.sample.cpu_seconds = Some(sum(&|cpus| cpus));
+            job.busy_cpus = Some(sum(&|cpus| cpus * cpus) / sum(&|cpus| cpus));
+        });
+        if let [Some(Change::Cpus(advised))] = advice[..] {
+            prop_assert!(sum(&|cpus| (cpus / f64::from(advised)).max(1.0)) < 1.32 * sum(&|_| 1.0));
         }
     }
 

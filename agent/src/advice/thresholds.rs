@@ -4,7 +4,7 @@ use super::{
     tests::{MIB, changes, job, on_a_mount},
     *,
 };
-use crate::model::{Action, AdFacts, GpuUse, Grouping, TimeUse, Topic};
+use crate::model::{Action, AdFacts, Change, GpuUse, Grouping, Rule, TimeUse, Topic, Verdict};
 
 fn with(change: impl FnOnce(&mut JobView)) -> JobView {
     let mut job = job();
@@ -27,7 +27,7 @@ fn only_a_whole_run_of_twenty_seconds_can_be_sized() {
     let failures: [fn(&mut JobView); 3] = [
         |job| job.eviction = Some(Action::Hold),
         |job| job.sample.memory.oom_kills = Some(1),
-        |job| job.from_ad = Some(AdFacts { cut_short: true, ..AdFacts::default() }.into()),
+        |job| job.interrupted = true,
     ];
     assert_eq!(failures.map(|failure| sizing(&with(failure))), [Sizing::CutShort; 3]);
     let oversized = |job: &mut JobView| {
@@ -38,22 +38,59 @@ fn only_a_whole_run_of_twenty_seconds_can_be_sized() {
 }
 
 #[test]
-fn the_schedulers_peak_counts_where_it_came_later_or_little_of_the_run_was_measured() {
-    let peak = |own: Option<u64>, measured, of_scheduler| {
-        peak_memory(&with(|job| {
-            job.sample.memory.peak_used_bytes = own;
-            job.sample.memory.peak_bytes = Some(900);
-            job.from_ad = measured_for(measured, Some(of_scheduler));
-        }))
+fn the_schedulers_peak_stands_in_for_figures_that_are_not_final_and_bounds_the_advice_where_it_has_no_cache() {
+    let seen = |is_final, peak_memory_lacks_cache, runs, asked: u64| {
+        let peak_memory_bytes = Some(2000 * MIB);
+        let job = with(|job| {
+            job.request.memory_bytes = Some(asked * MIB);
+            job.from_ad = Some(
+                AdFacts { is_final, peak_memory_bytes, peak_memory_lacks_cache, runs, ..AdFacts::default() }.into(),
+            );
+        });
+        let advised = of(&job)
+            .first()
+            .map(|advice| if let Some(Change::Memory(bytes)) = advice.change { bytes / MIB } else { 0 });
+        (peak_memory(&job).unwrap() / MIB, advised)
     };
     assert_eq!(
-        [
-            peak(Some(700), 1200.0, 800),
-            peak(Some(700), 1200.0, 950),
-            peak(Some(700), 1199.0, 800),
-            peak(None, 3600.0, 800)
-        ],
-        [700, 750, 800, 800].map(Some)
+        [seen(true, false, 1, 9000), seen(true, true, 1, 9000), seen(true, false, 2, 9000)],
+        [(700, Some(900)), (700, Some(2500)), (700, Some(2500))]
+    );
+    assert_eq!(
+        [seen(false, true, 1, 9000), seen(false, true, 1, 1000), seen(false, false, 1, 1000)],
+        [(2000, None), (2000, Some(2500)), (2000, None)]
+    );
+}
+
+#[test]
+fn a_job_that_has_run_out_is_advised_four_times_as_much_and_a_large_one_twice() {
+    let advised = |asked: u64, had: Option<u64>| {
+        first(|job| {
+            job.request.memory_bytes = Some(asked * MIB);
+            job.sample.memory = crate::model::Memory {
+                oom_kills: Some(1),
+                limit_bytes: had.map(|had| had * MIB),
+                ..Default::default()
+            };
+        })
+    };
+    let expected = [400, 4000, 6144, 16_384].map(|mebibytes| Some(Change::Memory(mebibytes * MIB)));
+    assert_eq!([100, 1000, 2048, 8192].map(|asked| advised(asked, None)), expected);
+    assert_eq!([advised(100, Some(128)), advised(600, Some(128))], [Some(Change::Memory(600 * MIB)), None]);
+}
+
+#[test]
+fn a_peak_that_may_have_been_higher_is_advised_for_and_named_from_a_quarter_more() {
+    let advised = |possible: u64| {
+        let job = with(|job| {
+            job.request.memory_bytes = Some(8 << 30);
+            job.sample.memory.peak_possible_bytes = Some(possible * MIB);
+        });
+        (doubt_about_memory(&job).map(|bytes| bytes / MIB), of(&job)[0].change)
+    };
+    assert_eq!(
+        [875, 876].map(advised),
+        [(None, Some(Change::Memory(1100 * MIB))), (Some(876), Some(Change::Memory(1100 * MIB)))]
     );
 }
 
@@ -66,7 +103,10 @@ fn memory_is_raised_past_the_peak_and_lowered_only_for_a_real_saving() {
         });
         change.map(|change| if let Change::Memory(bytes) = change { bytes / MIB } else { 0 })
     };
-    assert_eq!([advised(1000, 1000), advised(1000, 1001), advised(30, 40)], [None, Some(1300), Some(200)]);
+    assert_eq!(
+        [advised(1000, 1000), advised(1000, 1001), advised(30, 64), advised(30, 65)],
+        [None, Some(1300), None, Some(200)]
+    );
     assert_eq!(
         [advised(2000, 880), advised(1999, 880), advised(356, 10), advised(355, 10)],
         [Some(1100), None, Some(100), None]
@@ -88,7 +128,7 @@ fn reused_files_are_named_from_a_quarter_of_the_peak() {
 }
 
 #[test]
-fn disk_is_doubled_for_a_job_that_was_stopped_and_lowered_only_after_a_whole_measured_run() {
+fn disk_is_multiplied_for_a_job_that_was_stopped_and_lowered_only_after_a_whole_measured_run() {
     let advised = |asked: u64, peak: u64, change: fn(&mut JobView)| {
         let change = first(|job| {
             job.request.disk_bytes = Some(asked * MIB);
@@ -100,9 +140,15 @@ fn disk_is_doubled_for_a_job_that_was_stopped_and_lowered_only_after_a_whole_mea
     let whole = |asked, peak| advised(asked, peak, |_| {});
     assert_eq!([whole(1000, 1000), whole(1000, 1001), whole(1, 64), whole(1, 65)], [None, Some(1300), None, Some(200)]);
     assert_eq!([whole(1124, 10), whole(1123, 10)], [Some(100), None]);
-    let evicted = |peak| advised(1000, peak, |job| job.eviction = Some(Action::Hold));
-    assert_eq!([1500, 1000].map(evicted), [Some(3000), None]);
-    assert_eq!(advised(1000, 1500, |job| job.run_seconds = Some(5.0)), None);
+    let evicted = |peak| {
+        advised(1000, peak, |job| {
+            job.eviction = Some(Action::Hold);
+            job.verdict =
+                Some(Verdict { rule: Rule::named("disk_limit"), action: Action::Hold, reason: String::new() });
+        })
+    };
+    assert_eq!([1500, 1000].map(evicted), [Some(6144), Some(4000)]);
+    assert_eq!(advised(1000, 1500, |job| job.eviction = Some(Action::Hold)), Some(1900));
     assert_eq!(advised(9000, 10, |job| job.from_ad = measured_for(60.0, None)), None);
 }
 
@@ -124,9 +170,9 @@ fn cpus_are_raised_from_a_quarter_more_and_lowered_to_what_was_used_or_waited_fo
     assert_eq!([advised(7, 3.0, 0.0), advised(20, 8.5, 0.0)], [None, Some((Change::Cpus(11), 9.0))]);
     let thrashing = |job: &mut JobView| {
         job.request.cpus = Some(8);
-        job.sample.memory.needed_bytes = Some(80 * MIB);
+        job.sample.memory.needed_bytes = Some(880 * MIB);
     };
-    assert_eq!(changes(thrashing), [Some(Change::Memory(200 * MIB))]);
+    assert_eq!(changes(thrashing), [Some(Change::Memory(1100 * MIB))]);
 }
 
 #[test]
@@ -176,6 +222,15 @@ fn remote_memory_matters_only_to_a_busy_job_that_has_run_for_long_enough() {
         [advised(100.0, 0.5), advised(100.0, 0.49), advised(10.0, 1.0)],
         [Some(Change::OneNumaNode), None, None]
     );
+    let of_size = |mebibytes: u64, placed| {
+        first(|job| {
+            job.placed = placed;
+            job.request.memory_bytes = Some(300 * MIB);
+            job.sample.memory.peak_used_bytes = Some(mebibytes * MIB);
+            job.sample.numa.locality = Some(0.1);
+        })
+    };
+    assert_eq!([of_size(256, true), of_size(255, true), of_size(256, false)], [Some(Change::OneNumaNode), None, None]);
 }
 
 #[test]

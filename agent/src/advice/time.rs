@@ -1,16 +1,16 @@
-//! Where the time went for which a job had its CPUs.
+//! Where the time went for which a job had its CPUs and could run.
 
 use crate::model::{JobView, TimeSpent, TimeUse};
 
 /// An ad's figures stand for the whole run if they cover this share of it.
-pub const LEAST_MEASURED_SHARE: f64 = 1.0 / 3.0;
+const LEAST_MEASURED_SHARE: f64 = 1.0 / 3.0;
 
 /// The shares add up to one. Threads wait side by side, so waits that would overfill the time are scaled down together.
 pub fn time_spent(job: &JobView) -> Vec<TimeSpent> {
-    let (sample, seconds) = (&job.sample, job.run_seconds.filter(|&seconds| seconds > 0.0));
-    let Some((seconds, cpu_seconds)) = seconds.zip(sample.cpu_seconds) else { return Vec::new() };
+    let (sample, seconds) = (&job.sample, job.runnable_seconds().filter(|&seconds| seconds > 0.0));
+    let Some((seconds, used)) = seconds.zip(job.average_cpus()) else { return Vec::new() };
     let cpus = f64::from(job.request.cpus.unwrap_or(1).max(1));
-    let computing = (cpu_seconds / (seconds * cpus)).min(1.0);
+    let computing = (used / cpus).min(1.0);
 
     let volumes = || sample.io.volumes.iter().flatten();
     let mounts = volumes().map(|volume| (TimeUse::MountWait { mount: volume.mount.clone() }, volume.wait_seconds));
@@ -27,7 +27,7 @@ pub fn time_spent(job: &JobView) -> Vec<TimeSpent> {
         .from_ad
         .as_ref()
         .and_then(|ad| ad.measured_seconds)
-        .map_or(seconds, |part| part.max(seconds * LEAST_MEASURED_SHARE));
+        .map_or(seconds, |part| part.clamp(seconds * LEAST_MEASURED_SHARE, seconds));
     let share = |(on, wait): (TimeUse, Option<f64>)| Some(TimeSpent { on, share: wait? / (measured * cpus) });
     let mut waits: Vec<_> = stalls.into_iter().chain(mounts).filter_map(share).collect();
     let waiting: f64 = waits.iter().map(|wait| wait.share).sum();

@@ -1,26 +1,46 @@
 //! Sums jobs up as they stream by, in bounded memory.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, hash::BuildHasher};
 
-use super::{
-    recommendation::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_MEMORY_PER_CORE, Recommendation},
-    requests::peak_memory,
-};
+use foldhash::{HashSet, quality::FixedState};
+
+use super::{digest::Digest, recommendation::Recommendation, waste};
 use crate::model::{Grouping, JobView, Sign, UsageRow};
 
 /// The jobs of any further key share one row.
 const MOST_ROWS: usize = 20_000;
 const LONGEST_KEY: usize = 256;
 const OTHERS: &str = "(others)";
+const CLUSTERS_IN_A_DIGEST: usize = 5;
+/// A job's runs are close together in a list, so the earliest jobs can be forgotten.
+const MOST_JOBS_REMEMBERED: usize = 900_000;
 
 pub struct Tally {
     by: Grouping,
     rows: BTreeMap<Option<String>, UsageRow>,
+    /// Hashes of the jobs that have an ad for each run.
+    counted: HashSet<u64>,
+    digest: Option<Digest>,
 }
 
 impl Tally {
     pub fn new(by: Grouping) -> Self {
-        Self { by, rows: BTreeMap::new() }
+        Self { by, rows: BTreeMap::new(), counted: HashSet::default(), digest: None }
+    }
+
+    /// Gives each row the clusters whose requests should change.
+    pub fn with_digest(self, is_wanted: bool) -> Self {
+        Self { digest: is_wanted.then(Digest::default), ..self }
+    }
+
+    fn is_a_new_job(&mut self, job: &JobView) -> bool {
+        if !job.from_ad.as_ref().is_some_and(|ad| ad.is_of_one_run) {
+            return true;
+        }
+        if self.counted.len() >= MOST_JOBS_REMEMBERED {
+            self.counted.clear();
+        }
+        self.counted.insert(FixedState::default().hash_one((&job.identity.global_id, &job.identity.id)))
     }
 
     pub fn add(&mut self, job: &JobView, advice: &[Recommendation]) {
@@ -33,9 +53,12 @@ impl Tally {
         if self.rows.len() >= MOST_ROWS && !self.rows.contains_key(&key) {
             key = Some(OTHERS.into());
         }
+        let (hours, is_new) = (waste::hours(job), self.is_a_new_job(job));
+        self.digest.iter_mut().for_each(|digest| digest.add(&key, job, hours));
         let (row, sample) = (self.rows.entry(key).or_default(), &job.sample);
-        row.jobs += 1;
-        row.measured_jobs += u64::from(sample.memory.peak_used_bytes.is_some());
+        row.jobs += u64::from(is_new);
+        row.measured_jobs = row.jobs.min(row.measured_jobs + u64::from(sample.memory.peak_used_bytes.is_some()));
+        row.final_jobs = row.jobs.min(row.final_jobs + u64::from(job.has_final_figures()));
         advice.iter().for_each(|piece| *row.advice.entry(piece.finding.topic()).or_default() += 1);
         Sign::Plus.merge(&mut row.oom_kills, sample.memory.oom_kills);
         for volume in sample.io.volumes.iter().flatten() {
@@ -43,29 +66,27 @@ impl Tally {
             Sign::Plus.merge(&mut row.mount_wait_hours, volume.wait_seconds.map(|seconds| seconds / 3600.0));
         }
 
-        let Some(seconds) = job.run_seconds.filter(|&seconds| seconds > 0.0) else { return };
-        let count = |held: &mut _, wasted: &mut _, asked: Option<f64>, used: Option<f64>| {
-            Sign::Plus.merge(held, asked.map(|asked| asked * seconds / 3600.0));
-            Sign::Plus.merge(wasted, asked.zip(used).map(|(asked, used)| (asked - used).max(0.0) * seconds / 3600.0));
-        };
-        let gibibytes = |bytes: Option<u64>| bytes.map(|bytes| bytes as f64 / GIBIBYTE);
-        let (cpus, busy_cpus) = (job.request.cpus.map(f64::from), sample.cpu_seconds.map(|cpu| cpu / seconds));
-        count(&mut row.core_hours, &mut row.wasted_core_hours, cpus, busy_cpus);
-        let [memory, peak] = [job.request.memory_bytes, peak_memory(job)].map(gibibytes);
-        count(&mut row.memory_gib_hours, &mut row.wasted_memory_gib_hours, memory, peak);
-        let gpus = sample.gpu.map(|gpu| f64::from(gpu.count));
-        let busy_gpus = sample.gpu.and_then(|gpu| Some(gpu.utilization? * gpus?));
-        count(&mut row.gpu_hours, &mut row.wasted_gpu_hours, gpus, busy_gpus);
+        let sums = [
+            (&mut row.core_hours, &mut row.wasted_core_hours),
+            (&mut row.memory_gib_hours, &mut row.wasted_memory_gib_hours),
+            (&mut row.gpu_hours, &mut row.wasted_gpu_hours),
+        ];
+        for ((held, wasted), hours) in sums.into_iter().zip(hours) {
+            Sign::Plus.merge(held, hours.held);
+            Sign::Plus.merge(wasted, hours.wasted);
+        }
     }
 
     pub fn rows(self) -> Vec<UsageRow> {
-        self.rows.into_iter().map(|(key, row)| UsageRow { key, ..row }).collect()
+        let mut clusters = self.digest.map(|digest| digest.by_row(CLUSTERS_IN_A_DIGEST)).unwrap_or_default();
+        let complete = |(key, row)| UsageRow { clusters: clusters.remove(&key).unwrap_or_default(), key, ..row };
+        self.rows.into_iter().map(complete).collect()
     }
 }
 
 /// A row's three kinds of waste as one figure, in core-hours.
 pub fn wasted_cores(row: &UsageRow) -> f64 {
-    let [cores, memory, gpus] =
-        [row.wasted_core_hours, row.wasted_memory_gib_hours, row.wasted_gpu_hours].map(Option::unwrap_or_default);
-    cores + memory / GIBIBYTES_OF_MEMORY_PER_CORE + gpus * CORES_PER_GPU
+    waste::in_cores(
+        [row.wasted_core_hours, row.wasted_memory_gib_hours, row.wasted_gpu_hours].map(Option::unwrap_or_default),
+    )
 }

@@ -8,7 +8,7 @@ use crate::{
     config::{Config, DEFAULT_ADS_PER_MINUTE},
     enforce::environment,
     model::Mode,
-    scheduler::htcondor::{Terms, drop_in, keeper, limits::Updater, relay, wrapper},
+    scheduler::htcondor::{Terms, access_point, drop_in, keeper, limits::Updater, relay, wrapper},
 };
 
 #[derive(clap::Subcommand)]
@@ -22,7 +22,7 @@ pub enum Command {
         /// The mode that the agent runs in [default: the config's, or watch]
         #[arg(long)]
         mode: Option<Mode>,
-        /// Print the part for access points instead, which puts jobs into their [[classes]]
+        /// Print the part for access points instead, which shows owners their advice and puts jobs into their [[classes]]
         #[arg(long)]
         access_point: bool,
     },
@@ -87,7 +87,7 @@ pub struct LimitsArguments {
 pub async fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Config { config, access_point: true, .. } => {
-            print(&drop_in::for_access_point(&Config::load(config.as_deref())?))
+            print(&access_point::text(&Config::load(config.as_deref())?))
         }
         Command::Wrap { command } => {
             let words = wrapper::prepare(command).await?;

@@ -1,36 +1,44 @@
 use std::{
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{
-    ads, explain,
+    ads, explain, history,
     output::{print, print_json},
-    show::report,
+    show::{cluster::Report as ClusterReport, report},
 };
 use crate::{
-    advice, control,
-    model::{JobView, TimeSpent},
+    advice::{
+        self,
+        cluster::{self, Cluster},
+    },
+    control,
+    model::{Event, JobView, TimeSpent},
     scheduler,
 };
 
+/// A cluster's jobs on one node are among this many of its latest entries.
+const MOST_ENTRIES: usize = 10_000;
 /// Enough to tell that a name is ambiguous, and to list some.
 const MOST_MATCHES: usize = 10;
 
-/// Show what a job asked for and used, where its time went, and what to change
+/// Show what a job or a cluster asked for and used, and what to change
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  slotguard report 812.0\n  condor_history 812.0 -json | slotguard report 812.0 --ads -"
+    after_help = "Examples:\n  slotguard report 812.0\n  condor_history 812.0 -json | slotguard report 812.0 --ads -\n  \
+ condor_history 812 -json | slotguard report 812 --ads -"
 )]
 pub struct Arguments {
-    /// A job id, a global job id or a slot name
+    /// A job id, a global job id or a slot name; or a cluster, such as 812 or ap.example.org#812
     job: String,
-    /// Read the output of `condor_history -json` or `condor_q -json` from here, or from - for the standard input
+    /// Read job ads from here, or from - for the standard input: a history file, or -json, -jsonl or -long output
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
-    /// Print the job object, with "time"
+    /// Print the job object, with "time"; or the cluster object
     #[arg(long)]
     json: bool,
 }
@@ -43,6 +51,14 @@ struct Report {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
+    // A job that a pattern has found can have a bare number for its id.
+    let is_a_job = async || arguments.ads.is_none() && explain::running_or_ended(&arguments.job).await.is_ok();
+    if let Some(name) = ClusterName::parse(&arguments.job)
+        && !is_a_job().await
+    {
+        let report = of_cluster(name, arguments.ads.as_deref()).await?;
+        return if arguments.json { print_json(&report) } else { print(&report.text()) };
+    }
     let job = scheduler::with_advice(match &arguments.ads {
         Some(path) => from_ads(path, &arguments.job)?,
         None => explain::running_or_ended(&arguments.job).await?,
@@ -57,12 +73,64 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
 fn from_ads(path: &Path, name: &str) -> Result<JobView> {
     let mut found = Vec::<JobView>::new();
     ads::each_job(path, |job| {
-        // A job can be in the queue and in the history at once.
-        let is_new = found.iter().all(|known| known.identity.global_id != job.identity.global_id);
-        if job.identity.answers_to(name) && is_new && found.len() < MOST_MATCHES {
-            found.push(job);
+        if !job.identity.answers_to(name) {
+            return;
+        }
+        // A job can have an ad for each of its runs, and be in the queue and in the history at once.
+        match found.iter().position(|known| known.identity.global_id == job.identity.global_id) {
+            Some(index) if cluster::rank(&job) > cluster::rank(&found[index]) => found[index] = job,
+            None if found.len() < MOST_MATCHES => found.push(job),
+            _ => {}
         }
     })?;
     control::only(name, found)?
         .with_context(|| format!("no job in the ads is called {name:?}; give its id as cluster.process, such as 812.0"))
+}
+
+#[derive(Clone, Copy)]
+struct ClusterName<'a> {
+    queue: Option<&'a str>,
+    number: &'a str,
+}
+
+impl<'a> ClusterName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        let (queue, number) = name.split_once('#').map_or((None, name), |(queue, number)| (Some(queue), number));
+        number.parse::<u64>().is_ok().then_some(Self { queue, number })
+    }
+
+    /// The job's number within the cluster, if it belongs to it.
+    fn process_of(self, job: &JobView) -> Option<u32> {
+        let (cluster, process) = job.identity.id.as_ref()?.split_once('.')?;
+        let is_its_own = cluster == self.number && self.queue.is_none_or(|queue| job.identity.queue() == Some(queue));
+        process.parse().ok().filter(|_| is_its_own)
+    }
+}
+
+async fn of_cluster(name: ClusterName<'_>, ads: Option<&Path>) -> Result<ClusterReport> {
+    let (mut cluster, mut queues, mut first) = (Cluster::default(), BTreeSet::new(), None);
+    let mut add = |job: JobView| {
+        let Some(process) = name.process_of(&job) else { return };
+        if queues.len() < MOST_MATCHES {
+            queues.extend(job.identity.queue().map(|queue| format!("{queue}#{}", name.number)));
+        }
+        cluster.add(process, &job);
+        first.get_or_insert(job);
+    };
+    match ads {
+        Some(path) => ads::each_job(path, &mut add)?,
+        None => on_this_node().await?.into_values().for_each(&mut add),
+    }
+    ensure!(queues.len() <= 1, "{} access points have a cluster {}; name one of {queues:?}", queues.len(), name.number);
+    let place = if ads.is_some() { "in the ads" } else { "on this node that you may see" };
+    let first = first.with_context(|| format!("no job {place} is of cluster {}", name.number))?;
+    Ok(ClusterReport::new(name.number, first, cluster.summary()))
+}
+
+/// The last run of each job, by its global id.
+async fn on_this_node() -> Result<BTreeMap<Option<String>, JobView>> {
+    let entries = history::entries(None, MOST_ENTRIES).await?;
+    let ended = entries.into_iter().filter(|entry| entry.event == Event::Ended).map(|entry| entry.into_job());
+    let jobs = ended.chain(control::running_jobs().await.unwrap_or_default());
+    Ok(jobs.map(|job| (job.identity.global_id.clone(), job)).collect())
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     ads,
     output::{print, print_json},
-    show::usage,
+    show::{digest, usage},
 };
 use crate::{
     advice::{self, Tally, wasted_cores},
@@ -13,6 +13,7 @@ use crate::{
     control,
     export::journal,
     model::{Grouping, UsageRow},
+    scheduler,
     sensors::clock,
     units::parse_time,
 };
@@ -20,7 +21,8 @@ use crate::{
 /// Sum up finished jobs, and rank their owners by what they left unused
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  slotguard usage --by program --since 7d\n  condor_history -json | slotguard usage --ads -"
+    after_help = "Examples:\n  slotguard usage --by program --since 7d\n  condor_history -json | slotguard usage --ads -\n  \
+ condor_history ada -json | slotguard usage --ads - --since 7d --digest | mail -E -s 'Your jobs' ada"
 )]
 pub struct Arguments {
     #[arg(long, default_value = "owner")]
@@ -31,9 +33,12 @@ pub struct Arguments {
     /// The waste to rank by
     #[arg(long, default_value = "all")]
     sort: Waste,
-    /// Read the output of `condor_history -json` or `condor_q -json` from here, or from - for the standard input
+    /// Read job ads from here, or from - for the standard input: a history file, or -json, -jsonl or -long output
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
+    /// Print a few lines for each row whose requests should change, fit to be mailed, and nothing for the rest
+    #[arg(long)]
+    digest: bool,
     /// Print {"rows": [...]}
     #[arg(long)]
     json: bool,
@@ -53,11 +58,11 @@ struct Listing {
     rows: Vec<UsageRow>,
 }
 
-pub async fn execute(Arguments { by, since, sort, ads, json }: Arguments) -> Result<ExitCode> {
+pub async fn execute(Arguments { by, since, sort, ads, digest, json }: Arguments) -> Result<ExitCode> {
     let since = since.map_or(0, |time| clock::seconds_since_epoch().saturating_sub(time.as_secs()));
     let mut rows = match ads {
         Some(path) => {
-            let mut tally = Tally::new(by);
+            let mut tally = Tally::new(by).with_digest(digest);
             ads::each_job(&path, |job| {
                 if job.from_ad.as_ref().and_then(|ad| ad.ended_at).is_none_or(|end| end >= since) {
                     tally.add(&job, &advice::of(&job));
@@ -65,8 +70,10 @@ pub async fn execute(Arguments { by, since, sort, ads, json }: Arguments) -> Res
             })?;
             tally.rows()
         }
-        None if rustix::process::geteuid().is_root() => journal::usage(STATE_DIR.as_ref(), by, since, |_| true)?,
-        None => control::call(&control::Request::Usage { by, since }).await?,
+        None if rustix::process::geteuid().is_root() => {
+            journal::usage(STATE_DIR.as_ref(), Tally::new(by).with_digest(digest), since, |_| true)?
+        }
+        None => control::call(&control::Request::Usage { by, since, digest }).await?,
     };
     let waste = |row: &UsageRow| match sort {
         Waste::All => wasted_cores(row),
@@ -75,5 +82,12 @@ pub async fn execute(Arguments { by, since, sort, ads, json }: Arguments) -> Res
         Waste::Gpu => row.wasted_gpu_hours.unwrap_or(0.0),
     };
     rows.sort_by(|a, b| waste(b).total_cmp(&waste(a)));
-    if json { print_json(&Listing { rows }) } else { print(&usage::text(by, &rows)) }
+    for cluster in rows.iter_mut().flat_map(|row| &mut row.clusters) {
+        cluster.submit = cluster.changes.iter().copied().map(scheduler::submit_line).collect();
+    }
+    match (json, digest) {
+        (true, _) => print_json(&Listing { rows }),
+        (_, true) => print(&digest::text(&rows)),
+        _ => print(&usage::text(by, &rows)),
+    }
 }

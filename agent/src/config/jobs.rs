@@ -20,6 +20,8 @@ pub struct Htcondor {
     pub poll_interval: Duration,
     /// How many slot ads the relay may make the startd send to the collector.
     pub ads_per_minute: NonZeroU32,
+    /// Whether a starter waits at its job's end for the job's final figures.
+    pub final_figures: bool,
 }
 
 impl Default for Htcondor {
@@ -29,6 +31,7 @@ impl Default for Htcondor {
             user: "condor".into(),
             poll_interval: Duration::from_secs(15),
             ads_per_minute: DEFAULT_ADS_PER_MINUTE,
+            final_figures: true,
         }
     }
 }

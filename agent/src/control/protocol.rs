@@ -25,6 +25,8 @@ pub enum Request {
     Usage {
         by: Grouping,
         since: u64,
+        #[serde(default)]
+        digest: bool,
     },
     Checks {
         job: Identity,

@@ -25,6 +25,7 @@ use super::{
     protocol::{Request, Response, TIMEOUT},
 };
 use crate::{
+    advice::Tally,
     config::{CONTROL_SOCKET, STATE_DIR},
     export::journal,
     model::{DiskUsage, Identity, Order, Permit, PermitState},
@@ -163,9 +164,11 @@ impl Server {
                 };
                 return self.read_journal(caller, read).await;
             }
-            Request::Usage { by, since } => {
+            Request::Usage { by, since, digest } => {
                 let read = move |visibility: Visibility| {
-                    journal::usage(STATE_DIR.as_ref(), by, since, |job| visibility.covers(job))
+                    journal::usage(STATE_DIR.as_ref(), Tally::new(by).with_digest(digest), since, |job| {
+                        visibility.covers(job)
+                    })
                 };
                 return self.read_journal(caller, read).await;
             }

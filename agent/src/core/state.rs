@@ -7,7 +7,7 @@ use super::{
     job::Jobs,
     life::{Lives, listings::Listings, runs::Runs},
     limits::{cgroups::Cgroups, claims::Counting},
-    messages::Outbox,
+    messages::{Outbox, Ticket},
     node::Node,
     saved::store::Store,
     shown::publisher::Publisher,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    model::{Abilities, ProbeStatus, Source, Topology},
+    model::{Abilities, CgroupId, ProbeStatus, Source, Topology},
 };
 
 /// The core's state machine. Whoever drives it must:
@@ -44,6 +44,8 @@ pub struct State {
 
     // What is on its way out.
     pub(super) replies: Vec<Reply>,
+    /// Who waits for the last view of the job that ends with each cgroup.
+    pub(super) last_looks: Vec<(Ticket, CgroupId)>,
     pub(super) store: Store,
     pub(super) publisher: Publisher,
     pub(super) out: Outbox,

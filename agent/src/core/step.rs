@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     cpus::{arrangement, binding, lending},
-    job::Job,
-    life::{discovery, leaving, naming, phases, recovery, turns::TICK},
+    job::{Job, LastDisk, LastLook},
+    life::{discovery, last_look, leaving, naming, phases, recovery, turns::TICK},
     limits::claims,
     messages::{Effect, Input, Need, Now},
     record::{Record, RecordName},
@@ -19,7 +19,7 @@ use super::{
         review::{self, Surroundings},
     },
 };
-use crate::model::{Depth, Event, JobKey, Losses, Probe, Setting};
+use crate::model::{Answer, Depth, Event, JobKey, Losses, Probe, Setting};
 
 /// Takes one input, and returns what is to be done about it. [`State`] gives the rules for calling this.
 pub fn step(state: &mut State, input: Input, now: Now) -> Vec<Effect> {
@@ -59,6 +59,7 @@ fn take(state: &mut State, input: Input) {
         }
         Input::Order { ticket, order } => match orders::carry_out(order, jobs, runs, tally, listings, config, out) {
             Ok(Outcome::Answer(answer)) => out.push(Effect::Answer { ticket, answer: Ok(answer) }),
+            Ok(Outcome::LastLook(cgroup)) => state.last_looks.push((ticket, cgroup)),
             Ok(Outcome::Wait(waits_for)) => state.replies.push(replies::Reply::new(ticket, waits_for, now)),
             Err(refusal) => out.push(Effect::Answer { ticket, answer: Err(refusal) }),
         },
@@ -72,8 +73,11 @@ fn take(state: &mut State, input: Input) {
         Input::Registered(registered) => discovery::unregister_strays(registered, jobs, out),
         Input::Kernel { cgroup, event } => discovery::take_event(cgroup, event, jobs, cgroups, out),
         Input::Exited(cgroup) => {
-            if let Some(member) = jobs.owner_mut(cgroup).and_then(|job| job.member_mut(cgroup)) {
-                member.exited_at = Some(now);
+            if let Some(job) = jobs.owner_mut(cgroup) {
+                job.member_mut(cgroup).into_iter().for_each(|member| member.exited_at = Some(now));
+                let failed = job.last_look.and_then(|look| look.failed);
+                // The launcher has waited for the last reading of the job's scratch.
+                job.last_look = Some(LastLook { cgroup, since: now, disk: LastDisk::Read, failed });
             }
             out.read(cgroup, Depth::SetUp);
         }
@@ -90,6 +94,9 @@ fn take(state: &mut State, input: Input) {
             lending::lend(jobs, arrangement, cgroups, node, config, out);
         }
         Input::Disks(readings) => state.volumes.take_readings(readings, jobs, config, out),
+        Input::LastDisk(job) => {
+            jobs.get_mut(job).into_iter().for_each(|job| last_look::end_wait_for_disk(job, LastDisk::Read, out));
+        }
         Input::Mounts(watched) => state.mounts.set_watched(watched),
         Input::Census { job, waits } => {
             if let Some(job) = jobs.get_mut(job) {
@@ -199,10 +206,26 @@ fn review_job(state: &mut State, key: JobKey, has_new_reading: bool) {
     }
 }
 
+/// Sends each job's last view to whoever has asked for it, once the job has been read.
+fn answer_last_looks(state: &mut State) {
+    for (ticket, cgroup) in std::mem::take(&mut state.last_looks) {
+        let answer = match last_look::job_ending_with(cgroup, &state.jobs) {
+            Some(job) if last_look::is_done(job) => Ok(Answer::Job(job_view::at_its_end(state, job).into())),
+            Some(job) if job.last_look.is_some() => {
+                state.last_looks.push((ticket, cgroup));
+                continue;
+            }
+            _ => Err("no job ends with that cgroup".into()),
+        };
+        state.out.push(Effect::Answer { ticket, answer });
+    }
+}
+
 /// Puts the step's effects in an order that makes a crash between any two harmless: a record is saved before the change
 /// that it tells of is made.
 fn gather(state: &mut State, reviewed: BTreeSet<JobKey>) -> Vec<Effect> {
     let changed_cgroups = state.cgroups.flush(&mut state.out);
+    answer_last_looks(state);
     let State { config, jobs, cgroups, arrangement, replies, out, .. } = state;
     replies::pass_on_hints(replies, jobs, out);
     replies::send(replies, jobs, cgroups, arrangement.is_on(config), out);

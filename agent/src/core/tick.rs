@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     cpus::lending,
-    job::{Job, Phase},
+    job::{Job, LastDisk, Phase},
     life::{
-        discovery, leaving,
+        discovery, last_look, leaving,
         turns::{self, TICK},
     },
     messages::{Alarm, Effect, Need},
@@ -25,6 +25,9 @@ pub fn take_timer(state: &mut State) {
         match alarm {
             Alarm::Read(cgroup) => out.read(cgroup, Depth::SetUp),
             Alarm::Measure(cgroup) => out.read(cgroup, Depth::Usage),
+            Alarm::LastDisk(job) => {
+                jobs.get_mut(job).into_iter().for_each(|job| last_look::end_wait_for_disk(job, LastDisk::Missed, out));
+            }
             Alarm::Lend => lending::read_loads(jobs, arrangement, node, config, out),
         }
     }

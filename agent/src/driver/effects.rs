@@ -100,7 +100,11 @@ impl Outside {
             self.probes.read_io_lapses();
             let (reads, host) = (std::mem::take(&mut self.queue.reads).into_iter(), &self.mount_table.names);
             let read = |(id, depth)| Some((id, self.cgroups.read(id, depth, &self.probes, host, clock::uptime())?));
-            return Some(Input::Readings(reads.filter_map(read).collect()));
+            let readings = Input::Readings(reads.filter_map(read).collect());
+            // A reading can find a cgroup empty, and the core must first hear how its processes ended.
+            self.take_kernel_events();
+            self.queue.push(readings);
+            return self.queue.inputs.pop_front();
         }
         if let Some(with_memory) = self.queue.machine.take() {
             return Some(self.machine.machine(with_memory, &self.cgroups));
@@ -241,6 +245,7 @@ impl Outside {
             Effect::SetDiskLimit { job, bytes } => self.scratches.set_limit(job, bytes),
             Effect::ForgetScratch(job) => self.scratches.forget(job, &mut self.probes),
             Effect::MeasureScratch(config) => self.scratches.start_rounds(config, &mut self.probes, false),
+            Effect::MeasureScratchLast(job) => self.scratches.hurry(job),
             Effect::CheckHolders { job, mut permits } => self.workers.start(Task::CheckHolders(job), move || {
                 permits.retain(|permit| census::start_time(permit.pid) != Some(permit.since));
                 (!permits.is_empty()).then_some(Input::PermitsReturned { job, permits })
@@ -354,7 +359,8 @@ impl Outside {
         self.carry_out(Effect::Save { name: RecordName::Job(job), record: None });
         self.journal.write(spooled, move |entry| match inquiry.and_then(|inquiry| inquiry()) {
             Some(cause) => {
-                Entry { actor: cause.actor.into(), detail: format!("{}: {}", entry.detail, cause.text), ..entry }
+                let job = scheduler::with_advice(JobView { interrupted: true, ..entry.job });
+                Entry { actor: cause.actor.into(), detail: format!("{}: {}", entry.detail, cause.text), job, ..entry }
             }
             None => entry,
         });

@@ -58,7 +58,7 @@ pub struct Driver {
 impl Driver {
     pub fn new(Parts { config, mut schedulers, news, probes, records, trace }: Parts) -> Result<Self> {
         let cgroups = Cgroups::new(CgroupTree::find()?);
-        let probes = Probes::load(&probes, &config.probes, records.is_some());
+        let mut probes = Probes::load(&probes, &config.probes, records.is_some());
         for status in &probes.statuses {
             if let Some(cause) = &status.failure {
                 warn!(probe = status.probe.name(), "{}: {cause}", status.probe.loss());
@@ -71,7 +71,7 @@ impl Driver {
         let abilities: BTreeMap<_, _> =
             schedulers.iter().map(|scheduler| (scheduler.source(), scheduler.abilities())).collect();
         for scheduler in schedulers.iter_mut().filter(|scheduler| scheduler.abilities().advertises) {
-            scheduler.advertise(&link);
+            scheduler.advertise(&link, &mut probes);
         }
         let config = Arc::new(config);
         let mount_table = MountTable::open()?;
@@ -201,6 +201,11 @@ impl Driver {
         if !readings.is_empty() {
             outside.queue.push(Input::Disks(readings));
         }
+        outside
+            .scratches
+            .hurry_on(&mut outside.probes)
+            .into_iter()
+            .for_each(|job| outside.queue.push(Input::LastDisk(job)));
         order.into_iter().for_each(|received| self.pass_on(received));
         self.drain();
         if clock::uptime() >= self.state.wake_at() {

@@ -18,6 +18,9 @@ use crate::{
 /// Most rounds end within this time of their start.
 const FIRST_LOOK: Duration = Duration::from_millis(50);
 const LATER_LOOKS: Duration = Duration::from_millis(200);
+/// The core has given up by then.
+const HURRIED_FOR: Duration = Duration::from_secs(1);
+const HURRIED_LOOKS: Duration = Duration::from_millis(3);
 /// A job that outruns the agent must not keep the loop from the others.
 const CHANGES_AT_ONCE: usize = 100_000;
 /// In one tick. Jobs that started together would otherwise each need a thread in the same moment, every minute.
@@ -30,6 +33,7 @@ pub struct Scratches {
     /// The probes name a scratch directory by the cgroup that it is followed for.
     followed: BTreeMap<CgroupId, Followed>,
     cgroups: BTreeMap<JobKey, CgroupId>,
+    hurried: BTreeMap<JobKey, Hurry>,
     events_lost: u64,
     /// When to look for ended rounds. `None` while no meter is busy.
     pub next_look: Option<Instant>,
@@ -39,6 +43,13 @@ struct Followed {
     job: JobKey,
     meter: DiskMeter,
     limit_bytes: Option<u64>,
+}
+
+/// A job whose scratch is wanted as it is now, at once.
+struct Hurry {
+    deadline: Instant,
+    /// A round that began earlier may lack the job's last changes.
+    has_begun: bool,
 }
 
 impl Scratches {
@@ -89,6 +100,36 @@ impl Scratches {
         let readings = self.followed.values_mut().filter_map(collect).collect();
         self.look_again_after(LATER_LOOKS);
         readings
+    }
+
+    /// Asks for a reading of all that the job has written so far. [`Self::hurry_on`] must follow.
+    pub fn hurry(&mut self, job: JobKey) {
+        self.hurried.insert(job, Hurry { deadline: Instant::now() + HURRIED_FOR, has_begun: false });
+        self.next_look = Some(Instant::now());
+    }
+
+    /// Starts the rounds that [`Self::hurry`] has asked for. Returns the jobs whose last readings have been collected.
+    pub fn hurry_on(&mut self, probes: &mut Probes) -> Vec<JobKey> {
+        let (mut done, now) = (Vec::new(), Instant::now());
+        self.hurried.retain(|job, hurry| {
+            let followed = self.cgroups.get(job).and_then(|cgroup| self.followed.get_mut(cgroup));
+            let Some(followed) = followed.filter(|_| now < hurry.deadline) else { return false };
+            if hurry.has_begun && followed.meter.is_idle() && followed.meter.is_complete() {
+                done.push(*job);
+                return false;
+            }
+            if followed.meter.is_idle() {
+                // If this fails, the next tick says so.
+                let _ = probes.start_epoch(probes.shared_volumes.clone());
+                followed.meter.start_round(now, followed.limit_bytes, true);
+                hurry.has_begun = true;
+            }
+            followed.meter.is_busy()
+        });
+        if !self.hurried.is_empty() {
+            self.next_look = Some(now + HURRIED_LOOKS);
+        }
+        done
     }
 
     fn look_again_after(&mut self, pause: Duration) {

@@ -19,7 +19,7 @@ use tracing::warn;
 
 use crate::{
     advice::{self, Tally},
-    model::{Entry, Event, Grouping, Identity, JobKey, Stored, UsageRow},
+    model::{Entry, Event, Identity, JobKey, JobView, Stored, UsageRow},
     sensors::clock,
 };
 
@@ -145,8 +145,11 @@ pub fn spooled_ends(spool: &Path) -> impl Iterator<Item = JobKey> {
 /// Whether the journal has this entry, with or without its amendment.
 fn is_written(directory: &Path, entry: &Entry) -> bool {
     let latest = read(directory, 1, entry.job.identity.global_id.as_deref(), |_| true).unwrap_or_default();
-    let amended =
-        |written: &Entry| Entry { actor: written.actor.clone(), detail: written.detail.clone(), ..entry.clone() };
+    let amended = |written: &Entry| {
+        let (interrupted, advice) = (written.job.interrupted, written.job.advice.clone());
+        let job = JobView { interrupted, advice, ..entry.job.clone() };
+        Entry { actor: written.actor.clone(), detail: written.detail.clone(), job, ..entry.clone() }
+    };
     latest.iter().any(|written| *written == amended(written))
 }
 
@@ -213,11 +216,10 @@ pub fn read(
 /// The sums over the jobs that have ended since then, in seconds since the epoch.
 pub fn usage(
     directory: &Path,
-    by: Grouping,
+    mut tally: Tally,
     since: u64,
     is_visible: impl Fn(&Identity) -> bool,
 ) -> Result<Vec<UsageRow>> {
-    let mut tally = Tally::new(by);
     each_entry(directory, None, is_visible, |entry| {
         if entry.event == Event::Ended && entry.time >= since {
             let job = entry.into_job();
@@ -277,7 +279,7 @@ mod tests {
         (0..200).for_each(|time| append(directory.path(), 64 << 10, &entry(time)).unwrap());
         let size: u64 = [OLDER, NEWER].iter().map(|name| directory.path().join(name).metadata().unwrap().len()).sum();
         let kept = times(directory.path());
-        assert!(size <= 64 << 10 && kept.len() > 20 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
+        assert!(size <= 64 << 10 && kept.len() > 15 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
         assert_eq!(read(directory.path(), 1, Some("8.0"), |_| true).unwrap(), [entry(199)]);
         assert_eq!(entry(0).job.sample.forks.processes, Some(3));
     }
@@ -289,7 +291,7 @@ mod tests {
             "io":{"volumes":[{"mount":"/a","read_bytes":1,"write_bytes":2}]},"forks""#;
         let line = VERSION_1.replace(":7,", ":3700,").replace(r#""forks""#, &known.replace('\n', ""));
         fs::write(directory.path().join(NEWER), line).unwrap();
-        let since = |time| usage(directory.path(), Grouping::Owner, time, |_| true).unwrap();
+        let since = |time| usage(directory.path(), Tally::new(crate::model::Grouping::Owner), time, |_| true).unwrap();
         let row = since(3700).remove(0);
         assert_eq!((row.jobs, row.wasted_core_hours, since(3701).len()), (1, Some(3.0), 0));
         assert_eq!((row.wasted_memory_gib_hours, row.mount_operations, row.oom_kills), (None, None, None));

@@ -59,6 +59,7 @@ const HELP: &[(&str, &str)] = &[
     ("job_memory_cache_bytes", "The job's memory that the kernel can drop."),
     ("job_memory_peak_used_bytes", "The most memory that the job has used, cache aside."),
     ("job_memory_used_bytes", "The job's memory that the kernel cannot drop."),
+    ("job_memory_swap_bytes", "The job's memory that is swapped out, or compressed by zswap."),
     ("job_memory_bytes", "Memory charged to the job, page cache included."),
     ("job_numa_cpu_seconds_total", "Sampled CPU time on each NUMA node."),
     ("job_numa_locality_ratio", "Overlap of the job's recent CPU time and its resident memory across NUMA nodes."),
@@ -237,6 +238,7 @@ impl Families {
         add("job_memory_used_bytes", &[], count(sample.memory.used_bytes));
         add("job_memory_cache_bytes", &[], count(sample.memory.cache_bytes));
         add("job_memory_peak_used_bytes", &[], count(sample.memory.peak_used_bytes));
+        add("job_memory_swap_bytes", &[], count(sample.memory.swap_bytes.filter(|&bytes| bytes > 0)));
         add("job_oom_kills_total", &[], count(sample.memory.oom_kills));
         add("job_gpus", &[], sample.gpu.map(|gpu| gpu.count.into()));
         add("job_gpu_utilization_ratio", &[], sample.gpu.and_then(|gpu| gpu.utilization));

@@ -43,3 +43,17 @@ pub enum TimeUse {
     /// What is left where the waits are not known.
     Unknown,
 }
+
+/// What a job should ask for. Sizes are in bytes, and are whole mebibytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Memory(u64),
+    /// What to ask for when a run has run out of memory.
+    MemoryOnRetry(u64),
+    Disk(u64),
+    Cpus(u32),
+    Gpus(u32),
+    WorkInScratch,
+    OneNumaNode,
+}

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{IdSet, JobSpec, Sample};
+use super::{Failed, IdSet, JobSpec, Sample};
 
 /// The kernel's. A path passes to the slot's next cgroup, but an id never does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -111,6 +111,8 @@ pub enum KernelEvent {
     GateClosed,
     /// A fork gate that had stopped processes was opened or removed.
     GateOpened,
+    /// The cgroup's first process is exiting.
+    FirstExited(Option<Failed>),
     /// The cgroup's last task is exiting.
     Emptied,
     Removed,

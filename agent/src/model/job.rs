@@ -42,6 +42,16 @@ impl Identity {
         self.run() == other.run()
     }
 
+    /// The number that the job shares with those that were submitted with it, such as `812` for `812.0`.
+    pub fn cluster(&self) -> Option<&str> {
+        Some(self.id.as_deref()?.split_once('.')?.0).filter(|number| number.parse::<u64>().is_ok())
+    }
+
+    /// Where the job was submitted. Each such place numbers its own clusters.
+    pub fn queue(&self) -> Option<&str> {
+        Some(self.global_id.as_deref()?.split_once('#')?.0)
+    }
+
     /// The slot without its `@host`.
     pub fn short_slot(&self) -> Option<&str> {
         self.slot.as_deref().and_then(|slot| slot.split('@').next())
@@ -137,6 +147,25 @@ impl JobSpec {
             Kind::Gpu => !self.gpus.is_empty(),
             Kind::Parallel => self.parallel,
             Kind::Pilot => self.pilot,
+        }
+    }
+}
+
+/// How a process ended, if not with code 0.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Failed {
+    Code(u64),
+    Signal(Option<u64>),
+}
+
+impl Failed {
+    /// `status` is as `wait` gives it.
+    pub fn with_status(status: u32) -> Option<Self> {
+        match (status & 0x7f, status >> 8 & 0xff) {
+            (0, 0) => None,
+            (0, code) => Some(Self::Code(code.into())),
+            (signal, _) => Some(Self::Signal(Some(signal.into()))),
         }
     }
 }

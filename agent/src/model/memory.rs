@@ -6,10 +6,17 @@ pub struct Memory {
     /// What the kernel cannot simply drop: anonymous, shared and its own.
     pub used_bytes: Option<u64>,
     pub cache_bytes: Option<u64>,
+    /// Swapped out, or compressed by zswap.
+    pub swap_bytes: Option<u64>,
+    /// The most that the job is known to have used, resident or swapped out.
     pub peak_used_bytes: Option<u64>,
+    /// The most that it may have used. This adds lazily freed pages, and peaks that fell between two readings.
+    pub peak_possible_bytes: Option<u64>,
+    /// The most that one process took from the pool of huge pages, which counts against no request as a rule.
+    pub peak_huge_bytes: Option<u64>,
     /// The peak with the cache.
     pub peak_bytes: Option<u64>,
-    /// The most cache that was mapped, or had been read more than once.
+    /// The most that it had mapped of files, whoever's cache they were in, or had read more than once.
     pub peak_reused_cache_bytes: Option<u64>,
     /// The estimate of `thrashing`, if it has ever given its verdict.
     pub needed_bytes: Option<u64>,
@@ -30,6 +37,8 @@ impl Memory {
     pub fn keep_peaks(&mut self, earlier: &Self) {
         self.peak_used_bytes = self.peak_used_bytes.max(earlier.peak_used_bytes);
         self.peak_reused_cache_bytes = self.peak_reused_cache_bytes.max(earlier.peak_reused_cache_bytes);
+        self.peak_possible_bytes = self.peak_possible_bytes.max(earlier.peak_possible_bytes);
+        self.peak_huge_bytes = self.peak_huge_bytes.max(earlier.peak_huge_bytes);
         self.peak_bytes = self.peak_bytes.max(earlier.peak_bytes);
         self.needed_bytes = self.needed_bytes.max(earlier.needed_bytes);
         self.oom_victim = earlier.oom_victim.clone().or(self.oom_victim.take());

@@ -3,6 +3,7 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod abilities;
+mod ad_facts;
 mod advice;
 mod cgroup;
 mod finding;
@@ -31,6 +32,7 @@ mod usage;
 mod verdict;
 
 pub use abilities::*;
+pub use ad_facts::*;
 pub use advice::*;
 pub use cgroup::*;
 pub use finding::Finding;

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Check, Identity, JobView, Permit, PermitState};
+use super::{Action, CgroupId, Check, Identity, JobView, Permit, PermitState};
 
 /// What someone asks of the core. Whoever passes it on has checked that they may.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +30,10 @@ pub enum Order {
         cgroup: String,
         permit: Permit,
     },
+    /// Asks for the figures of the job whose main process has just exited from this cgroup.
+    LastLook {
+        cgroup: CgroupId,
+    },
     /// `slotguard run` reports its job, so that the job is listed and scraped.
     Report {
         job: Box<JobView>,
@@ -42,6 +46,7 @@ pub enum Order {
 pub enum Answer {
     Done(String),
     Checks(Vec<Check>),
+    Job(Box<JobView>),
     #[serde(rename = "claim")]
     Permit(PermitState),
     /// The orders that wait for the `slotguard run` that reported.

@@ -56,7 +56,9 @@ impl Probe {
             Self::Sockets => "no job is found hung or spinning",
             Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
             Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
-            Self::MemoryPeak => "a short peak of memory can fall between two readings",
+            Self::MemoryPeak => {
+                "a short peak of memory can fall between two readings, so no job is advised to ask for less memory"
+            }
             Self::Oom => "the OOM killer's victim has no name, and a kill that ends the job may go uncounted",
             Self::Starts => "a job starts a moment before its limits are in force",
             Self::Mounts => "operations and waits on shared file systems are null",

@@ -41,6 +41,9 @@ impl Sample {
         sign.merge(&mut self.details.repeated_failures, other.details.repeated_failures);
         sign.merge(&mut self.details.repeated_crashes, other.details.repeated_crashes);
         sign.merge(&mut self.details.repeated_seconds, other.details.repeated_seconds);
+        sign.merge(&mut self.details.frozen_seconds, other.details.frozen_seconds);
+        sign.merge(&mut self.details.timed_cpu_seconds, other.details.timed_cpu_seconds);
+        sign.merge(&mut self.details.weighted_cpu_seconds, other.details.weighted_cpu_seconds);
         sign.merge(&mut self.memory.oom_kills, other.memory.oom_kills);
         sign.merge(&mut self.io.read_bytes, other.io.read_bytes);
         sign.merge(&mut self.io.write_bytes, other.io.write_bytes);
@@ -77,6 +80,7 @@ impl Sample {
         Sign::Plus.merge(&mut self.memory_bytes, other.memory_bytes);
         Sign::Plus.merge(&mut self.memory.used_bytes, other.memory.used_bytes);
         Sign::Plus.merge(&mut self.memory.cache_bytes, other.memory.cache_bytes);
+        Sign::Plus.merge(&mut self.memory.swap_bytes, other.memory.swap_bytes);
         let (details, others) = (&mut self.details, &other.details);
         Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
         Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);
@@ -117,6 +121,8 @@ impl Sample {
             (&mut self.details.cgroup_peak, baseline.details.cgroup_peak),
             (&mut memory.peak_used_bytes, earlier.peak_used_bytes),
             (&mut memory.peak_bytes, earlier.peak_bytes),
+            (&mut memory.peak_possible_bytes, earlier.peak_possible_bytes),
+            (&mut memory.peak_huge_bytes, earlier.peak_huge_bytes),
             (&mut memory.peak_reused_cache_bytes, earlier.peak_reused_cache_bytes),
         ] {
             peak.take_if(|peak| Some(*peak) <= earlier);
@@ -160,6 +166,11 @@ pub struct Details {
     pub has_set_affinity: bool,
     /// The cgroup is frozen, by slotguard or by anyone else.
     pub is_frozen: bool,
+    /// The time between two readings of which either found it frozen.
+    pub frozen_seconds: Option<f64>,
+    /// The CPU time between readings, and the same with each part multiplied by the CPUs that it kept busy.
+    pub timed_cpu_seconds: Option<f64>,
+    pub weighted_cpu_seconds: Option<f64>,
     /// Seconds in which no task could run for lack of memory.
     pub thrashed_seconds: Option<f64>,
     /// Memory that is not page cache.
@@ -264,6 +275,9 @@ pub struct Disk {
     /// The file system counts holes or shared blocks as used, so the job may take less than `bytes`.
     #[serde(default)]
     pub upper_bound: bool,
+    /// The job has ended, and `peak_bytes` may lack its last moments.
+    #[serde(default)]
+    pub lower_bound: bool,
     /// The part of `bytes` that may be held against the job.
     #[serde(skip)]
     pub sure_bytes: Option<u64>,

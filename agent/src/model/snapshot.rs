@@ -6,8 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, Advice, EvictionOrder, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit, ProbeStatus,
-    Request, Rule, Sample, Source, Verdict,
+    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit,
+    ProbeStatus, Request, Rule, Sample, Source, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -40,6 +40,19 @@ pub struct JobView {
     pub program: Option<String>,
     /// The time from the job's first process to its last reading.
     pub run_seconds: Option<f64>,
+    /// The part of that time in which the job was suspended.
+    pub suspended_seconds: Option<f64>,
+    /// How many CPUs the job used at once, on average over its CPU time.
+    pub busy_cpus: Option<f64>,
+    /// Where the job's scheduler counts a whole core as one CPU.
+    pub threads_per_cpu: Option<u32>,
+    /// The job has ended, and the node has measured all of it.
+    #[serde(rename = "final", skip_serializing_if = "std::ops::Not::not")]
+    pub is_final: bool,
+    /// How the job's first process ended, if it is known to have failed.
+    pub failed: Option<Failed>,
+    /// The job's scheduler ended the run.
+    pub interrupted: bool,
     pub cgroup: Option<String>,
     pub pilot: bool,
     /// A pilot's busiest.
@@ -106,6 +119,28 @@ impl DiskUsage {
 }
 
 impl JobView {
+    pub fn has_final_figures(&self) -> bool {
+        self.from_ad.as_ref().map_or(self.is_final, |ad| ad.is_final)
+    }
+
+    /// The time in which the job could run.
+    pub fn runnable_seconds(&self) -> Option<f64> {
+        Some((self.run_seconds? - self.suspended_seconds.unwrap_or(0.0)).max(0.0))
+    }
+
+    /// The runnable time that the job's CPU time is of.
+    pub fn cpu_measured_seconds(&self) -> Option<f64> {
+        let part = self.from_ad.as_ref().and_then(|ad| ad.cpu_measured_seconds);
+        part.or(self.runnable_seconds()).filter(|&seconds| seconds > 0.0)
+    }
+
+    /// How many CPUs the job used on average.
+    pub fn average_cpus(&self) -> Option<f64> {
+        // A cgroup can go before its last seconds have been read, and the probes' samples have those.
+        let sampled = self.sample.numa.cpu_seconds.iter().flatten().sum::<f64>();
+        let cpu_seconds = self.sample.cpu_seconds?;
+        Some(if sampled > 1.1 * cpu_seconds { sampled } else { cpu_seconds } / self.cpu_measured_seconds()?)
+    }
     /// Makes the view show this order, or no eviction, whatever its snapshot said.
     pub fn take_order(&mut self, order: Option<&EvictionOrder>) {
         self.eviction = order.map(|order| order.verdict.action);
@@ -121,19 +156,6 @@ impl JobView {
             .as_deref()
             .filter(|_| self.identity.source == Source::Htcondor && self.state != JobState::Ended)
     }
-}
-
-/// What only a job's ad tells.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct AdFacts {
-    /// The peak as the scheduler measured it, which can take in page cache.
-    pub peak_memory_bytes: Option<u64>,
-    /// For how much of the job's run the ad has slotguard's figures.
-    pub measured_seconds: Option<f64>,
-    /// The job failed, was removed or is held.
-    pub cut_short: bool,
-    /// Seconds since the epoch.
-    pub ended_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]

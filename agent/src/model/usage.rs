@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Topic;
+use super::{Change, Topic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +21,8 @@ pub struct UsageRow {
     pub jobs: u64,
     /// How many of the jobs have memory figures of slotguard's.
     pub measured_jobs: u64,
+    /// How many have figures that include their end.
+    pub final_jobs: u64,
     pub core_hours: Option<f64>,
     pub wasted_core_hours: Option<f64>,
     pub memory_gib_hours: Option<f64>,
@@ -32,4 +34,23 @@ pub struct UsageRow {
     pub oom_kills: Option<u64>,
     /// How many of the jobs get advice on each topic.
     pub advice: BTreeMap<Topic, u64>,
+    /// Only in a digest: the clusters whose requests should change, the most wasteful first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clusters: Vec<ClusterRow>,
+}
+
+/// The jobs that were submitted together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClusterRow {
+    pub cluster: String,
+    pub program: Option<String>,
+    pub jobs: u64,
+    /// How many of the jobs had too little of something.
+    pub lacking_jobs: u64,
+    pub wasted_core_hours: f64,
+    pub wasted_memory_gib_hours: f64,
+    pub wasted_gpu_hours: f64,
+    pub changes: Vec<Change>,
+    /// The same as lines of a submit file.
+    pub submit: Vec<String>,
 }

@@ -45,8 +45,9 @@ pub trait Scheduler {
     /// For `evicts`: forgets the order about this run. A scheduler that has begun to end the job may go on.
     fn withdraw_eviction(&self, _run: &Identity) {}
 
-    /// For `advertises`: called once. From then on the scheduler may tell its jobs, or its pool, what each snapshot holds.
-    fn advertise(&mut self, _link: &Link) {}
+    /// For `advertises`: called once. From then on the scheduler may tell its jobs, or its pool, what each snapshot holds,
+    /// and each job's last figures.
+    fn advertise(&mut self, _link: &Link, _probes: &mut Probes) {}
 
     fn cause_of_end(&self, _job: &Identity) -> Inquiry {
         Box::new(|| None)

@@ -4,7 +4,7 @@ use super::interface::Scheduler;
 use crate::{
     control::{self, Link, Request},
     model::{Abilities, Answer, Description, JobSpec, JobState, JobView, Order, Source, Starts, Watch},
-    sensors::Cgroup,
+    sensors::{Cgroup, Probes},
 };
 
 /// The cgroup that holds one cgroup for each `slotguard run`.
@@ -32,7 +32,7 @@ impl Scheduler for Local {
         if path == self.path { Description::Known(self.job.clone()) } else { Description::NotAJob }
     }
 
-    fn advertise(&mut self, link: &Link) {
+    fn advertise(&mut self, link: &Link, _: &mut Probes) {
         tokio::spawn(report_to_agent(link.clone()));
     }
 }

@@ -9,4 +9,4 @@ mod wording;
 pub use interface::{News, Scheduler};
 pub use local::{Local, RUN_PARENT};
 pub use pattern::Patterns;
-pub use wording::with_advice;
+pub use wording::{submit_line, with_advice};

@@ -1,20 +1,17 @@
 //! A cgroup's memory apart from its cache, and the peak of that.
+//!
+//! No one source has the peak. Readings miss what comes and goes between them, the kernel's watermark takes in the cache,
+//! and the probes see each process apart. So the peak has a lower bound, which some source has shown, and an upper one.
 
-use std::{collections::BTreeMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
-
-use procfs::process::Process;
 use slotguard_common::{JobCounters, MemoryCounters};
 
-use super::{Cgroup, background::Background, census::process_name};
+use super::{Cgroup, census::process_name, volumes::InMemory};
 use crate::model::{Sample, Victim};
 
-/// The time between two looks at the files of a job that reads back what it has lost.
-const FILES_EVERY: Duration = Duration::from_secs(30);
 /// Fewer are read back by any job on a busy node.
 const NOTABLE_BYTES: u64 = 512 << 10;
-const MOST_PROCESSES: usize = 64;
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 15] = [
     "anon",
     "file_mapped",
     "shmem",
@@ -26,6 +23,10 @@ const KEYS: [&str; 11] = [
     "workingset_refault_file",
     "file",
     "slab_reclaimable",
+    "active_anon",
+    "inactive_anon",
+    "unevictable",
+    "swapcached",
 ];
 
 #[derive(Default)]
@@ -37,21 +38,31 @@ pub struct MemoryMeter {
     last: Option<Last>,
     /// The most that the watermark allows for, if all of the job's reads came from a cache that others had filled.
     ceiling: Option<u64>,
-    files: Background<u64>,
-    next_files: Duration,
+    /// The most that the job has had mapped from its own cache.
+    own_mapped: u64,
 }
 
-#[derive(Clone, Copy)]
+/// What the last reading of the cgroup's files found. Sizes are in bytes.
+#[derive(Clone, Copy, Default)]
 struct Last {
     watermark: Option<u64>,
     /// All that was charged and not in use. That includes pages which a process has unmapped and the kernel has yet to free.
     cache: u64,
     /// The part of that which the kernel counts as cache.
     named_cache: u64,
-    /// The bytes that had passed through the cache.
+    /// What had passed through the cache.
     moved: u64,
     /// The moved bytes that were written, or read from a disk, and so were surely charged to the job.
     charged: u64,
+    /// Resident, and with the pages that were freed lazily.
+    anonymous: u64,
+    shared: u64,
+    kernel: u64,
+    swapped: u64,
+    /// What had been written to a tmpfs.
+    written_to_memory: u64,
+    /// The probes' highest sum of the processes' anonymous memory.
+    sampled_peak: u64,
 }
 
 /// What has been read of a cgroup that may have vanished meanwhile.
@@ -59,78 +70,133 @@ pub struct MemoryFiles {
     current: u64,
     lines: [Vec<u64>; KEYS.len()],
     watermark: Option<u64>,
+    /// This takes in the pages that zswap has compressed, and those that are both swapped out and resident.
+    swap: Option<u64>,
+    /// The size to which zswap has compressed them.
+    compressed: u64,
 }
 
 impl MemoryFiles {
     pub fn read(cgroup: &Cgroup, current: u64) -> Option<Self> {
         // First, so that cache which comes in between can only lower what it says of the peak.
         let watermark = cgroup.number("memory.peak");
-        Some(Self { current, lines: cgroup.by_node(KEYS)?, watermark })
+        // Before the lines, so that a page which is swapped out in between is not counted twice.
+        let swap = cgroup.number("memory.swap.current");
+        let compressed = swap.filter(|&bytes| bytes > 0).and_then(|_| cgroup.number("memory.zswap.current"));
+        Some(Self { current, lines: cgroup.by_node(KEYS)?, watermark, swap, compressed: compressed.unwrap_or(0) })
+    }
+
+    fn by_node(&self, key: &str) -> &[u64] {
+        &self.lines[KEYS.iter().position(|known| *known == key).expect("the key is one of KEYS")]
+    }
+
+    fn sum(&self, keys: &[&str]) -> u64 {
+        keys.iter().flat_map(|key| self.by_node(key)).sum()
     }
 }
 
-impl MemoryMeter {
-    /// The sample's counts of I/O must be no older than the files.
-    pub fn take_files(&mut self, MemoryFiles { current, lines, watermark }: MemoryFiles, sample: &mut Sample) {
-        let [
-            anonymous,
-            mapped,
-            shared,
-            stacks,
-            tables,
-            slab,
-            active,
-            anonymous_refaults,
-            file_refaults,
-            file,
-            cached_slab,
-        ] = lines.each_ref().map(|by_node| by_node.iter().sum::<u64>());
-        let [anonymous_by_node, mapped_by_node, ..] = lines;
-        self.resident_by_node =
-            anonymous_by_node.iter().zip(mapped_by_node).map(|(anonymous, mapped)| anonymous + mapped).collect();
-        sample.details.anonymous_by_node = anonymous_by_node;
-        sample.details.unreclaimable_bytes = Some(anonymous + shared);
-        let refaulted = (anonymous_refaults + file_refaults) * procfs::page_size();
-        self.is_refaulting =
-            sample.details.refaulted_bytes.replace(refaulted).is_some_and(|before| before + NOTABLE_BYTES <= refaulted);
+fn bytes(pages: i64) -> u64 {
+    pages.max(0) as u64 * procfs::page_size()
+}
 
-        let used = anonymous + shared + stacks + tables + slab;
-        let counts = [sample.io.read_bytes, sample.io.write_bytes, sample.block.read_bytes];
-        let [moved, charged] = [&counts[..], &counts[1..]].map(|counts| counts.iter().flatten().sum());
-        let cache = current.saturating_sub(used);
-        let named_cache = cache.min(file.saturating_sub(shared) + cached_slab);
-        let now = Last { watermark, cache, named_cache, moved, charged };
-        let last = self.last.replace(now);
-        let (memory, unseen_peak) =
-            (&mut sample.memory, last.and_then(|last| peak_between(last, now, |then| (then.cache, then.moved))));
-        let ceiling = last.and_then(|last| peak_between(last, now, |then| (then.named_cache, then.charged)));
-        self.ceiling = self.ceiling.max(ceiling);
-        memory.peak_bytes = memory.peak_bytes.max(Some(current)).max(last.and_then(|last| risen_watermark(last, now)));
+impl MemoryMeter {
+    /// The sample's counts of I/O must be no older than the files. `counters` is `None` without the `memory_peak` probe.
+    pub fn take_files(
+        &mut self,
+        files: &MemoryFiles,
+        counters: Option<&JobCounters>,
+        tmpfs: InMemory,
+        sample: &mut Sample,
+    ) {
+        self.take_details(files, sample);
+        let peaks = counters.unwrap_or(&JobCounters::ZERO).peaks;
+        let [anonymous, shared, mapped] = ["anon", "shmem", "file_mapped"].map(|key| files.sum(&[key]));
+        let kernel = files.sum(&["kernel_stack", "pagetables", "slab_unreclaimable"]);
+        // These lists lack the pages that were freed lazily, and have those that are on their way to swap.
+        let listed = files.sum(&["active_anon", "inactive_anon"]);
+        let resident = match peaks.has_freed_lazily {
+            0 => (anonymous + shared).max(listed),
+            _ => listed + files.sum(&["unevictable"]),
+        };
+        let swapped = files.swap.map(|bytes| bytes.saturating_sub(files.sum(&["swapcached"])));
+        let cached = files.sum(&["file", "slab_reclaimable"]).saturating_sub(shared);
+        // Some sites have the pool's huge pages charged, which only later kernels show in the lines.
+        let unexplained = files.current.saturating_sub(anonymous + shared + kernel + cached + files.compressed);
+        let used = resident + kernel + unexplained.min(bytes(peaks.largest_huge));
+        let cache = files.current.saturating_sub(used + files.compressed);
+
+        let [read, written, read_from_disks] =
+            [sample.io.read_bytes, sample.io.write_bytes, sample.block.read_bytes].map(Option::unwrap_or_default);
+        let charged = written.saturating_sub(tmpfs.written) + read_from_disks;
+        let now = Last {
+            watermark: files.watermark,
+            cache,
+            named_cache: cache.min(cached),
+            moved: charged + read.saturating_sub(tmpfs.read),
+            charged,
+            anonymous,
+            shared,
+            kernel,
+            swapped: swapped.unwrap_or(0),
+            written_to_memory: tmpfs.written,
+            sampled_peak: bytes(peaks.sum),
+        };
+        let (last, memory) = (self.last.replace(now), &mut sample.memory);
         memory.used_bytes = Some(used);
-        memory.cache_bytes = Some(now.cache);
-        memory.peak_used_bytes = memory.peak_used_bytes.max(Some(used)).max(unseen_peak);
-        let reused = active.max(mapped.saturating_sub(shared));
+        memory.cache_bytes = Some(cache);
+        memory.swap_bytes = swapped;
+        memory.peak_bytes =
+            memory.peak_bytes.max(Some(files.current)).max(last.and_then(|last| risen_watermark(last, now)));
+        memory.peak_used_bytes = memory.peak_used_bytes.max(Some(used + now.swapped));
+        // The watermark takes in lazily freed pages too.
+        if let Some(last) = last.filter(|_| peaks.has_freed_lazily == 0) {
+            let unseen_peak = peak_between(last, now, |then| (then.cache, then.moved));
+            memory.peak_used_bytes = memory.peak_used_bytes.max(unseen_peak);
+            self.ceiling = self.ceiling.max(peak_between(last, now, |then| (then.named_cache, then.charged)));
+        }
+        if counters.is_some() {
+            let last = last.unwrap_or_default();
+            let most_charged = now.watermark.map_or(u64::MAX, |bytes| bytes + last.swapped.max(now.swapped));
+            memory.peak_possible_bytes =
+                memory.peak_possible_bytes.max(Some(most_between(last, now).min(most_charged)));
+        }
+        self.own_mapped = self.own_mapped.max(mapped.saturating_sub(shared));
+        let reused = files.sum(&["active_file"]).max(self.own_mapped);
         memory.peak_reused_cache_bytes = memory.peak_reused_cache_bytes.max(Some(reused));
     }
 
-    /// A process's own watermark takes in the files that it once had mapped, and the cgroup's the cache that has gone since.
-    /// What both allow for is taken to be the job's own memory.
-    pub fn take_peak(&self, counters: &JobCounters, sample: &mut Sample) {
-        let bytes =
-            |pages: i64| u64::try_from(pages).ok().filter(|&pages| pages > 0).map(|pages| pages * procfs::page_size());
-        let before_exit = bytes(counters.largest_before_exit).min(self.ceiling);
-        sample.memory.peak_used_bytes =
-            sample.memory.peak_used_bytes.max(bytes(counters.memory.largest)).max(before_exit);
+    fn take_details(&mut self, files: &MemoryFiles, sample: &mut Sample) {
+        let nodes = files.by_node("anon").iter().zip(files.by_node("file_mapped"));
+        self.resident_by_node = nodes.map(|(anonymous, mapped)| anonymous + mapped).collect();
+        sample.details.anonymous_by_node = files.by_node("anon").into();
+        sample.details.unreclaimable_bytes = Some(files.sum(&["anon", "shmem"]));
+        let refaulted = files.sum(&["workingset_refault_anon", "workingset_refault_file"]) * procfs::page_size();
+        self.is_refaulting =
+            sample.details.refaulted_bytes.replace(refaulted).is_some_and(|before| before + NOTABLE_BYTES <= refaulted);
     }
 
-    /// Off the loop, since a job's files can hang.
-    pub fn follow_files(&mut self, cgroup: &Arc<Cgroup>, sample: &mut Sample, now: Duration) {
-        sample.details.file_bytes = self.files.collect().or(sample.details.file_bytes);
-        if self.is_refaulting && now >= self.next_files {
-            let cgroup = cgroup.clone();
-            self.files.start(move || file_bytes(&cgroup));
-            self.next_files = now + FILES_EVERY;
-        }
+    /// Allows for what a cgroup may have used between its last reading and its removal.
+    pub fn take_removal(&self, counters: &JobCounters, tmpfs: InMemory, sample: &mut Sample) {
+        let last = self.last.unwrap_or_default();
+        let end = Last { written_to_memory: tmpfs.written, sampled_peak: bytes(counters.peaks.sum), ..last };
+        sample.memory.peak_possible_bytes = sample.memory.peak_possible_bytes.max(Some(most_between(last, end)));
+    }
+
+    /// Takes what the probes have seen of single processes.
+    pub fn take_samples(&self, counters: &JobCounters, sample: &mut Sample) {
+        let (memory, peaks) = (&mut sample.memory, &counters.peaks);
+        let known = |bytes| Some(bytes).filter(|&bytes| bytes > 0);
+        // A process's own watermark takes in the files that it once had mapped, and the cgroup's the cache that has gone
+        // since. What both allow for is taken to be the job's own memory, and the rest to be files.
+        let before_exit = known(bytes(counters.largest_before_exit)).filter(|_| peaks.has_freed_lazily == 0);
+        memory.peak_used_bytes =
+            memory.peak_used_bytes.max(known(bytes(counters.memory.largest))).max(before_exit.min(self.ceiling));
+        let unmapped = before_exit.unwrap_or(0).saturating_sub(memory.peak_used_bytes.unwrap_or(0));
+        // Only the job's own cache tells whether its processes map the same files. It has them if it has most of one's.
+        let largest = bytes(peaks.largest_mapped);
+        let together = if self.own_mapped > largest / 2 { 0 } else { bytes(peaks.mapped) };
+        memory.peak_reused_cache_bytes = memory.peak_reused_cache_bytes.max(known(largest.max(together).max(unmapped)));
+        memory.peak_huge_bytes = Some(bytes(peaks.largest_huge));
     }
 }
 
@@ -147,37 +213,67 @@ fn peak_between(last: Last, now: Last, cache: fn(Last) -> (u64, u64)) -> Option<
     risen_watermark(last, now)?.checked_sub(most_cache)
 }
 
+/// The most that the job can have used between two readings, if each kind of its memory peaked at the same moment.
+fn most_between(last: Last, now: Last) -> u64 {
+    let sampled = if now.sampled_peak > last.sampled_peak { now.sampled_peak } else { 0 };
+    let private = sampled.max(last.anonymous + last.swapped).max(now.anonymous + now.swapped);
+    let shared = now.shared.max(last.shared + now.written_to_memory.saturating_sub(last.written_to_memory));
+    private + shared + last.kernel.max(now.kernel)
+}
+
 pub fn take_kills(counters: &MemoryCounters, sample: &mut Sample) {
     sample.memory.oom_kills = Some(counters.oom_kills.into());
     let victim = || Victim { pid: counters.victim_pid, name: process_name(&counters.victim_name) };
     sample.memory.oom_victim = (counters.victim_pid != 0).then(victim);
 }
 
-/// The job's open files, and the parts of files that it has mapped. Each file counts once.
-fn file_bytes(cgroup: &Cgroup) -> u64 {
-    let mut sizes = BTreeMap::<u64, u64>::new();
-    let mut note =
-        |inode, bytes: u64| _ = sizes.entry(inode).and_modify(|size| *size = bytes.max(*size)).or_insert(bytes);
-    for thread in cgroup.living_threads().into_iter().take(MOST_PROCESSES) {
-        for map in
-            Process::new(thread).and_then(|process| process.maps()).into_iter().flatten().filter(|map| map.inode != 0)
-        {
-            note(map.inode, map.address.1 - map.address.0);
-        }
-        let links = fs::read_dir(format!("/proc/{thread}/fd")).into_iter().flatten().flatten();
-        let files = links.filter_map(|link| fs::metadata(link.path()).ok()).filter(|file| file.is_file());
-        files.for_each(|file| note(file.ino(), file.len()));
-    }
-    sizes.values().fold(0, |sum, size| sum.saturating_add(*size))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// One cgroup's readings. Sizes are in pages.
+    struct Readings {
+        meter: MemoryMeter,
+        sample: Sample,
+        counters: JobCounters,
+        watermark: u64,
+        swap: u64,
+        tmpfs: InMemory,
+    }
+
+    impl Readings {
+        fn new() -> Self {
+            let (meter, sample, tmpfs) = Default::default();
+            Self { meter, sample, counters: JobCounters::ZERO, watermark: 0, swap: 0, tmpfs }.read(0, &[])
+        }
+
+        fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+            change(&mut self);
+            self
+        }
+
+        fn read(mut self, current: u64, lines: &[(&str, u64)]) -> Self {
+            let page = procfs::page_size();
+            let lines = KEYS.map(|key| lines.iter().filter(|line| line.0 == key).map(|line| line.1 * page).collect());
+            self.watermark = self.watermark.max(current);
+            let [current, watermark, swap] = [current, self.watermark, self.swap].map(|pages| pages * page);
+            let files = MemoryFiles { current, lines, watermark: Some(watermark), swap: Some(swap), compressed: 0 };
+            self.meter.take_files(&files, Some(&self.counters), self.tmpfs, &mut self.sample);
+            self.meter.take_samples(&self.counters, &mut self.sample);
+            self
+        }
+
+        /// The known peak, the possible one, and the reused files.
+        fn peaks(&self) -> [u64; 3] {
+            let memory = &self.sample.memory;
+            [memory.peak_used_bytes, memory.peak_possible_bytes, memory.peak_reused_cache_bytes]
+                .map(|bytes| bytes.unwrap() / procfs::page_size())
+        }
+    }
+
     #[test]
     fn a_watermark_is_a_peak_only_if_it_has_risen_and_cache_cannot_explain_it() {
-        let last = Last { watermark: Some(100), cache: 20, named_cache: 20, moved: 1000, charged: 0 };
+        let last = Last { watermark: Some(100), cache: 20, moved: 1000, ..Last::default() };
         let peak = |watermark, cache, moved| {
             peak_between(last, Last { watermark: Some(watermark), cache, moved, ..last }, |then| {
                 (then.cache, then.moved)
@@ -190,30 +286,66 @@ mod tests {
     }
 
     #[test]
-    fn memory_given_back_before_an_exit_counts_only_as_far_as_the_cgroup_was_charged() {
-        let peak = |ceiling| {
-            let (meter, mut sample) = (MemoryMeter { ceiling, ..MemoryMeter::default() }, Sample::default());
-            meter.take_peak(&JobCounters { largest_before_exit: 200, ..JobCounters::ZERO }, &mut sample);
-            sample.memory.peak_used_bytes.map(|bytes| bytes / procfs::page_size())
-        };
-        let pages = |count| Some(count * procfs::page_size());
-        assert_eq!([pages(210), pages(3), None].map(peak), [Some(200), Some(3), None]);
+    fn what_a_process_gave_back_before_its_exit_is_its_own_as_far_as_the_cgroup_was_charged_and_else_files() {
+        let exited = || Readings::new().with(|job| job.counters.largest_before_exit = 200);
+        // The reading comes in the middle of the unmapping.
+        assert_eq!(exited().read(350, &[("anon", 160), ("file", 150)]).peaks(), [200, 160, 0]);
+        assert_eq!(exited().read(3, &[("anon", 3)]).peaks(), [3, 3, 197]);
     }
 
     #[test]
-    fn a_reading_in_the_middle_of_an_unmapping_does_not_lower_the_peak() {
-        let (mut meter, mut sample, page) = (MemoryMeter::default(), Sample::default(), procfs::page_size());
-        for (current, anonymous, file) in [(0, 0, 0), (350, 160, 150)] {
-            let pages = |key| match key {
-                "anon" => anonymous,
-                "file" => file,
-                _ => 0,
-            };
-            let lines = KEYS.map(|key| vec![pages(key) * page]);
-            let files = MemoryFiles { current: current * page, lines, watermark: Some(current * page) };
-            meter.take_files(files, &mut sample);
-        }
-        meter.take_peak(&JobCounters { largest_before_exit: 200, ..JobCounters::ZERO }, &mut sample);
-        assert_eq!(sample.memory.peak_used_bytes, Some(200 * page));
+    fn a_page_counts_once_whether_it_is_resident_swapped_out_or_both() {
+        let lines = [("anon", 240), ("inactive_anon", 256), ("swapcached", 36)];
+        let job = Readings::new().with(|job| job.swap = 180).read(256, &lines);
+        assert_eq!((job.peaks()[0], job.sample.memory.swap_bytes), (400, Some(144 * procfs::page_size())));
+    }
+
+    #[test]
+    fn lazily_freed_pages_are_possible_and_not_known_to_be_needed() {
+        let job = Readings::new().with(|job| {
+            job.counters.peaks.has_freed_lazily = 1;
+            job.counters.peaks.sum = 500;
+            job.counters.largest_before_exit = 500;
+            job.counters.memory.largest = 100;
+        });
+        assert_eq!(job.read(500, &[("anon", 500), ("active_anon", 40)]).read(0, &[]).peaks(), [100, 500, 0]);
+    }
+
+    #[test]
+    fn a_tmpfs_file_that_comes_and_goes_between_two_readings_is_no_cache() {
+        let wrote = |job: &mut Readings| {
+            let bytes = 300 * procfs::page_size();
+            job.tmpfs = InMemory { read: bytes, written: bytes };
+            job.sample.io.read_bytes = Some(bytes);
+            job.sample.io.write_bytes = Some(bytes);
+            job.watermark = job.watermark.max(300);
+        };
+        assert_eq!(Readings::new().with(wrote).read(0, &[]).peaks(), [300, 300, 0]);
+        let once_larger = Readings::new().read(900, &[("file", 900)]);
+        assert_eq!(once_larger.with(wrote).read(0, &[]).peaks(), [0, 300, 0]);
+    }
+
+    #[test]
+    fn the_processes_together_can_have_used_no_more_than_the_cgroup_was_charged() {
+        let grew = |job: &mut Readings| job.counters.peaks.sum = 400;
+        let cached = |pages| Readings::new().read(pages, &[("file", pages)]).with(grew);
+        assert_eq!([900, 250].map(|pages| cached(pages).read(0, &[]).peaks()[1]), [400, 250]);
+        let removed = cached(250).with(|job| job.meter.take_removal(&job.counters, job.tmpfs, &mut job.sample));
+        assert_eq!(removed.peaks()[1], 400);
+    }
+
+    #[test]
+    fn mapped_files_count_whoever_has_cached_them_and_huge_pages_only_where_they_are_charged() {
+        let maps = |job: &mut Readings| {
+            job.counters.peaks.largest_mapped = 300;
+            job.counters.peaks.mapped = 600;
+        };
+        let own = [("file", 300), ("file_mapped", 300)];
+        assert_eq!(Readings::new().with(maps).read(300, &own).peaks(), [0, 0, 300]);
+        assert_eq!(Readings::new().with(maps).read(0, &[]).peaks(), [0, 0, 600]);
+        let huge =
+            |current| Readings::new().with(|job| job.counters.peaks.largest_huge = 200).read(current, &[("anon", 2)]);
+        assert_eq!([2, 202].map(|current| huge(current).peaks()[0]), [2, 202]);
+        assert_eq!(huge(2).sample.memory.peak_huge_bytes, Some(200 * procfs::page_size()));
     }
 }

@@ -13,8 +13,10 @@ use super::{
     host_mounts::HostMounts,
     locality::RecentCpu,
     memory::{self, MemoryFiles, MemoryMeter},
+    pace::Pace,
     probes::SAMPLES_PER_SECOND,
     volumes::VolumeMeter,
+    working_files::WorkingFiles,
 };
 use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Occupancy, Probe, Reading, Shape};
 
@@ -26,7 +28,9 @@ pub struct Meter {
     cpu_read_at: Duration,
     stacks: Stacks,
     recent_cpu: RecentCpu,
+    pace: Pace,
     memory: MemoryMeter,
+    working_files: WorkingFiles,
     volumes: VolumeMeter,
     /// The I/O probes' count of lapses when the cgroup's CPU time was last read.
     io_lapses: u64,
@@ -68,7 +72,8 @@ impl Meter {
             let was_watched = probes.has_watched_sockets_since(std::mem::replace(&mut self.cpu_read_at, now));
             *self.reading.sample.details.unwatched_runs.get_or_insert(0) += u64::from(has_run && !was_watched);
             memory_files = self.read_levels(cgroup, depth, has_run);
-            self.memory.follow_files(cgroup, &mut self.reading.sample, now);
+            self.pace.take(&mut self.reading.sample, now);
+            self.working_files.follow(cgroup, self.memory.is_refaulting, &mut self.reading.sample, now);
         }
         let counters = probes.counters(id);
         self.reading.is_registered = counters.is_some();
@@ -77,16 +82,13 @@ impl Meter {
             let populated = cgroup.filter(|_| self.reading.occupancy == Occupancy::Populated);
             self.volumes.read(&volumes, probes, host, populated, &mut self.reading.sample);
         }
-        if let Some(files) = memory_files {
-            self.memory.take_files(files, &mut self.reading.sample);
-        }
+        let is_removed = cgroup.is_none() || self.reading.occupancy == Occupancy::Removed;
+        self.read_memory(memory_files, counters.as_ref().filter(|_| probes.is_up(Probe::MemoryPeak)), is_removed);
         if let Some(counters) = counters {
             let sample = &mut self.reading.sample;
             sample.details.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
             sample.details.has_set_affinity = counters.has_set_affinity == 1;
-            if probes.is_up(Probe::MemoryPeak) {
-                self.memory.take_peak(&counters, sample);
-            }
+
             if probes.is_up(Probe::Oom) {
                 memory::take_kills(&counters.memory, sample);
             }
@@ -98,6 +100,18 @@ impl Meter {
             }
         }
         self.reading.clone()
+    }
+
+    fn read_memory(&mut self, files: Option<MemoryFiles>, counters: Option<&JobCounters>, is_removed: bool) {
+        let (sample, tmpfs) = (&mut self.reading.sample, self.volumes.in_memory);
+        if let Some(files) = files {
+            self.memory.take_files(&files, counters, tmpfs, sample);
+        }
+        let Some(counters) = counters else { return };
+        self.memory.take_samples(counters, sample);
+        if is_removed {
+            self.memory.take_removal(counters, tmpfs, sample);
+        }
     }
 
     fn read_totals(&mut self, cgroup: &Cgroup, everything: bool, probes: &Probes) {

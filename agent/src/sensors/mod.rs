@@ -14,15 +14,17 @@ mod meter;
 mod mount_names;
 pub mod mounts;
 pub mod node;
+mod pace;
 pub mod payloads;
 mod probes;
 pub mod topology;
 mod volumes;
 mod waiting;
+mod working_files;
 
 pub use cgroup::Cgroup;
 pub use cgroup_tree::CgroupTree;
 pub use disk::{DiskMeter, Location};
 pub use host_mounts::HostMounts;
 pub use meter::Meter;
-pub use probes::{Change, HeldStarts, JobEvent, Probes, StartHook, detach_all as detach_probes};
+pub use probes::{Change, HeldStarts, JobEvent, MainExits, Probes, StartHook, detach_all as detach_probes};

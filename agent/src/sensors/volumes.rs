@@ -13,8 +13,16 @@ use super::{
 };
 use crate::model::{OTHER_MOUNTS, Sample, Sign, VolumeIo};
 
+/// The bytes that went to and from the tmpfs mounts that a job has written to. Those are memory, and pass through no cache.
+#[derive(Clone, Copy, Default)]
+pub struct InMemory {
+    pub read: u64,
+    pub written: u64,
+}
+
 #[derive(Default)]
 pub struct VolumeMeter {
+    pub in_memory: InMemory,
     names: MountNames,
     /// The totals of the file systems that have gone. The probes count them among the other devices.
     retired: Vec<VolumeIo>,
@@ -55,6 +63,16 @@ impl VolumeMeter {
         sample.io.read_bytes = Some(volumes.iter().map(|volume| volume.bytes.read).sum());
         sample.io.write_bytes = Some(volumes.iter().map(|volume| volume.bytes.written).sum());
         sample.io.volumes = Some(by_mount);
+        let in_memory = || {
+            volumes
+                .iter()
+                .filter(|volume| volume.calls.is_in_memory != 0 && volume.device != OTHER_DEVICES)
+                .map(|volume| volume.bytes)
+        };
+        self.in_memory = InMemory {
+            read: in_memory().map(|bytes| bytes.read).sum(),
+            written: in_memory().map(|bytes| bytes.written).sum(),
+        };
 
         self.shared_devices.extend(probes.shared_volumes.clone());
         let grown = |(name, &shared): (&String, &u32)| {

@@ -370,6 +370,7 @@ impl Agent {
             }
             Effect::ForgetScratch(job) => _ = self.scratches.remove(&job),
             Effect::WatchSockets(_) => {}
+            Effect::MeasureScratchLast(job) => self.send("disk", Input::LastDisk(job), world),
             Effect::MeasureScratch(_) => {
                 let on_the_node = world.pool.runs.iter().filter(|run| run.stage != Stage::Done);
                 let used: u64 = on_the_node.map(|run| run.disk_bytes).sum();

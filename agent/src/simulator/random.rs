@@ -33,7 +33,8 @@ const EMPTY_SECONDS: u64 = 150;
 const SEEDS_IN_CHECK: u64 = 24;
 /// From this many seeds on, a run must reach every mark. A shorter run need not reach these.
 const SEEDS_FOR_EVERY_MARK: u64 = 2000;
-const RARE_MARKS: [Mark; 6] = [
+const RARE_MARKS: [Mark; 7] = [
+    Mark::CgroupDisowned,
     Mark::OlderCgroupLeft,
     Mark::PayloadAcquitted,
     Mark::PayloadKilled,

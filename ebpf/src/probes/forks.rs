@@ -13,7 +13,7 @@ use slotguard_common::{ABSENT, job_event};
 use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 
 use crate::{
-    failures, fuse, gate,
+    exits, failures, fuse, gate,
     jobs::{Job, cgroup_id, cgroup_of_task, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
     kernel::{Address, Struct, atomic_add, current_task, offset, registers},
     payloads,
@@ -160,6 +160,7 @@ fn task_exited(_: BtfTracePointContext) -> i32 {
             }
             lineage::exit(&Processes, &mut job.counters.family, key);
             fuse::note_exit(job.id as u32);
+            exits::note(&job, task, status);
         }
         if job.counters.live == 0 {
             tell_agent(job_event::EMPTIED, job.id, 0, Address(0));

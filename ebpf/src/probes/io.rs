@@ -15,7 +15,7 @@ use slotguard_common::{FileKey, Settings, VolumeKey};
 use crate::{
     failures, files, fuse, growth, handover,
     jobs::{SETTINGS, likely_job},
-    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, Typed, device_of, file_type, offset, open_file},
+    kernel::{Address, CHARACTER_DEVICE, REGULAR_FILE, Struct, TMPFS, Typed, device_of, file_type, offset, open_file},
     volumes::{
         self,
         Total::{self, Read, Written},
@@ -87,6 +87,8 @@ pub fn count_and_route<S: Struct>(
     {
         if direction == Read {
             failures::note_input(stripe, inode);
+        } else if inode.follow(offset!(file.inode_super)).get::<u64>(offset!(file.super_magic)) == TMPFS {
+            stripe.calls.is_in_memory = 1;
         }
         next = match volumes::add(stripe, VolumeKey { job: owner.job(), device }, direction, bytes as u64) {
             0 => route::UNKNOWN,

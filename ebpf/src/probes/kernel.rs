@@ -116,6 +116,9 @@ pub const DIRECTORY: u16 = 0o040_000;
 pub const PIPE: u16 = 0o010_000;
 pub const CHARACTER_DEVICE: u16 = 0o020_000;
 
+/// The magic number of its superblock.
+pub const TMPFS: u64 = 0x0102_1994;
+
 #[inline(always)]
 pub fn file_type(inode: impl Struct) -> u16 {
     inode.get::<u16>(offset!(file.inode_mode)) & 0o170_000

@@ -6,6 +6,7 @@
 
 mod alarms;
 mod bursts;
+mod exits;
 mod failures;
 mod files;
 mod forks;

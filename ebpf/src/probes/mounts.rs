@@ -1,13 +1,13 @@
 //! Counts each job's operations on the watched mounts, and the time that its threads sleep in calls to them.
 //!
-//! Hooks: entry to `terminate_walk`, which ends every look-up of a path, failed or not, and to `iterate_dir`; and the
-//! tracepoint `sched_switch`. Timing each call would take two more hooks on every call to every file system.
+//! Hooks: entry to `terminate_walk`, which ends every look-up of a path, failed or not, and to `iterate_dir`; entry to and
+//! exit from `filemap_fault`, which reads a page of a mapped file; and the tracepoint `sched_switch`. Timing each call would take two more hooks on every call to every file system.
 //! Here only a thread that goes to sleep is asked what it waits for.
 
 use aya_ebpf::{
-    macros::{btf_tracepoint, fentry, map},
+    macros::{btf_tracepoint, fentry, fexit, map},
     maps::Array,
-    programs::{BtfTracePointContext, FEntryContext},
+    programs::{BtfTracePointContext, FEntryContext, FExitContext},
 };
 use slotguard_common::{MOUNT_SLOTS, VolumeKey, WaitSum, mount_slot};
 
@@ -22,6 +22,7 @@ use crate::{
 
 const THREAD_SLOTS: u32 = 8192;
 const NO_CALL: u32 = u32::MAX;
+const IN_A_FAULT: u32 = NO_CALL - 1;
 const INTERRUPTIBLE: u32 = 1;
 const UNINTERRUPTIBLE: u32 = 2;
 /// In a task's `jobctl`: it is on its way into the freezer, with the number of its last call still in its registers.
@@ -38,7 +39,7 @@ struct Thread {
     id: u32,
     /// The watched mount that it used last.
     device: u32,
-    /// The system call in which it did, unless it has looked up a path elsewhere since.
+    /// The system call in which it did, unless it has looked up a path elsewhere since; or [`IN_A_FAULT`].
     call: u32,
     /// The thread's job while it sleeps in a call to `device`, and otherwise 0.
     waiting_job: u32,
@@ -118,6 +119,33 @@ fn folder_listed(ctx: FEntryContext) -> i32 {
     0
 }
 
+#[fentry]
+fn page_sought(ctx: FEntryContext) -> i32 {
+    let area = Address(ctx.arg(0)).follow(offset!(fault.area));
+    let inode = area.follow(offset!(fault.area_file)).follow(offset!(file.inode));
+    let (device, id) = (device_of(inode), current_thread());
+    if !is_watched(device) {
+        return 0;
+    }
+    let (job, thread) = (likely_job_id(), slot_of(id));
+    if job != 0 && thread.waiting_job == 0 && volumes::stripe(job, inode, device).is_some() {
+        thread.id = id;
+        thread.device = device;
+        thread.call = IN_A_FAULT;
+    }
+    0
+}
+
+#[fexit]
+fn page_found(_: FExitContext) -> i32 {
+    let id = current_thread();
+    let thread = slot_of(id);
+    if thread.id == id && thread.call == IN_A_FAULT {
+        thread.call = NO_CALL;
+    }
+    0
+}
+
 /// Begins a wait of the current thread, whose slot must be free.
 #[inline(never)]
 fn begin_wait(thread: &mut Thread) {
@@ -126,8 +154,11 @@ fn begin_wait(thread: &mut Thread) {
         return;
     }
     let (lookup, registers) = (task.follow(offset!(calls.task_lookup)), registers());
-    let call: u32 = registers.get(offset!(calls.regs_number));
-    let inode = if lookup.0 != 0 {
+    let is_in_a_fault = thread.id == id && thread.call == IN_A_FAULT;
+    let call = if is_in_a_fault { IN_A_FAULT } else { registers.get(offset!(calls.regs_number)) };
+    let inode = if is_in_a_fault {
+        Address(0)
+    } else if lookup.0 != 0 {
         lookup.follow(offset!(calls.lookup_inode))
     } else if lists!(calls.with_a_descriptor, call) {
         open_file(registers.get(offset!(calls.regs_first_argument))).follow(offset!(file.inode))
@@ -136,7 +167,7 @@ fn begin_wait(thread: &mut Thread) {
     };
     let device = match file_type(inode) {
         REGULAR_FILE | DIRECTORY => device_of(inode),
-        // A file has lost its descriptor by the time that closing it waits for its writes.
+        // A mapped file needs no descriptor, and a file has lost its own by the time that closing it waits for its writes.
         _ if inode.0 == 0
             && thread.id == id
             && call != NO_CALL

@@ -19,7 +19,7 @@ use crate::{
     fuse, handover,
     io::{self, route},
     jobs::SETTINGS,
-    kernel::{Struct, Typed, offset},
+    kernel::{Struct, TMPFS, Typed, offset},
     volumes::{
         self,
         Total::{self, Read, Written},
@@ -128,7 +128,6 @@ fn count_in_full<const WRITES: bool, const IS_GENERIC: bool>(file: Typed, bytes:
 /// Whether the file is on a kind of file system for which the agent attaches to the generic functions.
 #[inline(always)]
 fn is_simple(file: Typed) -> bool {
-    const TMPFS: u64 = 0x0102_1994;
     const RAMFS: u64 = 0x8584_58f6;
     const FAT: u64 = 0x4d44;
     const SQUASHFS: u64 = 0x7371_7368;

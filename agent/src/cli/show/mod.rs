@@ -1,7 +1,10 @@
 //! Text and screens for a person.
 
+pub mod cluster;
 pub mod cpu_map;
+pub mod digest;
 pub mod explanation;
+mod prose;
 pub mod report;
 pub mod screen;
 pub mod table;

@@ -1,75 +1,119 @@
 //! What `slotguard report` tells a job's owner, in 80 columns.
 
-use std::time::Duration;
-
-use super::table;
+use super::{
+    prose::{page, paragraph, submit_lines, time_in_words},
+    table,
+};
 use crate::{
-    advice::{self, Sizing},
-    model::{JobState, JobView, TimeSpent, TimeUse, in_brief, printable},
+    advice::{self, Basis, Resource, Sizing},
+    model::{AdFacts, Failed, JobState, JobView, QueueStatus, TimeSpent, TimeUse, Topic, in_brief, printable},
     units::round_size,
 };
 
-const WIDTH: usize = 79;
 const BAR: f64 = 30.0;
 
 pub fn text(job: &JobView) -> String {
-    let parts = [heading(job), requests(job), time(job), writes(job), verdicts(job), advice(job)];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
-}
-
-fn paragraph(text: &str, first: &str, rest: &str) -> String {
-    textwrap::fill(&printable(text), textwrap::Options::new(WIDTH).initial_indent(first).subsequent_indent(rest)) + "\n"
-}
-
-fn in_words(seconds: f64) -> String {
-    let seconds = seconds.min(1e10) as u64;
-    humantime::format_duration(Duration::from_secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }))
-        .to_string()
+    page([heading(job), requests(job), time(job), writes(job), verdicts(job), advice(job)])
 }
 
 fn heading(job: &JobView) -> String {
-    let identity = &job.identity;
+    let (identity, ad) = (&job.identity, job.from_ad.as_deref());
     let [id, owner] = [&identity.id, &identity.owner].map(|text| text.as_deref().unwrap_or("unknown"));
     let program = job.program.as_ref().map(|program| format!(" ({program})")).unwrap_or_default();
-    let state = match (job.state, job.run_seconds.map(in_words)) {
-        (JobState::Starting, _) => "is not running yet".into(),
+    let time =
+        job.run_seconds.filter(|&seconds| seconds > 0.0 || job.state == JobState::Running || job.has_final_figures());
+    let state = match (job.state, time.map(time_in_words)) {
+        (JobState::Starting, None) => "is not running yet".into(),
+        (JobState::Starting, Some(time)) => format!("ran for {time}, and waits to run again"),
         (JobState::Ended, Some(time)) => format!("ran for {time}"),
+        (JobState::Ended, None) if job.interrupted => "did not run".into(),
         (JobState::Ended, None) => "has ended".into(),
         (_, Some(time)) => format!("has run for {time} so far"),
         (_, None) => "is running".into(),
     };
-    let source = match job.from_ad.as_ref().map(|ad| ad.measured_seconds) {
-        Some(None) => " Its ad has only HTCondor's own figures.".into(),
-        Some(Some(measured)) if Some(measured / 0.8) < job.run_seconds => {
-            format!(" slotguard's figures in its ad are of {} of that.", in_words(measured))
-        }
-        _ => String::new(),
+    let sentences = [
+        Some(format!("Job {id}{program} of {owner} {state}.")),
+        ad.and_then(|ad| ad.hosts)
+            .filter(|&hosts| hosts > 1)
+            .map(|hosts| format!("It had {hosts} hosts, and the figures are for each.")),
+        ad.filter(|ad| ad.runs > 1).map(|ad| format!("That is the last of its {} runs.", ad.runs)),
+        job.suspended_seconds
+            .filter(|&seconds| seconds >= 1.0)
+            .map(|seconds| format!("It was suspended for {} of that.", time_in_words(seconds))),
+        outcome(job),
+        ad.filter(|_| job.run_seconds > Some(0.0)).and_then(coverage),
+    ];
+    paragraph(&sentences.into_iter().flatten().collect::<Vec<_>>().join(" "), "", "")
+}
+
+fn outcome(job: &JobView) -> Option<String> {
+    let ad = job.from_ad.as_deref();
+    let hold = ad.and_then(|ad| ad.hold.as_ref());
+    let what = match (ad.map(|ad| ad.status), job.failed) {
+        (Some(QueueStatus::Held), _) => "It is held",
+        (Some(QueueStatus::Removed), _) if hold.is_some() => "It was held, and then removed",
+        (Some(QueueStatus::Removed), _) => "It was removed",
+        _ if job.interrupted || job.eviction.is_some() || hold.is_some() => "It was stopped",
+        (_, Some(Failed::Code(code))) => return Some(format!("It failed, with code {code}.")),
+        (_, Some(Failed::Signal(Some(signal)))) => return Some(format!("It failed, by signal {signal}.")),
+        (_, Some(Failed::Signal(None))) => "It failed, by a signal",
+        _ => return None,
     };
-    paragraph(&format!("Job {id}{program} of {owner} {state}.{source}"), "", "")
+    // One of slotguard's own is among the verdicts.
+    let reason = hold.and_then(|hold| hold.reason.as_deref());
+    let is_a_verdict = |reason: &&str| job.verdicts.iter().any(|verdict| reason.ends_with(&verdict.reason));
+    Some(match reason.filter(|reason| !is_a_verdict(reason)) {
+        Some(reason) => format!("{what}: {}.", reason.trim_end_matches('.')),
+        None => format!("{what}."),
+    })
+}
+
+fn coverage(ad: &AdFacts) -> Option<String> {
+    match ad.measured_seconds {
+        _ if ad.is_final => None,
+        None => Some("Its ad has only HTCondor's own figures, which are not final.".into()),
+        Some(seconds) => {
+            Some(format!("slotguard's figures in its ad are not final: they stop at {}.", time_in_words(seconds)))
+        }
+    }
+}
+
+fn memory_used(job: &JobView) -> Option<String> {
+    let peak = advice::peak_memory(job)?;
+    let (size, is_own) = (round_size(peak), Some(peak) == job.sample.memory.peak_used_bytes);
+    let lacks_cache = is_own || job.from_ad.as_ref().is_some_and(|ad| ad.peak_memory_lacks_cache);
+    let is_bounded = job.has_final_figures() && job.sample.memory.peak_possible_bytes.is_some();
+    Some(match advice::doubt_about_memory(job) {
+        _ if !lacks_cache => format!("{size} when last seen, perhaps with page cache"),
+        _ if !is_bounded => format!("{size} at least, page cache aside"),
+        Some(most) => format!("from {size} to {}, page cache aside", round_size(most)),
+        None => format!("{size} at most, page cache aside"),
+    })
 }
 
 fn requests(job: &JobView) -> String {
     let (sample, request) = (&job.sample, &job.request);
-    let cpus = sample.cpu_seconds.zip(job.run_seconds.filter(|&seconds| seconds > 0.0));
-    let memory = advice::peak_memory(job).map(|peak| {
-        let aside = if Some(peak) != job.from_ad.as_ref().and_then(|ad| ad.peak_memory_bytes) {
-            ", page cache aside"
-        } else {
-            ""
-        };
-        format!("{} at most{aside}", round_size(peak))
-    });
+    let disk_bound = if job.has_final_figures() && !sample.disk.lower_bound { "at most" } else { "at least" };
     let rows = [
         (
             "CPUs",
             request.cpus.map(|cpus| cpus.to_string()),
-            cpus.map(|(cpu, seconds)| format!("{:.1} on average", cpu / seconds)),
+            job.average_cpus().map(|cpus| format!("{cpus:.1} on average")),
         ),
-        ("Memory", request.memory_bytes.map(round_size), memory),
+        ("Memory", request.memory_bytes.map(round_size), memory_used(job)),
+        (
+            "Huge pages",
+            None,
+            sample
+                .memory
+                .peak_huge_bytes
+                .filter(|&bytes| bytes > 0)
+                .map(|bytes| format!("{} from the node's pool", round_size(bytes))),
+        ),
         (
             "Disk",
             request.disk_bytes.map(round_size),
-            sample.disk.peak_bytes.map(|peak| format!("{} at most", round_size(peak))),
+            sample.disk.peak_bytes.map(|peak| format!("{} {disk_bound}", round_size(peak))),
         ),
         (
             "GPUs",
@@ -143,29 +187,49 @@ fn verdicts(job: &JobView) -> String {
     job.verdicts.iter().map(|verdict| paragraph(&verdict.reason, "Verdict ", "  ")).collect()
 }
 
-fn advice(job: &JobView) -> String {
-    let so_far = if job.state == JobState::Ended { "" } else { " so far" };
-    let is_known = job.sample.cpu_seconds.is_some() && advice::peak_memory(job).is_some();
-    let size = match advice::sizing(job) {
-        Sizing::TooShort => Some(format!("It is too short{so_far} for advice on its size.")),
-        _ if !job.advice.is_empty() => None,
-        Sizing::CutShort => Some("It did not finish, so there is no advice on its size.".into()),
-        Sizing::Possible if is_known => Some(format!("It is well sized{so_far}: no request needs to change.")),
-        _ => Some("Too little is known of it for advice on its size.".into()),
+/// Says which requests fit, and which cannot be judged, for a job that has run to its end.
+fn fit(job: &JobView) -> Option<String> {
+    let [cpus, memory] = [Resource::Cpus, Resource::Memory].map(|resource| resource.need(job).map(|need| need.basis));
+    let unknown = match (cpus, memory) {
+        (None, None) => "What it asked for is unknown, so there is no advice on its size.",
+        (None, _) => "How many CPUs it asked for is unknown.",
+        (_, None) => "How much memory it asked for is unknown.",
+        (Some(Basis::PartOfARun), Some(Basis::PartOfARun)) => {
+            "Its use was not measured to its end, so no smaller request is advised."
+        }
+        (Some(Basis::PartOfARun), _) => "Whether its request for CPUs fits is unknown.",
+        (_, Some(Basis::PartOfARun)) => {
+            "Its peak of memory may have been missed, so no smaller request_memory is advised."
+        }
+        _ => return job.advice.is_empty().then(|| "It is well sized: no request needs to change.".into()),
     };
-    let mut text = size.map(|line| line + "\n").unwrap_or_default();
-    if !job.advice.is_empty() {
-        text += &format!("Advice{so_far}, the most valuable first\n");
-        text.extend(
-            job.advice
-                .iter()
-                .zip(1..)
-                .map(|(advice, number)| paragraph(&advice.text, &format!("  {number}. "), "     ")),
-        );
-    }
-    let lines: String =
-        job.advice.iter().filter_map(|advice| Some(format!("  {}\n", advice.submit.as_ref()?))).collect();
-    if lines.is_empty() { text } else { format!("{text}\nFor the submit file\n{lines}") }
+    let has_right_cpus = cpus == Some(Basis::WholeRun) && job.advice.iter().all(|advice| advice.topic != Topic::Cpu);
+    Some(format!("{}{unknown}", if has_right_cpus { "Its request for CPUs is well sized. " } else { "" }))
+}
+
+fn advice(job: &JobView) -> String {
+    let size = match advice::sizing(job) {
+        Sizing::Possible => fit(job),
+        Sizing::TooShort if job.runnable_seconds() >= Some(Resource::Memory.shortest_seconds()) => {
+            Some("It is too short for advice on its CPUs.".into())
+        }
+        _ if !job.advice.is_empty() => None,
+        Sizing::TooShort => Some("It is too short for advice on its size.".into()),
+        Sizing::CutShort => {
+            Some("Only a run that succeeds shows how much a job needs, so there is no advice on its size.".into())
+        }
+        Sizing::Unfinished => Some("Advice on its size comes when it has ended.".into()),
+        Sizing::Unknown => Some("Too little is known of it for advice on its size.".into()),
+    };
+    let pieces =
+        job.advice.iter().zip(1..).map(|(advice, number)| paragraph(&advice.text, &format!("  {number}. "), "     "));
+    let so_far = if job.state == JobState::Ended { "" } else { " so far" };
+    let titled = |title: &str, body: String| if body.is_empty() { body } else { format!("{title}\n{body}") };
+    page([
+        size.map(|sentence| paragraph(&sentence, "", "")).unwrap_or_default(),
+        titled(&format!("Advice{so_far}, the most valuable first"), pieces.collect()),
+        titled("For the submit file", submit_lines(job.advice.iter().filter_map(|advice| advice.submit.as_ref()))),
+    ])
 }
 
 #[cfg(test)]
@@ -181,27 +245,35 @@ mod tests {
     #[test]
     fn the_manual_shows_a_report_as_it_is_printed() {
         let text = report(
-            r#"{"id": "812.0", "owner": "ada", "program": "fit", "state": "ended", "run_seconds": 7380, "cpu_seconds": 5000,
+            r#"{"id": "812.0", "owner": "ada", "program": "fit", "state": "ended", "final": true, "run_seconds": 7380, "cpu_seconds": 5000,
             "request": {"cpus": 4, "memory_bytes": 4294967296, "disk_bytes": 1073741824}, "disk": {"peak_bytes": 52428800},
-            "memory": {"peak_used_bytes": 209715200}, "pressure": {"cpu_seconds": 20, "memory_seconds": 0, "io_seconds": 0},
+            "memory": {"peak_used_bytes": 209715200, "peak_possible_bytes": 209715200}, "pressure": {"cpu_seconds": 20, "memory_seconds": 0, "io_seconds": 0},
             "io": {"volumes": [{"mount": "/home", "read_bytes": 0, "write_bytes": 3145728, "operations": 4100000,
             "wait_seconds": 2300, "outside_scratch": true}]}}"#,
         );
         assert!(include_str!("../../../../docs/owners.md").contains(&text), "{text}");
-        assert!(text.lines().all(|line| line.chars().count() <= WIDTH));
+        assert!(text.lines().all(|line| line.chars().count() <= super::super::prose::WIDTH));
     }
 
     #[test]
     fn a_job_without_advice_is_told_why() {
-        let ending = |more: &str| {
-            let job = format!(r#"{{"state": "ended", "request": {{"cpus": 1, "memory_bytes": 314572800}}, {more}}}"#);
-            report(&job).lines().last().unwrap().to_owned()
-        };
-        let known = r#""cpu_seconds": 1, "memory": {"peak_used_bytes": 209715200}"#;
-        assert!(ending(&format!(r#"{known}, "run_seconds": 600"#)).contains("well sized"));
-        assert!(ending(&format!(r#"{known}, "run_seconds": 3"#)).contains("too short"));
-        assert!(ending(&format!(r#"{known}, "run_seconds": 600, "eviction": "hold""#)).contains("did not finish"));
-        assert!(ending(r#""run_seconds": 600"#).contains("Too little is known"));
+        let known = r#"{"state": "ended", "final": true, "run_seconds": 600, "cpu_seconds": 1,
+            "request": {"cpus": 1, "memory_bytes": 314572800}, "memory": {"peak_used_bytes": 9, "peak_possible_bytes": 9}}"#;
+        for (old, new, part) in [
+            ("", "", "It is well sized"),
+            ("600", "3", "too short"),
+            ("ended", "running", "when it has ended"),
+            (r#""final": true"#, r#""eviction": "hold""#, "It was stopped."),
+            (r#""final": true"#, r#""failed": {"code": 2}"#, "It failed, with code 2."),
+            ("true", "false", "not measured to its end"),
+            ("peak_possible_bytes", "peak_bytes", "CPUs is well sized. Its peak of memory may have been missed"),
+            ("request", "nothing", "What it asked for is unknown"),
+            (r#""cpu_seconds": 1,"#, "", "for CPUs fits is unknown"),
+            (r#""run_seconds": 600,"#, "", "Too little is known"),
+        ] {
+            let text = report(&known.replacen(old, new, 1)).replace('\n', " ");
+            assert!(text.contains(part) && text.contains("It is well sized") == old.is_empty(), "{text}");
+        }
     }
 
     #[test]

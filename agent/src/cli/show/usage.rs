@@ -1,13 +1,13 @@
 //! The table of `slotguard usage`. A dash is an unknown value.
 
-use super::table;
+use super::{prose::hours, table};
 use crate::model::{Grouping, UsageRow};
 
 pub fn text(by: Grouping, rows: &[UsageRow]) -> String {
     if rows.is_empty() {
         return "No jobs.\n".into();
     }
-    let hours = |hours: f64| format!("{hours:.*}", if hours < 10.0 { 2 } else { 0 });
+
     let waste = |wasted: Option<f64>, held: Option<f64>| {
         held.map(|held| format!("{} of {}", wasted.map_or("-".into(), hours), hours(held)))
     };
@@ -38,12 +38,19 @@ pub fn text(by: Grouping, rows: &[UsageRow]) -> String {
         "JOBS WITH\nADVICE ON",
     ];
     let mut text = table::plain(header, rows.iter().map(row));
-    let (jobs, measured) =
-        rows.iter().fold((0, 0), |(jobs, measured), row| (jobs + row.jobs, measured + row.measured_jobs));
+    let sum = |count: fn(&UsageRow) -> u64| rows.iter().map(count).sum::<u64>();
+    let (jobs, measured, with_their_end) =
+        (sum(|row| row.jobs), sum(|row| row.measured_jobs), sum(|row| row.final_jobs));
     if measured < jobs {
         text += &format!(
             "\n{} of the {jobs} jobs lack slotguard's figures: their memory may take in page cache, and their waits are unknown.\n",
             jobs - measured
+        );
+    }
+    if with_their_end < jobs {
+        text += &format!(
+            "\n{} of the {jobs} jobs lack final figures, and may have wasted less memory.\n",
+            jobs - with_their_end
         );
     }
     text

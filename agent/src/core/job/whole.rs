@@ -7,6 +7,7 @@ use super::{
     cpus::{JobCpus, Loan},
     eviction::JobEviction,
     gpu_monitor::GpuMonitor,
+    last_look::{LastDisk, LastLook},
     member::Member,
     mount_loads::MountLoad,
     phase::Phase,
@@ -46,6 +47,7 @@ pub struct Job {
     pub gpu_read_at: Option<Duration>,
     gpu_monitor: GpuMonitor,
     pub scratch: Option<FollowedScratch>,
+    pub last_look: Option<LastLook>,
     /// The job's recent load on each watched mount, by mount point.
     pub mount_loads: BTreeMap<String, MountLoad>,
 
@@ -86,6 +88,7 @@ impl Job {
             gpu_read_at: None,
             gpu_monitor: GpuMonitor::default(),
             scratch: None,
+            last_look: None,
             mount_loads: BTreeMap::new(),
             cpus: JobCpus { record: record.placement, ..JobCpus::default() },
             loan: Loan::default(),
@@ -163,6 +166,10 @@ impl Job {
         self.members.iter().any(|member| member.exited_at.is_some_and(|time| member.is_read_since(time)))
     }
 
+    pub fn awaits_its_last_disk_reading(&self) -> bool {
+        self.last_look.is_some_and(|look| look.disk == LastDisk::Awaited)
+    }
+
     /// Whether the job has chosen its CPUs or memory itself, or needs to stay beside a GPU.
     pub fn is_immovable(&self) -> bool {
         self.cpus.record.is_immovable || self.sample.details.has_set_affinity || !self.spec.gpus.is_empty()
@@ -232,7 +239,10 @@ impl Job {
         sample.keep_peaks(&self.sample);
         sample.forks.peak = sample.forks.peak.max(sample.forks.live);
         let memory = &mut sample.memory;
-        memory.peak_used_bytes = memory.peak_used_bytes.max(memory.used_bytes);
+        let used_bytes = memory.used_bytes.map(|bytes| bytes.saturating_add(memory.swap_bytes.unwrap_or(0)));
+        memory.peak_used_bytes = memory.peak_used_bytes.max(used_bytes);
+        memory.peak_possible_bytes =
+            memory.peak_possible_bytes.map(|bytes| bytes.max(memory.peak_used_bytes.unwrap_or(0)));
         // The peak with the cache is read less often than the one without, and can never be less.
         memory.peak_bytes = memory.peak_bytes.map(|bytes| bytes.max(memory.peak_used_bytes.unwrap_or(0)));
         sample.disk = std::mem::take(&mut self.sample.disk);
@@ -274,6 +284,7 @@ fn with_no_process(last: &Sample) -> Sample {
         memory: Memory {
             used_bytes: last.memory.used_bytes.and(Some(0)),
             cache_bytes: last.memory.cache_bytes.and(Some(0)),
+            swap_bytes: last.memory.swap_bytes.and(Some(0)),
             limit_bytes: last.memory.limit_bytes,
             ..Memory::default()
         },

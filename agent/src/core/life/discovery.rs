@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{leaving, lives::Lives, naming};
+use super::{last_look, leaving, lives::Lives, naming};
 use crate::{
     config::Config,
     core::{
@@ -122,7 +122,11 @@ pub fn take_event(cgroup: CgroupId, event: KernelEvent, jobs: &mut Jobs, cgroups
     match (event, jobs.owner_mut(cgroup)) {
         (KernelEvent::GateOpened, _) => cgroups.continue_stopped(cgroup),
         (KernelEvent::Entered { pid }, Some(job)) => note_arrival(job, cgroup, pid, out),
-        (KernelEvent::Emptied, Some(_)) => out.after(EMPTY_WITHIN, Alarm::Read(cgroup)),
+        (KernelEvent::FirstExited(failed), Some(job)) => last_look::begin(job, cgroup, failed, out),
+        (KernelEvent::Emptied, Some(job)) => {
+            last_look::begin(job, cgroup, None, out);
+            out.after(EMPTY_WITHIN, Alarm::Read(cgroup));
+        }
         (KernelEvent::Grew, Some(_)) => out.within(GROWN_WITHIN, Alarm::Measure(cgroup)),
         (KernelEvent::GateClosed | KernelEvent::Removed, Some(_)) => out.read(cgroup, Depth::Everything),
         (KernelEvent::Entered { .. }, None) => out.must_scan = true,

@@ -88,7 +88,9 @@ fn past_of(member: &Member, Stretch { arrival, .. }: &Stretch) -> Past {
 /// A job with no cgroup needs no CPUs, claims or meters, and the slot's next job may.
 fn release_resources(job: &mut Job, out: &mut Outbox) {
     arrangement::release(job, out);
-    disks::forget_scratch(job, out);
+    if !job.awaits_its_last_disk_reading() {
+        disks::forget_scratch(job, out);
+    }
     job.mount_loads.clear();
     job.pilot = None;
     job.permits.clear();

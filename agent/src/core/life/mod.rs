@@ -1,6 +1,7 @@
 //! Decides which cgroups are jobs, who each job is, and when it has ended.
 
 pub mod discovery;
+pub mod last_look;
 pub mod leaving;
 pub mod listings;
 mod lives;

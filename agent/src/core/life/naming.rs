@@ -174,6 +174,7 @@ fn join(mut newcomer: Job, run: &mut Job, out: &mut Outbox) {
     run.permits.append(&mut newcomer.permits);
     newcomer.past.totals.iter().for_each(|totals| run.add_to_its_past(totals));
     run.past.is_adopted |= newcomer.past.is_adopted;
+    run.last_look = newcomer.last_look;
     leaving::forget(&mut newcomer, out);
 }
 

@@ -93,6 +93,8 @@ pub enum Effect {
     ForgetScratch(JobKey),
     /// Answered by `Disks`.
     MeasureScratch(Arc<Config>),
+    /// Measures all that the job has written so far, at once. Answered by `Disks`, and then by `LastDisk`.
+    MeasureScratchLast(JobKey),
     /// Answered by `PermitsReturned` if the process behind some claim has exited.
     CheckHolders {
         job: JobKey,

@@ -56,6 +56,7 @@ pub enum Input {
     Readings(Vec<(CgroupId, Box<Reading>)>),
     Loads(Vec<(JobKey, Load)>),
     Disks(Vec<(JobKey, Disk)>),
+    LastDisk(JobKey),
     Census {
         job: JobKey,
         waits: Waits,

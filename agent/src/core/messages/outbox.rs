@@ -32,6 +32,8 @@ pub enum Alarm {
     Read(CgroupId),
     /// Reads the cgroup to catch a peak of its memory.
     Measure(CgroupId),
+    /// Gives up the wait for the last reading of the job's scratch.
+    LastDisk(JobKey),
     Lend,
 }
 

@@ -6,7 +6,7 @@ use super::gaps;
 use crate::{
     core::{
         cpus::arrangement,
-        job::{Job, Phase},
+        job::{Job, LastDisk, Phase},
         life::turns::TICK,
         messages::{Note, Now},
         state::State,
@@ -19,12 +19,33 @@ use crate::{
 const MOST_PAYLOADS_SHOWN: usize = 32;
 
 pub fn of(state: &State, job: &Job) -> JobView {
+    let has_ended = matches!(job.phase, Phase::EmptyUnnamed { .. } | Phase::Over { .. } | Phase::Ended { .. });
+    if has_ended { at_its_end(state, job) } else { so_far(state, job) }
+}
+
+/// For a job whose main process has exited.
+pub fn at_its_end(state: &State, job: &Job) -> JobView {
+    let mut view = JobView {
+        state: JobState::Ended,
+        // The other hosts of a parallel job may need more than this one.
+        is_final: job.last_look.is_some() && !job.past.is_adopted && !job.spec.parallel,
+        failed: job.last_look.and_then(|look| look.failed),
+        ..so_far(state, job)
+    };
+    let disk = &mut view.sample.disk;
+    disk.lower_bound = disk.peak_bytes.is_some() && job.last_look.is_none_or(|look| look.disk != LastDisk::Read);
+    view
+}
+
+fn so_far(state: &State, job: &Job) -> JobView {
     let State { cgroups, listings, out, .. } = state;
     let assessment = &job.assessment;
     let eviction = job.eviction.wanted.as_ref();
     let cpuset = arrangement::in_force(job, cgroups);
     let last_cpus = job.last_cpus.as_ref().filter(|_| job.has_ended());
     let runs = !job.members.is_empty();
+    let is_frozen = runs && job.members.iter().all(|member| cgroups.is_frozen(member.id()));
+    let details = &job.sample.details;
     let write_failures = job.members.iter().flat_map(|member| cgroups.failures(member.id()));
     let failures: Vec<_> = write_failures.chain(job.eviction.failure().filter(|_| runs)).collect();
     let payloads = job.pilot.as_ref().map_or(&[][..], |pilot| &pilot.payloads);
@@ -34,11 +55,16 @@ pub fn of(state: &State, job: &Job) -> JobView {
         identity: job.spec.identity.clone(),
         program: job.spec.program.clone(),
         run_seconds: run_seconds(job, out.now),
-        state: match job.phase {
-            Phase::EmptyUnnamed { .. } | Phase::Over { .. } | Phase::Ended { .. } => JobState::Ended,
-            _ if runs && job.members.iter().all(|member| cgroups.is_frozen(member.id())) => JobState::Frozen,
-            _ => JobState::Running,
-        },
+        suspended_seconds: details.frozen_seconds,
+        busy_cpus: details
+            .weighted_cpu_seconds
+            .zip(details.timed_cpu_seconds.filter(|&seconds| seconds > 0.0))
+            .map(|(weighted, plain)| weighted / plain),
+        threads_per_cpu: job.spec.threads_per_cpu,
+        is_final: false,
+        failed: None,
+        interrupted: false,
+        state: if is_frozen { JobState::Frozen } else { JobState::Running },
         cgroup: Some(job.past.path.clone()),
         pilot: job.spec.pilot,
         payloads: payloads.iter().take(MOST_PAYLOADS_SHOWN).cloned().collect(),

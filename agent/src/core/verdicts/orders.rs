@@ -8,16 +8,18 @@ use crate::{
     config::Config,
     core::{
         job::{Job, Jobs},
-        life::{listings::Listings, runs::Runs},
+        life::{last_look, listings::Listings, runs::Runs},
         limits::{claims, plan, watch_mode},
         messages::{Need, Outbox},
     },
-    model::{Action, Activity, Alert, Answer, Event, Identity, Order, Permit, Rule, Verdict},
+    model::{Action, Activity, Alert, Answer, CgroupId, Event, Identity, Order, Permit, Rule, Verdict},
 };
 
 pub enum Outcome {
     Answer(Answer),
     Wait(Wait),
+    /// The answer is the view of the job that ends with this cgroup, once that has been read.
+    LastLook(CgroupId),
 }
 
 /// An error is the refusal that the caller gets.
@@ -66,6 +68,10 @@ pub fn carry_out(
             Ok(Outcome::Wait(Wait::Start { cgroup, hints }))
         }
         Order::Permit { cgroup, permit } => take_claim(&cgroup, permit, jobs, config, out).map(Outcome::Answer),
+        Order::LastLook { cgroup } => {
+            last_look::ask_for(cgroup, jobs, out);
+            Ok(Outcome::LastLook(cgroup))
+        }
         Order::Report { job, checks } => {
             let orders = runs.report(*job, checks, out.now.uptime);
             // A job that has come or gone changes which CPUs are free.

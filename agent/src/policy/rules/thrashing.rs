@@ -50,7 +50,8 @@ impl State {
     /// The estimate is at least half as much again as the job has.
     pub fn needed_bytes(&self, settings: &Settings, sample: &Sample) -> Option<u64> {
         let read_back = self.thrashing.lasting(settings.after)?.change(|seen| seen.refaulted)? as u64;
-        let (used, cache) = (sample.memory.used_bytes?, sample.memory.cache_bytes?);
+        let (used, cache) =
+            (sample.memory.used_bytes? + sample.memory.swap_bytes.unwrap_or(0), sample.memory.cache_bytes?);
         let files = sample.details.file_bytes?.min(cache + read_back);
         Some((used + files).max((used + cache) * 3 / 2)).filter(|&bytes| bytes > 0)
     }

@@ -1,4 +1,4 @@
-//! One ad as HTCondor's tools print it in JSON.
+//! One ad, with its values as HTCondor's tools print them in JSON.
 //!
 //! An attribute that is missing, or is an expression and not a literal, is unknown.
 
@@ -13,6 +13,36 @@ use crate::model::GpuUse;
 pub struct Ad(pub Vec<(String, Value)>);
 
 impl Ad {
+    /// Takes a line like `Name = value`, if the name is wanted. Returns false if the line is no attribute.
+    pub fn take_line(&mut self, line: &str, is_wanted: impl Fn(&str) -> bool) -> bool {
+        let is_in_a_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_.".contains(&byte);
+        let Some((name, value)) = line.split_once('=') else { return false };
+        let name = name.trim_ascii();
+        if is_wanted(name) {
+            self.0.retain(|(known, _)| !known.eq_ignore_ascii_case(name));
+            self.0.push((name.into(), literal(value.trim_ascii())));
+        }
+        !name.is_empty() && name.bytes().all(is_in_a_name)
+    }
+
+    /// The version of the HTCondor that submitted the job. Only later ones name it apart from the ad's own.
+    pub fn version(&self) -> Option<Vec<u32>> {
+        let text = self.text("SubmitVersion").or(self.text("CondorVersion"))?;
+        Some(text.split([' ', '.']).skip(1).map_while(|part| part.parse().ok()).collect())
+            .filter(|parts: &Vec<_>| !parts.is_empty())
+    }
+
+    /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
+    pub fn has_stated_its_disk(&self) -> Option<bool> {
+        let request = self.number("RequestDisk")? as f64;
+        let usage = self.number("DiskUsage_RAW").or(self.number("DiskUsage"))? as f64;
+        let older_default = usage * 1.5 + 3.0;
+        let newer_default =
+            ((self.number("TransferInputSizeMB").unwrap_or(0) as f64 + 1.0) * 1.25).max(1024.0) * 1024.0;
+        let has_newer_default = self.version().is_none_or(|version| version >= vec![25, 2, 1]);
+        Some(request > older_default && !(has_newer_default && (request - newer_default).abs() <= 1.0))
+    }
+
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.0.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
@@ -56,5 +86,15 @@ impl Ad {
         let count = u32::try_from(count?).ok().filter(|&count| count > 0)?;
         let average = self.real("GPUsAverageUsage").or(self.real("GPUsUsage"));
         Some(GpuUse { count, utilization: average.map(|sum| (sum / f64::from(count)).min(1.0)), busy_seconds: None })
+    }
+}
+
+/// In this syntax `\"` is a string's only escape.
+fn literal(text: &str) -> Value {
+    match text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(inner) if inner.replace("\\\"", "").contains('"') => Value::Null,
+        Some(inner) => inner.replace("\\\"", "\"").into(),
+        None if text.eq_ignore_ascii_case("true") => true.into(),
+        None => text.parse::<f64>().map_or(Value::Null, Value::from),
     }
 }

@@ -85,23 +85,6 @@ impl Ad {
         total("DeviceGPUsAverageUsage", startd_start).or(total("GPUsAverageUsage", self.real("JobStart")))
     }
 
-    /// The schedd turns a default request into a number too, so a request that a default could give is not stated.
-    fn has_stated_its_disk(&self) -> Option<bool> {
-        let request = self.number("RequestDisk")? as f64;
-        let usage = self.number("DiskUsage_RAW").or(self.number("DiskUsage"))? as f64;
-        let older_default = usage * 1.5 + 3.0;
-        let newer_default =
-            ((self.number("TransferInputSizeMB").unwrap_or(0) as f64 + 1.0) * 1.25).max(1024.0) * 1024.0;
-        Some(request > older_default && !(self.has_newer_default() && (request - newer_default).abs() <= 1.0))
-    }
-
-    /// The submitter's version decides. Only later ones name themselves, so the startd's stands in for the rest.
-    fn has_newer_default(&self) -> bool {
-        let text = self.text("SubmitVersion").or(self.text("CondorVersion")).unwrap_or_default();
-        let version: Vec<u32> = text.split([' ', '.']).skip(1).map_while(|part| part.parse().ok()).collect();
-        version.is_empty() || version >= vec![25, 2, 1]
-    }
-
     fn activity(&self) -> Activity {
         match (self.text("State").as_deref(), self.text("Activity").as_deref()) {
             (_, Some("Suspended")) => Activity::Suspended,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use super::figures;
+use super::{figures, wording};
 use crate::model::{JobView, NodeView, PermitState, in_one_line, printable};
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
@@ -110,7 +110,7 @@ pub fn of_slot(job: &JobView) -> Attributes {
         job.identity.global_id.as_deref().map(text),
         job.identity.started_at.map(|start| Value::Fact(start.to_string())),
         verdict.map(|verdict| text(verdict.rule.name())),
-        verdict.map(|verdict| text(&verdict.reason)),
+        verdict.map(|verdict| text(&wording::reason(job, verdict))),
         job.eviction.map(|action| text(action.name())),
         job.eviction.map(|_| flag(job.eviction_at_once)),
         job.eviction_retired.then(|| flag(true)),
@@ -125,7 +125,7 @@ pub fn of_slot(job: &JobView) -> Attributes {
         count(sample.memory.oom_kills, 1.0),
         count(sample.operations(), 1000.0),
         job.run_seconds
-            .zip(figures::encode(job))
+            .zip(figures::encode(job, None))
             .map(|(seconds, figures)| Value::Summary { literal: quoted(&figures), seconds }),
     ];
     let growth = sample

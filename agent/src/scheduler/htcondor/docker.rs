@@ -50,6 +50,7 @@ impl Client {
 pub struct Container {
     pub cgroup: String,
     pub starter: i32,
+    first_pid: i32,
     /// `None` with a storage driver that is no overlay.
     pub writable_layer: Option<PathBuf>,
 }
@@ -102,6 +103,11 @@ impl Containers {
 
     pub fn at(&self, path: &str) -> Option<Container> {
         self.table().found().find(|(_, container)| container.cgroup == path).map(|(_, container)| container.clone())
+    }
+
+    /// The starter of the container whose first process this is.
+    pub fn starter_of(&self, pid: i32) -> Option<i32> {
+        self.table().found().find(|(_, container)| container.first_pid == pid).map(|(_, container)| container.starter)
     }
 
     /// Whether each job's container has been found.
@@ -207,7 +213,12 @@ fn around(pid: i32, starter: i32) -> Option<Container> {
     let writable_layer = root.upper_layer.and_then(|layer| layer.canonicalize().ok());
     let path = CgroupTree::path_of(&Process::new(pid).ok()?)?;
     // crun puts the processes one level further down.
-    Some(Container { cgroup: path.strip_suffix("/container").unwrap_or(&path).into(), starter, writable_layer })
+    Some(Container {
+        cgroup: path.strip_suffix("/container").unwrap_or(&path).into(),
+        starter,
+        first_pid: pid,
+        writable_layer,
+    })
 }
 
 #[cfg(test)]

@@ -130,19 +130,6 @@ fn class(Class { name, max, jobs }: &Class) -> String {
     )
 }
 
-/// Makes the jobs of each class ask for it.
-pub fn for_access_point(config: &Config) -> String {
-    let transform = |Class { name, jobs, .. }: &Class| {
-        Some(format!(
-            "\nJOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) SLOTGUARD_{name}\nJOB_TRANSFORM_SLOTGUARD_{name} @=end\n  \
-             REQUIREMENTS {}\n  SET Request{name} 1\n@end\n",
-            jobs.as_ref()?
-        ))
-    };
-    let transforms: String = config.classes.iter().filter_map(transform).collect();
-    format!("# Written by `slotguard condor config --access-point`.\n{transforms}")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,6 +8,8 @@ use crate::model::{JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo,
 
 /// The starter copies only attributes that are named after a metric of some cron job.
 pub const ATTRIBUTE: &str = "SlotguardJobUsage";
+/// The same at the end of a run. No slot has it, so a slot's older figures can never replace it.
+pub const FINAL_ATTRIBUTE: &str = "SlotguardFinalUsage";
 const VERSION: u32 = 1;
 const MOST_MOUNTS: usize = 6;
 const LONGEST_TEXT: usize = 400;
@@ -30,6 +32,32 @@ struct Figures {
     locality: Option<f64>,
     mounts: Vec<Mount>,
     verdict: Option<Verdict>,
+    /// Left out by release 6552acd, and while the job runs.
+    #[serde(rename = "final", skip_serializing_if = "Option::is_none")]
+    at_the_end: Option<End>,
+}
+
+/// The figures that only advice needs, which is given once a job has ended.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct End {
+    /// The `JobCurrentStartDate` of the run. A job's ad keeps these figures when it runs again.
+    run: u64,
+    peak_possible: Option<u64>,
+    peak_huge: Option<u64>,
+    /// `None` if the last moments may be missing from it.
+    peak_disk: Option<u64>,
+    busy_cpus: Option<f64>,
+    threads_per_cpu: Option<u32>,
+    placed: bool,
+}
+
+/// What [`decode`] has found out besides the figures.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Coverage {
+    /// The seconds of the run that the figures are of.
+    pub seconds: f64,
+    pub is_final: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,8 +75,8 @@ fn plain(text: &str) -> String {
     printable(text).replace(['"', '\''], "`").replace('\\', "/").chars().take(LONGEST_TEXT).collect()
 }
 
-/// The value of the job's attribute, without the quotes around it.
-pub fn encode(job: &JobView) -> Option<String> {
+/// The value of the job's attribute, without the quotes around it. `ended_run` makes the figures final.
+pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
     let (sample, memory) = (&job.sample, &job.sample.memory);
     let round = |number: f64| (number * 100.0).round() / 100.0;
     let tells = |volume: &&VolumeIo| volume.operations.is_some() || volume.outside_scratch == Some(true);
@@ -78,14 +106,24 @@ pub fn encode(job: &JobView) -> Option<String> {
         locality: sample.numa.locality.map(round),
         mounts: volumes.into_iter().take(MOST_MOUNTS).map(mount).collect(),
         verdict: job.verdict.as_ref().map(|verdict| Verdict { reason: plain(&verdict.reason), ..verdict.clone() }),
+        at_the_end: ended_run.map(|run| End {
+            run,
+            peak_possible: memory.peak_possible_bytes,
+            peak_huge: memory.peak_huge_bytes,
+            peak_disk: sample.disk.peak_bytes.filter(|_| !sample.disk.lower_bound),
+            busy_cpus: job.busy_cpus.map(round),
+            threads_per_cpu: job.threads_per_cpu,
+            placed: job.placed,
+        }),
     };
     Some(serde_json::to_string(&Stored { version: VERSION, content: figures }).ok()?.replace('"', "'"))
 }
 
-/// Adds them to `job`, and gives the seconds of its run that they are of. A job can forge or garble its own.
-pub fn decode(text: &str, job: &mut JobView) -> Option<f64> {
+/// Adds the figures to `job`, unless they are of another job or run. A job can forge or garble its own.
+pub fn decode(text: &str, job: &mut JobView) -> Option<Coverage> {
     let Stored::<Figures> { version, content: figures } = serde_json::from_str(&text.replace('\'', "\"")).ok()?;
-    if version > VERSION || figures.job != job.identity.id {
+    let is_of_another_run = figures.at_the_end.as_ref().is_some_and(|end| Some(end.run) != job.identity.started_at);
+    if version > VERSION || figures.job != job.identity.id || is_of_another_run {
         return None;
     }
     let time = |seconds: Option<f64>| seconds.filter(|&seconds| seconds >= 0.0);
@@ -119,7 +157,15 @@ pub fn decode(text: &str, job: &mut JobView) -> Option<f64> {
     job.sample.io.volumes = Some(mounts.iter().map(volume).collect());
     job.verdicts = figures.verdict.iter().cloned().collect();
     job.verdict = figures.verdict;
-    time(Some(figures.seconds))
+    if let Some(end) = &figures.at_the_end {
+        job.sample.memory.peak_possible_bytes = end.peak_possible;
+        job.sample.memory.peak_huge_bytes = end.peak_huge;
+        job.sample.disk.peak_bytes = end.peak_disk;
+        job.busy_cpus = time(end.busy_cpus);
+        job.threads_per_cpu = end.threads_per_cpu;
+        job.placed = end.placed;
+    }
+    Some(Coverage { seconds: time(Some(figures.seconds))?, is_final: figures.at_the_end.is_some() })
 }
 
 #[cfg(test)]
@@ -142,11 +188,30 @@ mod tests {
     #[test]
     fn version_1_is_read_whole_and_only_for_its_own_job() {
         let mut own = job("8.0");
-        own.run_seconds = decode(VERSION_1, &mut own);
+        let coverage = decode(VERSION_1, &mut own).unwrap();
+        own.run_seconds = Some(coverage.seconds);
+        assert!(!coverage.is_final);
         assert_eq!((own.sample.memory.peak_used_bytes, own.sample.operations()), (Some(200 << 20), Some(9000)));
-        assert_eq!(encode(&own).unwrap(), VERSION_1);
+        assert_eq!(encode(&own, None).unwrap(), VERSION_1);
         assert_eq!(decode(VERSION_1, &mut job("8.1")), None);
         assert_eq!(decode(&VERSION_1.replace("'version':1", "'version':2"), &mut job("8.0")), None);
+    }
+
+    #[test]
+    fn final_figures_are_read_only_for_their_own_run() {
+        let mut ended = JobView { run_seconds: Some(50.0), busy_cpus: Some(3.5), placed: true, ..job("8.0") };
+        ended.sample.memory.peak_possible_bytes = Some(9);
+        ended.sample.disk.peak_bytes = Some(7);
+        let text = encode(&ended, Some(1000)).unwrap();
+        let read = |start| {
+            let mut own = job("8.0");
+            own.identity.started_at = Some(start);
+            decode(&text, &mut own).map(|coverage| (coverage.is_final, own))
+        };
+        let (is_final, own) = read(1000).unwrap();
+        assert!(is_final && own.placed && own.busy_cpus == Some(3.5));
+        assert_eq!((own.sample.memory.peak_possible_bytes, own.sample.disk.peak_bytes), (Some(9), Some(7)));
+        assert_eq!(read(2000), None);
     }
 
     proptest! {
@@ -155,9 +220,9 @@ mod tests {
         fn any_name_stays_one_string(name in r#"[a\\"'\n\x00é{},:]*"#) {
             let mut named = JobView { run_seconds: Some(1.0), ..job("8.0") };
             named.sample.memory.oom_victim = Some(Victim { pid: 1, name });
-            let text = encode(&named).unwrap();
+            let text = encode(&named, None).unwrap();
             prop_assert!(!text.contains(['"', '\\', '\n', '\0']));
-            prop_assert_eq!(decode(&text, &mut job("8.0")), Some(1.0));
+            prop_assert_eq!(decode(&text, &mut job("8.0")).map(|coverage| coverage.seconds), Some(1.0));
         }
     }
 }

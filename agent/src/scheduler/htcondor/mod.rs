@@ -1,6 +1,8 @@
 //! HTCondor: its cgroups, its daemons, its ClassAds and its configuration.
 
+pub mod access_point;
 mod ad;
+pub mod ad_lists;
 mod ads;
 mod attributes;
 mod cgroups;
@@ -10,8 +12,11 @@ mod docker;
 pub mod drop_in;
 pub mod exercise;
 mod figures;
+mod final_figures;
 mod held_start;
-pub mod job_ads;
+mod holds;
+mod job_ads;
+mod job_times;
 pub mod keeper;
 mod keeper_process;
 mod knobs;
@@ -33,6 +38,7 @@ mod starters;
 mod table;
 pub mod tools;
 mod unrelayed;
+mod update_ad;
 pub mod wording;
 pub mod wrapper;
 

@@ -9,6 +9,7 @@ use tracing::warn;
 use super::{
     ads,
     docker::Containers,
+    final_figures::Reporter,
     keeper,
     keeper_process::KeeperProcess,
     limits,
@@ -39,6 +40,7 @@ pub struct Htcondor {
     link: Option<Link>,
     keeper: KeeperProcess,
     keeper_failure: Option<String>,
+    wants_final_figures: watch::Sender<bool>,
 }
 
 impl Htcondor {
@@ -55,7 +57,8 @@ impl Htcondor {
             // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
             tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
         }
-        Self { settings, requests, containers, link: None, keeper, keeper_failure: None }
+        let wants_final_figures = watch::Sender::new(config.htcondor.final_figures);
+        Self { settings, requests, containers, link: None, keeper, keeper_failure: None, wants_final_figures }
     }
 
     fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
@@ -134,9 +137,18 @@ impl Scheduler for Htcondor {
     }
 
     /// Only a startd's own cron job can add to its ads, so the relay fetches the snapshots.
-    fn advertise(&mut self, link: &Link) {
+    fn advertise(&mut self, link: &Link, probes: &mut Probes) {
         self.link = Some(link.clone());
         tokio::spawn(unrelayed::run(link.clone(), self.settings.clone()));
+        let reporter = Reporter {
+            link: link.clone(),
+            settings: self.settings.clone(),
+            containers: self.containers.clone(),
+            is_wanted: self.wants_final_figures.subscribe(),
+        };
+        if let Some(exits) = probes.main_exits() {
+            std::thread::spawn(move || reporter.run(exits));
+        }
     }
 
     fn hold_starts(&mut self, probes: &mut Probes) {
@@ -159,6 +171,7 @@ impl Scheduler for Htcondor {
     }
 
     fn reconfigure(&mut self, config: &Config) {
+        self.wants_final_figures.send_replace(config.htcondor.final_figures);
         self.keeper.reconfigure(config);
     }
 

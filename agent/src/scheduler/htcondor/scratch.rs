@@ -34,16 +34,19 @@ fn of_container(job: &Cgroup, containers: &Containers) -> Option<Vec<Location>> 
     Some(of_starter(container.starter)?.into_iter().chain(container.writable_layer.map(Location::Path)).collect())
 }
 
-/// `None` if it is no starter.
-fn of_starter(pid: i32) -> Option<Vec<Location>> {
+/// Whether the starter's scratch directory is one level below its own. `None` if the process is no starter.
+pub fn is_nested(pid: i32) -> Option<bool> {
     let process = Process::new(pid).ok()?;
     process.status().ok().filter(|status| status.name == "condor_starter" && status.ruid == 0)?;
     let directory = process.cwd().ok()?;
-    // The job also owns `user`, beside `scratch`.
     let is_nested = directory.ends_with(format!("dir_{pid}/scratch"));
-    if !is_nested && !directory.ends_with(format!("dir_{pid}")) {
-        return None;
-    }
+    (is_nested || directory.ends_with(format!("dir_{pid}"))).then_some(is_nested)
+}
+
+/// `None` if it is no starter.
+fn of_starter(pid: i32) -> Option<Vec<Location>> {
+    // The job also owns `user`, beside `scratch`.
+    let is_nested = is_nested(pid)?;
     let device = |path| rustix::fs::stat(format!("/proc/{pid}/cwd/{path}")).ok().map(|status| status.st_dev);
     let has_a_volume = device(".")? != device("..")?;
     let tree = if is_nested { Some("..") } else { Some(".").filter(|_| !has_a_volume) };

@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Error, Result, anyhow};
 use tokio::time::{sleep, timeout};
 
+use super::ad::Ad;
 use crate::{
     control::{self, Refusal, Request},
     model::{Answer, Hints},
@@ -30,6 +31,17 @@ impl AdFile {
         let mut bytes = Vec::new();
         let outcome = file.and_then(|file| file.take(LARGEST_AD_BYTES).read_to_end(&mut bytes));
         outcome.map(|_| Self(String::from_utf8_lossy(&bytes).into())).unwrap_or_default()
+    }
+
+    #[cfg(test)]
+    pub fn with(text: String) -> Self {
+        Self(text)
+    }
+
+    pub fn ad(&self) -> Ad {
+        let mut ad = Ad::default();
+        self.0.lines().for_each(|line| _ = ad.take_line(line, |_| true));
+        ad
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

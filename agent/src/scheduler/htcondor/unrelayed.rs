@@ -14,10 +14,10 @@ use anyhow::{Context, Result};
 use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
 
-use super::{attributes::quoted, daemons, poller::Settings, standing::Standing};
+use super::{attributes::quoted, daemons, poller::Settings, standing::Standing, wording};
 use crate::{
     control::{Link, RELAY_HEARD_WITHIN},
-    model::{Action, EvictionOrder},
+    model::{Action, EvictionOrder, Snapshot},
 };
 
 pub const FILE: &str = "/run/slotguard/evictions.conf";
@@ -41,8 +41,10 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
         if !is_in_use && startds.iter().all(|startd| startd.has_a_relay(&link.relays)) {
             continue;
         }
-        let wanted: BTreeMap<String, String> =
-            orders.iter().filter_map(|order| Some((order.job.slot.clone()?, lines(order)?))).collect();
+        let wanted: BTreeMap<String, String> = orders
+            .iter()
+            .filter_map(|order| Some((order.job.slot.clone()?, lines(&with_its_remedy(order, &snapshot))?)))
+            .collect();
         let mut busy_slots = snapshot.jobs.iter().filter_map(|job| job.busy_slot());
         if delivered.as_ref() != Some(&wanted) {
             // The lines of a job that has ended match no slot, and are not worth a reconfig.
@@ -63,6 +65,14 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
         }
         link.delivered_evictions.send_replace(orders);
     }
+}
+
+fn with_its_remedy(order: &EvictionOrder, snapshot: &Snapshot) -> EvictionOrder {
+    let mut order = order.clone();
+    if let Some(job) = snapshot.jobs.iter().find(|job| job.identity.is_same_run(&order.job)) {
+        order.verdict.reason = wording::reason(job, &order.verdict);
+    }
+    order
 }
 
 fn deliver(evictions: &BTreeMap<String, String>, startds: &[Standing]) -> Result<()> {

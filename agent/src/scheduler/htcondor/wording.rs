@@ -1,8 +1,8 @@
 //! Puts advice into the words of an HTCondor submit file.
 
 use crate::{
-    advice::{Change, Finding, Recommendation},
-    model::{Advice, printable},
+    advice::{self, Finding, Recommendation},
+    model::{Advice, Change, JobView, Verdict, printable},
     units::round_size,
 };
 
@@ -23,12 +23,29 @@ pub fn in_words(Recommendation { finding, change, .. }: &Recommendation) -> Advi
             let victim = victim.as_ref().map(|name| format!(", and the kernel killed {}", printable(name)));
             format!("It ran out of its {} of memory{}: try {line}.", round_size(asked), victim.unwrap_or_default())
         }
-        Finding::TooLittleMemory { asked, peak } => format!("{}: try {line}.", memory(asked, peak)),
-        Finding::TooMuchMemory { asked, peak, reused_files } => {
-            let files = reused_files.map(|bytes| format!(", with {} of files that it read often", round_size(bytes)));
-            format!("{}{}: {line} would do.", memory(asked, peak), files.unwrap_or_default())
+        Finding::TooLittleMemory { asked, peak } => {
+            format!("It asked for {} and used {}: try {line}.", round_size(asked), round_size(peak))
         }
-        Finding::TooLittleDisk { asked, peak } => format!("{}: try {line}.", disk(asked, peak)),
+        Finding::TooMuchMemory { asked, peak, possible, reused_files } => {
+            let used = match possible {
+                Some(most) => format!(
+                    "It asked for {} and used from {} to {}",
+                    round_size(asked),
+                    round_size(peak),
+                    round_size(most)
+                ),
+                None => memory(asked, peak),
+            };
+            let files =
+                reused_files.map(|bytes| format!(", with up to {} of files that it read often", round_size(bytes)));
+            format!("{used}{}: {line} would do.", files.unwrap_or_default())
+        }
+        Finding::RanOutOfDisk { asked } => {
+            format!("It was stopped for storing more than its {} of disk: try {line}.", round_size(asked))
+        }
+        Finding::TooLittleDisk { asked, peak } => {
+            format!("It had {} of disk and used {}: try {line}.", round_size(asked), round_size(peak))
+        }
         Finding::TooMuchDisk { asked, peak } => format!("{}: {line} would do.", disk(asked, peak)),
         Finding::TooFewCpus { asked, used } => format!("{}: {line} is what it takes.", cpus(asked, used)),
         Finding::TooManyCpus { asked, used } => format!("{}: {line} would do.", cpus(asked, used)),
@@ -57,13 +74,31 @@ pub fn in_words(Recommendation { finding, change, .. }: &Recommendation) -> Advi
     Advice { topic: finding.topic(), text, submit }
 }
 
-fn submit_line(change: Change) -> String {
+/// All the job's advice in one line, or `None` if there is none.
+pub fn in_one_line(job: &JobView) -> Option<String> {
+    let texts: Vec<_> = advice::of(job).iter().map(|piece| in_words(piece).text).collect();
+    (!texts.is_empty()).then(|| texts.join(" "))
+}
+
+/// The verdict's reason. For a job that is evicted for a lack of something, it ends with the line to change.
+pub fn reason(job: &JobView, verdict: &Verdict) -> String {
+    let remedy = advice::ran_out_of(job)
+        .filter(|_| job.eviction.is_some())
+        .and_then(|topic| advice::of(job).into_iter().find(|piece| piece.finding.topic() == topic)?.change);
+    match remedy {
+        Some(change) => format!("{} Try {}.", verdict.reason, submit_line(change)),
+        None => verdict.reason.clone(),
+    }
+}
+
+pub fn submit_line(change: Change) -> String {
     let size = |bytes: u64| match bytes >> 20 {
         mebibytes if mebibytes.is_multiple_of(1024) => format!("{}G", mebibytes >> 10),
         mebibytes => format!("{mebibytes}M"),
     };
     match change {
         Change::Memory(bytes) => format!("request_memory = {}", size(bytes)),
+        Change::MemoryOnRetry(bytes) => format!("retry_request_memory = {}", size(bytes)),
         Change::Disk(bytes) => format!("request_disk = {}", size(bytes)),
         Change::Cpus(count) => format!("request_cpus = {count}"),
         Change::Gpus(count) => format!("request_gpus = {count}"),

@@ -138,12 +138,18 @@ pub fn programs(probe: Probe) -> Programs {
             &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
         }
         Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
-        Probe::MemoryPeak => &[("memory_freed", Entry("exit_mmap", 1))],
+        Probe::MemoryPeak => &[
+            ("memory_freed", Entry("exit_mmap", 1)),
+            ("freed_lazily", Entry("madvise_free_pte_range", 4)),
+            ("memory_charged", Entry("page_counter_try_charge", 3)),
+        ],
         Probe::Oom => &[("oom_killing", Entry("__oom_kill_process", 2))],
         Probe::Mounts => &[
             ("thread_switched", Tracepoint("sched_switch")),
             ("path_looked_up", Entry("terminate_walk", 1)),
             ("folder_listed", Entry("iterate_dir", 2)),
+            ("page_found", Exit("filemap_fault", 1)),
+            ("page_sought", Entry("filemap_fault", 1)),
         ],
         Probe::Starts => &[(START_HOLDER, Tracepoint("sched_process_exec"))],
         Probe::Alarms => &[(ALARM_LISTER, EachTask)],

@@ -56,19 +56,20 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
             layout.names.inode_writers = btf.offset("inode", "i_writecount")?;
             layout.names.inode_readers = btf.offset("inode", "i_readcount")?;
         }
-        Probe::Mmap => {
-            layout.fault = FaultLayout {
-                area: btf.offset("vm_fault", "vma")?,
-                area_file: btf.offset("vm_area_struct", "vm_file")?,
-            }
-        }
+        Probe::Mmap => layout.fault = fault(btf)?,
         Probe::MemoryPeak => {
             layout.memory.file_pages = resident_pages(btf, 0)?;
             layout.memory.anonymous_pages = resident_pages(btf, 1)?;
+            layout.memory.swapped_pages = resident_pages(btf, 2)?;
+            layout.memory.huge_pages = btf.offset("mm_struct", "hugetlb_usage").unwrap_or(ABSENT);
+            layout.memory.page_shift = procfs::page_size().ilog2();
             layout.memory.most_pages = btf.offset("mm_struct", "hiwater_rss")?;
         }
         Probe::MemoryGate => layout.memory.exhausted_cgroup = btf.offset("oom_control", "memcg")?,
-        Probe::Mounts => layout.calls = calls(btf)?,
+        Probe::Mounts => {
+            layout.calls = calls(btf)?;
+            layout.fault = fault(btf)?;
+        }
         Probe::ForkGate
         | Probe::KernelWrites
         | Probe::Oom
@@ -129,6 +130,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,
+        signal_flags: btf.offset("signal_struct", "flags")?,
         mm: btf.offset("task_struct", "mm")?,
         mm_arg_start: btf.offset("mm_struct", "arg_start")?,
         mm_arg_end: btf.offset("mm_struct", "arg_end")?,
@@ -165,6 +167,10 @@ fn file(btf: &Btf) -> Result<FileLayout> {
     })
 }
 
+fn fault(btf: &Btf) -> Result<FaultLayout> {
+    Ok(FaultLayout { area: btf.offset("vm_fault", "vma")?, area_file: btf.offset("vm_area_struct", "vm_file")? })
+}
+
 /// Without it, which is before Linux 5.14, only the general hooks can count reads and writes.
 fn request(btf: &Btf) -> Result<RequestLayout> {
     let bit = |name| btf.enumerator("iter_type", name).map(|number| 1 << number);
@@ -189,7 +195,7 @@ fn names(btf: &Btf) -> Result<NameLayout> {
     })
 }
 
-/// One of a process's counts of resident pages.
+/// One of a process's counts of pages.
 fn resident_pages(btf: &Btf, index: u32) -> Result<u32> {
     let counts = btf.offset("mm_struct", "rss_stat")?;
     // Up to Linux 6.1 they are plain numbers.

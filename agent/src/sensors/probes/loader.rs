@@ -32,12 +32,13 @@ pub static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"))
 /// Dropping one detaches its program.
 pub type Links = Vec<FdLink>;
 
-const MAPS: [&str; 24] = [
+const MAPS: [&str; 25] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
     "GATES",
     "JOB_EVENTS",
+    "MAIN_EXITS",
     "PROCESSES",
     "VOLUMES",
     "CPU_TOTALS",

@@ -19,7 +19,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use super::cpu_totals::Slots;
 use crate::{
-    model::{CgroupId, KernelEvent, Watch},
+    model::{CgroupId, Failed, KernelEvent, Watch},
     sensors::clock,
 };
 
@@ -295,6 +295,7 @@ impl Maps {
             job_event::DEVICE_GONE => return Some(JobEvent::DeviceGone(number)),
             job_event::REMOVED => KernelEvent::Removed,
             job_event::EMPTIED => KernelEvent::Emptied,
+            job_event::FIRST_EXITED => KernelEvent::FirstExited(Failed::with_status(number)),
             job_event::GREW => KernelEvent::Grew,
             job_event::ENTERED => KernelEvent::Entered { pid: number },
             _ => KernelEvent::GateClosed,

@@ -3,6 +3,7 @@
 mod btf;
 mod cpu_changes;
 mod cpu_totals;
+mod exits;
 mod file_maps;
 mod hooks;
 mod io_functions;
@@ -42,6 +43,7 @@ use self::{
 };
 
 pub use self::{
+    exits::MainExits,
     file_maps::Change,
     hooks::SAMPLES_PER_SECOND,
     maps::{JobEvent, Volume},
@@ -341,6 +343,12 @@ impl Probes {
         starts::attach(&loaded.programs)
             .inspect_err(|error| note_failure(&mut self.statuses, Probe::Starts, error))
             .ok()
+    }
+
+    /// Only the first caller gets them. `None` too if the `forks` probe is down.
+    pub fn main_exits(&mut self) -> Option<MainExits> {
+        let is_up = self.is_up(Probe::Forks);
+        MainExits::take(&mut self.loaded.as_mut().filter(|_| is_up)?.programs).ok()
     }
 
     /// Whether every call on a socket has been seen from then until now.

@@ -10,24 +10,25 @@ use slotguard_common::{Gate, JobCounters, MAPS_VERSION, PayloadCounters, Process
 use super::{cpu_totals::Slots, maps::plain_data, pins::Pins};
 use crate::sensors::clock;
 
-const OLDEST_VERSION: u32 = 5;
+/// The version of the last release.
+const RELEASED_VERSION: u32 = 5;
 
-/// Version 6 has added fields at the ends of these two.
+/// Fields have since been added at the ends of these two.
 type CountersOfVersion5 = [u8; std::mem::offset_of!(JobCounters, largest_before_exit)];
 type GateOfVersion5 = [u8; std::mem::offset_of!(Gate, spared_share)];
 
 pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
     let version = old.version();
     ensure!(
-        (OLDEST_VERSION..=MAPS_VERSION).contains(&version),
-        "their maps are of version {version}, and this agent reads versions {OLDEST_VERSION} to {MAPS_VERSION}"
+        [RELEASED_VERSION, MAPS_VERSION].contains(&version),
+        "their maps are of version {version}, and this agent reads versions {RELEASED_VERSION} and {MAPS_VERSION}"
     );
     copy_map::<u64, Process>(old, new, "PROCESSES")?;
     copy_volumes(old, new)?;
     copy_map::<u64, PayloadCounters>(old, new, "PAYLOADS")?;
     // The new probes count for a job from the moment that it has counters, so those go last.
     match version {
-        5 => copy_jobs(old, new, |counters: CountersOfVersion5, gate: GateOfVersion5| {
+        RELEASED_VERSION => copy_jobs(old, new, |counters: CountersOfVersion5, gate: GateOfVersion5| {
             (extended(&counters), extended(&gate))
         }),
         _ => copy_jobs(old, new, |counters, gate| (counters, gate)),
@@ -69,7 +70,10 @@ fn copy_jobs<C: Pod, G: Pod + Default>(old: &Pins, new: &Pins, convert: fn(C, G)
     let old_gates: HashMap<_, u64, G> = open(old, "GATES")?;
     for job in old_jobs.keys().flatten().collect::<Vec<_>>() {
         let counters = old_jobs.get(&job, 0)?;
-        let (counters, gate) = convert(counters, old_gates.get(&job, 0).unwrap_or_default());
+        let (mut counters, gate) = convert(counters, old_gates.get(&job, 0).unwrap_or_default());
+        // The new probes sample each process afresh.
+        counters.memory.sum = 0;
+        counters.peaks.mapped_now = 0;
         gates.insert(job, gate, 0)?;
         jobs.insert(job, counters, 0)?;
         // The kernel detaches the old probes a while after they are unpinned, and their gate must stop nobody meanwhile.
@@ -92,7 +96,7 @@ mod tests {
             size_of::<Stripes>(),
             size_of::<slotguard_common::CpuTotals>(),
         ];
-        assert_eq!((MAPS_VERSION, sizes), (6, [512, 32, 72, 24, 1024, 24]));
+        assert_eq!((MAPS_VERSION, sizes), (7, [560, 32, 72, 24, 1024, 24]));
         assert_eq!((size_of::<CountersOfVersion5>(), size_of::<GateOfVersion5>()), (496, 20));
     }
 }

@@ -62,6 +62,14 @@ enum Workload {
     Threads { count: usize },
     /// Holds memory for a moment.
     Peak { mebibytes: usize, milliseconds: u64 },
+    /// Fills that many buffers in turn, and gives each back with MADV_FREE.
+    FreeLazily { buffers: usize, mebibytes: usize },
+    /// Fills memory from the pool of huge pages, or else shared memory, and gives it back.
+    Map {
+        mebibytes: usize,
+        #[arg(long)]
+        huge: bool,
+    },
     /// Reads pages of a mapped file at random.
     ReadMapped { file: PathBuf, pages: u64 },
     /// Creates, stats, renames, removes and lists in an empty folder.
@@ -123,6 +131,8 @@ fn main() -> anyhow::Result<()> {
         Workload::SharedLock => runaways::shared_lock(),
         Workload::Threads { count } => runaways::threads(count),
         Workload::Peak { mebibytes, milliseconds } => memory::peak(mebibytes, Duration::from_millis(milliseconds)),
+        Workload::FreeLazily { buffers, mebibytes } => memory::free_lazily(buffers, mebibytes),
+        Workload::Map { mebibytes, huge } => memory::map(mebibytes, huge),
         Workload::ReadMapped { file, pages } => memory::read_mapped(&file, pages),
         Workload::Rounds { directory, count } => metadata::rounds(&directory, count),
         Workload::Storm { directory, threads, pause_milliseconds } => {

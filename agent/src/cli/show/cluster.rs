@@ -1,0 +1,174 @@
+//! What `slotguard report` tells the owner of a cluster.
+
+use serde::Serialize;
+
+use super::{
+    prose::{jobs, page, paragraph, submit_lines, time_in_words},
+    table,
+};
+use crate::{
+    advice::cluster::{Figure, Outlier, Spread, Summary},
+    model::{Change, JobView},
+    scheduler::submit_line,
+    units::round_size,
+};
+
+const OUTLIERS_SHOWN: usize = 5;
+const OUTLIERS_LISTED: usize = 1000;
+
+/// The cluster object.
+#[derive(Serialize)]
+pub struct Report {
+    cluster: String,
+    owner: Option<String>,
+    program: Option<String>,
+    #[serde(flatten)]
+    summary: Summary,
+    outlier_count: usize,
+    /// The lines that fit every job.
+    submit: Vec<String>,
+    /// The lines that can take the place of the one for memory.
+    submit_with_retry: Vec<String>,
+}
+
+fn value(figure: Figure, value: f64) -> String {
+    match figure {
+        Figure::Seconds => time_in_words(value),
+        Figure::Cpus => format!("{value:.1}"),
+        Figure::MemoryBytes | Figure::DiskBytes => round_size(value as u64),
+    }
+}
+
+impl Report {
+    /// `job` is any one of the cluster's.
+    pub fn new(cluster: &str, job: JobView, mut summary: Summary) -> Self {
+        let retry = summary
+            .retry
+            .iter()
+            .flat_map(|retry| [Change::Memory(retry.usual_bytes), Change::MemoryOnRetry(retry.most_bytes)]);
+        let (submit_with_retry, outlier_count) = (retry.map(submit_line).collect(), summary.outliers.len());
+        summary.outliers.truncate(OUTLIERS_LISTED);
+        let submit = summary.changes.iter().copied().map(submit_line).collect();
+        Self {
+            cluster: cluster.into(),
+            owner: job.identity.owner,
+            program: job.program,
+            summary,
+            outlier_count,
+            submit,
+            submit_with_retry,
+        }
+    }
+
+    pub fn text(&self) -> String {
+        page([self.heading(), self.spread(), self.outliers(), self.advice(), self.retry()])
+    }
+
+    fn heading(&self) -> String {
+        let (summary, owner) = (&self.summary, self.owner.as_deref().unwrap_or("unknown"));
+        let program = self.program.as_ref().map(|program| format!(" ({program})")).unwrap_or_default();
+        let statuses: Vec<_> =
+            summary.statuses.iter().map(|(status, count)| format!("{count} {}", <&str>::from(status))).collect();
+        let partial = match summary.jobs_that_ran.saturating_sub(summary.final_jobs) {
+            0 => String::new(),
+            count => format!(" The figures of {} are not final.", jobs(count as u64)),
+        };
+        let count = jobs(summary.jobs as u64);
+        paragraph(
+            &format!("Cluster {}{program} of {owner} has {count}: {}.{partial}", self.cluster, statuses.join(", ")),
+            "",
+            "",
+        )
+    }
+
+    fn spread(&self) -> String {
+        let row = |(&figure, spread): (&Figure, &Spread)| {
+            let request = |amount: f64| if figure == Figure::Cpus { amount.to_string() } else { value(figure, amount) };
+            let asked = match spread.asked {
+                Some([least, most]) if least == most => request(most),
+                Some([least, most]) => format!("{} to {}", request(least), request(most)),
+                None => "-".into(),
+            };
+            let [least, median, ninetieth, most] =
+                [spread.least, spread.median, spread.ninetieth_percentile, spread.most]
+                    .map(|amount| value(figure, amount));
+            [["Time", "CPUs", "Memory", "Disk"][figure as usize].into(), asked, least, median, ninetieth, most]
+        };
+        match self.summary.spread.is_empty() {
+            true => String::new(),
+            false => table::plain(
+                ["", "Asked for", "Least", "Median", "90% up to", "Most"],
+                self.summary.spread.iter().map(row),
+            ),
+        }
+    }
+
+    fn outliers(&self) -> String {
+        let line = |&Outlier { process, figure, value: amount }: &Outlier| {
+            let amount = amount.map(|amount| value(figure, amount));
+            let what = match (figure, amount) {
+                (Figure::DiskBytes, None) => "ran out of disk".into(),
+                (_, None) => "ran out of memory".into(),
+                (Figure::Seconds, Some(time)) => format!("ran for {time}"),
+                (Figure::Cpus, Some(cpus)) => format!("used {cpus} CPUs"),
+                (Figure::MemoryBytes, Some(size)) => format!("used {size} of memory"),
+                (Figure::DiskBytes, Some(size)) => format!("used {size} of disk"),
+            };
+            format!("  {}.{process} {what}\n", self.cluster)
+        };
+        let lines: String = self.summary.outliers.iter().take(OUTLIERS_SHOWN).map(line).collect();
+        match self.outlier_count {
+            0 => lines,
+            1..=OUTLIERS_SHOWN => format!("Outliers\n{lines}"),
+            count => format!("Outliers\n{lines}  and {} more\n", count - OUTLIERS_SHOWN),
+        }
+    }
+
+    fn advice(&self) -> String {
+        let summary = &self.summary;
+        let doubt = match (summary.jobs_that_ran, summary.is_memory_known) {
+            (0, _) => "No job has run yet, so there is no advice.",
+            (_, false) => "Too few jobs have finished with final figures to tell whether less memory would do.",
+            _ if self.submit.is_empty() => "Nothing shows that one request for all the jobs should change.",
+            _ => "",
+        };
+        let lines = (!self.submit.is_empty())
+            .then(|| format!("One request that fits them all\n{}", submit_lines(&self.submit)));
+        page([(!doubt.is_empty()).then(|| paragraph(doubt, "", "")), lines].into_iter().flatten())
+    }
+
+    fn retry(&self) -> String {
+        let Some(retry) = self.summary.retry else { return String::new() };
+        let (count, verb) = (jobs(retry.larger_jobs as u64), if retry.larger_jobs == 1 { "needs" } else { "need" });
+        let sentence = format!(
+            "Only {count} {verb} that much memory. With these lines the rest ask for less, and a job that runs out starts again with more:"
+        );
+        paragraph(&sentence, "", "") + &submit_lines(&self.submit_with_retry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{advice::cluster::Cluster, model::AdFacts};
+
+    #[test]
+    fn the_manual_shows_a_cluster_as_it_is_printed() {
+        let mut cluster = Cluster::default();
+        let job = |process: u32| {
+            let bytes = u64::from(if process % 50 == 17 { 1800 + process } else { 150 + process }) << 20;
+            let text = format!(
+                r#"{{"source": "htcondor", "owner": "ada", "program": "fit", "state": "ended", "run_seconds": {seconds},
+                "cpu_seconds": {}, "request": {{"cpus": 4, "memory_bytes": 8589934592}},
+                "memory": {{"peak_used_bytes": {bytes}, "peak_possible_bytes": {bytes}}}}}"#,
+                5000 + 12 * process,
+                seconds = 7000 + 10 * process,
+            );
+            let from_ad = Some(AdFacts { is_final: true, can_retry: true, ..AdFacts::default() }.into());
+            JobView { from_ad, ..serde_json::from_str(&text).unwrap() }
+        };
+        (0..100).for_each(|process| cluster.add(process, &job(process)));
+        let text = Report::new("812", job(0), cluster.summary()).text();
+        assert!(include_str!("../../../../docs/owners.md").contains(&text), "{text}");
+    }
+}
