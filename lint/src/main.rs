@@ -31,8 +31,22 @@ const LAYERS: [&str; 15] = [
 const PURE: [&str; 6] = ["model", "units", "advice", "policy", "placement", "core"];
 /// With neither I/O, a clock nor a thread. clippy.toml shuts out the few items in them that have.
 const PURE_CRATES: [&str; 8] = ["anyhow", "bytesize", "clap", "foldhash", "humantime", "serde", "strum", "toml"];
-const PURE_STD: [&str; 13] =
-    ["array", "borrow", "cell", "cmp", "collections", "fmt", "iter", "mem", "num", "ops", "path", "str", "time"];
+const PURE_STD: [&str; 14] = [
+    "array",
+    "borrow",
+    "cell",
+    "cmp",
+    "collections",
+    "fmt",
+    "hash",
+    "iter",
+    "mem",
+    "num",
+    "ops",
+    "path",
+    "str",
+    "time",
+];
 /// Those that may name a scheduler: for its source, its table in the config, its commands, and its own folder.
 const MAY_NAME_A_SCHEDULER: [&str; 4] = ["model", "config", "cli", "scheduler"];
 
