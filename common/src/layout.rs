@@ -58,7 +58,11 @@ pub struct TaskLayout {
     pub exit_code: u32,
     pub signal: u32,
     pub signal_live: u32,
-    pub signal_flags: u32,
+    pub pid: u32,
+    pub pid_level: u32,
+    /// A pid's number in the outermost namespace, and how much further on the one in each next namespace is.
+    pub pid_number: u32,
+    pub pid_number_step: u32,
     pub mm: u32,
     pub mm_arg_start: u32,
     pub mm_arg_end: u32,

@@ -9,9 +9,6 @@ use crate::{
     kernel::{Address, Struct, now, offset},
 };
 
-/// In the flags of a process's signals: it is the first of a pid namespace, such as a container's.
-const UNKILLABLE: u32 = 0x40;
-
 /// Apart from the other events, since its reader must not wait for the agent's loop.
 #[map]
 static MAIN_EXITS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
@@ -23,7 +20,7 @@ pub fn note(job: &Job, task: Address, status: u32) {
     let is_first = pid == job.counters.first_pid;
     if is_first {
         tell_agent(job_event::FIRST_EXITED, job.id, status, Address(0));
-    } else if task.follow(offset!(task.signal)).get::<u32>(offset!(task.signal_flags)) & UNKILLABLE == 0 {
+    } else if !leads_a_pid_namespace(task) {
         return;
     }
     let parent = task.follow(offset!(task.parent)).get(offset!(task.tgid));
@@ -32,4 +29,12 @@ pub fn note(job: &Job, task: Address, status: u32) {
         event.write(MainExit { job: job.id, at: now(), pid, parent, status, is_first: is_first.into() });
         event.submit(0);
     }
+}
+
+/// As a container's main process does.
+#[inline(always)]
+fn leads_a_pid_namespace(task: Address) -> bool {
+    let pid = task.follow(offset!(task.group_leader)).follow(offset!(task.pid));
+    let level: u32 = pid.get(offset!(task.pid_level));
+    level > 0 && pid.get::<u32>(offset!(task.pid_number) + level * offset!(task.pid_number_step)) == 1
 }
