@@ -19,7 +19,7 @@ mod time;
 mod usage;
 mod waste;
 
-pub use needs::{Basis, Resource, Sizing, peak_memory, ran_out_of, sizing};
+pub use needs::{Basis, Resource, Sizing, lacked_under, peak_memory, ran_out_of, sizing};
 pub use recommendation::{Finding, Recommendation};
 pub use requests::doubt_about_memory;
 pub use time::time_spent;

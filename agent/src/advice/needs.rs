@@ -6,7 +6,7 @@ use super::{
     recommendation::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_DISK_PER_CORE, GIBIBYTES_OF_MEMORY_PER_CORE},
     time::{share_of, time_spent},
 };
-use crate::model::{Change, Hold, JobState, JobView, TimeUse, Topic};
+use crate::model::{Change, Hold, JobState, JobView, Rule, TimeUse, Topic};
 
 /// The averages of a shorter job are mostly those of its start.
 pub const SHORTEST_SECONDS: f64 = 20.0;
@@ -165,13 +165,19 @@ fn hold(job: &JobView) -> Option<&Hold> {
     job.from_ad.as_ref()?.hold.as_ref()
 }
 
+/// What a job that breaks the rule has too little of.
+pub fn lacked_under(rule: &Rule) -> Option<Topic> {
+    match rule.name() {
+        "disk_limit" => Some(Topic::Disk),
+        "memory_limit" | "thrashing" => Some(Topic::Memory),
+        _ => None,
+    }
+}
+
 /// What the job was stopped for having too little of.
 pub fn ran_out_of(job: &JobView) -> Option<Topic> {
-    let by_a_rule = match job.verdict.as_ref().filter(|_| job.eviction.is_some()).map(|verdict| verdict.rule.name()) {
-        Some("disk_limit") => Some(Topic::Disk),
-        Some("memory_limit" | "thrashing") => Some(Topic::Memory),
-        _ => None,
-    };
+    let by_a_rule =
+        job.verdict.as_ref().filter(|_| job.eviction.is_some()).and_then(|verdict| lacked_under(&verdict.rule));
     let by_the_kernel = (job.sample.memory.oom_kills > Some(0)).then_some(Topic::Memory);
     hold(job).and_then(|hold| hold.lacked).or(by_a_rule).or(by_the_kernel)
 }

@@ -2,6 +2,7 @@
 
 use super::{ad::Ad, job_times};
 use crate::{
+    advice::lacked_under,
     model::{Action, Hold, JobView, QueueStatus, Rule, Topic, Verdict},
     policy::RULES,
     units::parse_size,
@@ -35,10 +36,8 @@ pub fn read(ad: &Ad, status: QueueStatus, job: &mut JobView) -> Option<Hold> {
         (ad.text(reason).filter(|text| !text.is_empty()), ad.number(code), ad.number(subcode));
     let text = reason.as_deref().unwrap_or_default();
     let rule = take_verdict(text, job);
-    let lacked = match (rule.as_ref().map(Rule::name), code, subcode) {
-        (Some("disk_limit"), ..) => Some(Topic::Disk),
-        (Some("memory_limit" | "thrashing"), ..) => Some(Topic::Memory),
-        (Some(_), ..) => None,
+    let lacked = match (&rule, code, subcode) {
+        (Some(rule), ..) => lacked_under(rule),
         (_, Some(OUT_OF_RESOURCES | BY_THE_STARTD), Some(OUT_OF_DISK)) => Some(Topic::Disk),
         (_, Some(OUT_OF_RESOURCES), _) if text.contains("request_disk") => Some(Topic::Disk),
         (_, Some(OUT_OF_RESOURCES), _) | (_, Some(BY_THE_STARTD), Some(OUT_OF_MEMORY)) => Some(Topic::Memory),
