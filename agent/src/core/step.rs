@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{
     cpus::{arrangement, binding, lending},
-    job::{Job, LastDisk, LastLook},
+    job::{Job, LastDisk},
     life::{discovery, last_look, leaving, naming, phases, recovery, turns::TICK},
     limits::claims,
     messages::{Effect, Input, Need, Now},
@@ -72,15 +72,7 @@ fn take(state: &mut State, input: Input) {
         Input::Found(found) => discovery::take_found(found, &mut state.lives()),
         Input::Registered(registered) => discovery::unregister_strays(registered, jobs, out),
         Input::Kernel { cgroup, event } => discovery::take_event(cgroup, event, jobs, cgroups, out),
-        Input::Exited(cgroup) => {
-            if let Some(job) = jobs.owner_mut(cgroup) {
-                job.member_mut(cgroup).into_iter().for_each(|member| member.exited_at = Some(now));
-                let failed = job.last_look.and_then(|look| look.failed);
-                // The launcher has waited for the last reading of the job's scratch.
-                job.last_look = Some(LastLook { cgroup, since: now, disk: LastDisk::Read, failed });
-            }
-            out.read(cgroup, Depth::SetUp);
-        }
+        Input::Exited(cgroup) => last_look::take_exit(cgroup, jobs, out),
         Input::Listing(listing) => naming::take_listing(listing, jobs, listings, cgroups, out),
         Input::History(history) => naming::take_history(history, &mut state.lives()),
 

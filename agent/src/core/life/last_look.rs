@@ -13,15 +13,11 @@ use crate::{
 
 /// Whoever waits for the figures may be holding up the job's end.
 const DISK_READ_WITHIN: Duration = Duration::from_millis(700);
-/// A scheduler kills what the job's first process has left behind within this time. A job that goes on for longer, such
-/// as a systemd unit, has not ended with that process.
-const LEFTOVERS_KILLED_WITHIN: Duration = Duration::from_secs(5);
 
 /// `failed` is how the cgroup's first process has just ended.
 pub fn begin(job: &mut Job, cgroup: CgroupId, failed: Option<Failed>, out: &mut Outbox) {
     let now = out.now.uptime;
-    let recent = job.last_look.filter(|look| now < look.since + LEFTOVERS_KILLED_WITHIN);
-    let failed = failed.or(recent.and_then(|look| look.failed));
+    let failed = failed.or(job.last_look.filter(|look| look.is_recent(now)).and_then(|look| look.failed));
     let disk = if job.scratch.is_some() { LastDisk::Awaited } else { LastDisk::Missed };
     job.last_look = Some(LastLook { cgroup, since: now, disk, failed });
     job.members.iter().for_each(|member| out.read(member.id(), Depth::Everything));
@@ -29,6 +25,17 @@ pub fn begin(job: &mut Job, cgroup: CgroupId, failed: Option<Failed>, out: &mut 
         out.push(Effect::MeasureScratchLast(job.key));
         out.after(DISK_READ_WITHIN, Alarm::LastDisk(job.key));
     }
+}
+
+/// Takes a launcher's word that its job is over. The launcher has waited for the last reading of the job's scratch.
+pub fn take_exit(cgroup: CgroupId, jobs: &mut Jobs, out: &mut Outbox) {
+    let now = out.now.uptime;
+    if let Some(job) = jobs.owner_mut(cgroup) {
+        job.member_mut(cgroup).into_iter().for_each(|member| member.exited_at = Some(now));
+        let failed = job.last_look.and_then(|look| look.failed);
+        job.last_look = Some(LastLook { cgroup, since: now, disk: LastDisk::Read, failed });
+    }
+    out.read(cgroup, Depth::SetUp);
 }
 
 /// Ends the wait for the last reading of the job's scratch, with that reading or without.

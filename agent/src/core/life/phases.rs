@@ -128,9 +128,7 @@ fn may_have_an_unnamed_part(job: &Job, over_since: Duration, others: &Jobs) -> b
 
 /// Puts the job's end into the journal.
 pub fn end(job: &mut Job, listings: &mut Listings, hangs: &mut Hangs, out: &mut Outbox) {
-    // A hung job stirs as it is killed, and its last reading can show that.
-    let was_killed = job.last_look.is_some_and(|look| matches!(look.failed, Some(crate::model::Failed::Signal(_))));
-    if job.assessment.hardest().is_none() && !job.assessment.history.hung.on_slow_mount && !was_killed {
+    if job.assessment.hardest().is_none() && !job.assessment.history.hung.on_slow_mount {
         hangs.note_completion();
     }
     if job.abilities.lists_jobs {

@@ -134,6 +134,10 @@ pub fn judge(job: &mut Job, tally: &mut Tally, config: &Config, out: &mut Outbox
     }
 
     let judgement = &mut assessment.judgement;
+    // Even a hung job stirs as it is killed, so a job that is ending loses no verdict.
+    if job.last_look.is_some_and(|look| look.is_recent(now)) {
+        current.extend(judgement.verdicts.iter().cloned());
+    }
     let verdicts = policy::carry_over(&judgement.verdicts, current);
     let limits_tasks = |verdict: &Verdict| {
         verdict.action == Action::Throttle && policy::traits(&verdict.rule).throttle == Throttle::Tasks
@@ -202,7 +206,7 @@ fn announce(job: &mut Job, actor: &str, tally: &mut Tally, config: &Config, out:
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::fixtures::*;
+    use crate::core::{fixtures::*, life::last_look};
 
     fn judged(number: u64, config: &Config) -> Job {
         job_with(number, |job| job.assessment.limits = Some(limits_for(config, &job.spec)))
@@ -275,6 +279,21 @@ mod tests {
             assert!(!tally.is_breaker_open(at(150)), "one job passes the breaker once");
             assert_eq!(checks(&job, &config).len(), policy::RULES.len() - 2);
         }
+    }
+
+    #[test]
+    fn a_job_that_stirs_loses_its_verdict_unless_it_is_ending() {
+        let config = enforcing("rules.hung.after = '40s'");
+        let keeps_its_verdict = |exited_at: Option<u64>| {
+            let (mut job, mut tally, mut out) = (judged(1, &config), Tally::default(), outbox(160));
+            stand_still(&mut job, Waits { timer: 1, ..Waits::default() }, false, &mut tally, &config);
+            assert!(job.assessment.has(&hung::RULE));
+            exited_at.inspect(|&second| last_look::begin(&mut job, CgroupId(1), None, &mut outbox(second)));
+            observe(&mut job, Observation { at: 160.0, cpu: Some(1.0), ..Observation::default() }, &config, &mut out);
+            judge(&mut job, &mut tally, &config, &mut out);
+            job.assessment.has(&hung::RULE)
+        };
+        assert_eq!([None, Some(155), Some(156), Some(160)].map(keeps_its_verdict), [false, false, true, true]);
     }
 
     #[test]
