@@ -2,17 +2,34 @@
 //!
 //! An attribute that is missing, or is an expression and not a literal, is unknown.
 
-use std::path::Path;
+use std::{fs::File, io::Read, os::unix::fs::OpenOptionsExt, path::Path};
 
 use serde_json::Value;
 
 use crate::model::GpuUse;
+
+const LARGEST_FILE_BYTES: u64 = 1 << 20;
 
 /// Names are the same in any case.
 #[derive(Default)]
 pub struct Ad(pub Vec<(String, Value)>);
 
 impl Ad {
+    /// Empty if the file cannot be read. A job may have left a link or a FIFO in its place, or filled it with names, so
+    /// `is_wanted` must take only a few.
+    pub fn in_file(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Self {
+        let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+        let mut bytes = Vec::new();
+        let outcome = file.and_then(|file| file.take(LARGEST_FILE_BYTES).read_to_end(&mut bytes));
+        outcome.map(|_| Self::of_lines(&String::from_utf8_lossy(&bytes), is_wanted)).unwrap_or_default()
+    }
+
+    pub fn of_lines(text: &str, is_wanted: impl Fn(&str) -> bool) -> Self {
+        let mut ad = Self::default();
+        text.lines().for_each(|line| _ = ad.take_line(line, &is_wanted));
+        ad
+    }
+
     /// Takes a line like `Name = value`, if the name is wanted. Returns false if the line is no attribute.
     pub fn take_line(&mut self, line: &str, is_wanted: impl Fn(&str) -> bool) -> bool {
         let is_in_a_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_.".contains(&byte);

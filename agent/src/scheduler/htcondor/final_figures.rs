@@ -19,9 +19,7 @@ use super::{
     docker::Containers,
     figures, job_ads,
     poller::Settings,
-    scratch,
-    start::AdFile,
-    start_log,
+    scratch, start_log,
     update_ad::{HeldAd, LOOK_EVERY},
     wording,
 };
@@ -107,7 +105,7 @@ impl Reporter {
             thread::sleep(LOOK_EVERY);
         };
         let Answer::Job(job) = answer else { return Ok(()) };
-        let ad = AdFile::at(format!("/proc/{starter}/cwd/.job.ad")).ad();
+        let ad = Ad::in_file(format!("/proc/{starter}/cwd/.job.ad").as_ref(), is_read);
         let job = JobView { failed: Failed::with_status(exit.status), interrupted: self.was_interrupted(&job), ..*job };
         let Some(lines) = lines(job, &ad) else { return Ok(()) };
         let milliseconds = clock::monotonic_nanoseconds().saturating_sub(exit.at) / 1_000_000;
@@ -131,6 +129,18 @@ fn run_before_other_threads() -> io::Result<()> {
     let result =
         unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, &raw const priority) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Whether [`lines`] needs the attribute.
+fn is_read(name: &str) -> bool {
+    let own = [
+        ADVICE,
+        "InteractiveJob",
+        "SuccessCheckpointExitBySignal",
+        "SuccessCheckpointExitCode",
+        "SuccessCheckpointExitSignal",
+    ];
+    job_ads::is_read(name) || own.iter().any(|wanted| wanted.eq_ignore_ascii_case(name))
 }
 
 /// The attributes for a job that the node has seen end. `ad` is the job's own file, by which it can only mislead its owner.
@@ -185,8 +195,8 @@ mod tests {
         job.sample.memory.peak_used_bytes = Some(400 << 20);
         job.sample.memory.peak_possible_bytes = Some(400 << 20);
         change(&mut job);
-        let lines = lines(job, &AdFile::with(format!("{JOB_AD}{more}")).ad())?;
-        Some(AdFile::with(format!("{JOB_AD}{lines}")).ad())
+        let lines = lines(job, &Ad::of_lines(&format!("{JOB_AD}{more}"), is_read))?;
+        Some(Ad::of_lines(&format!("{JOB_AD}{lines}"), |_| true))
     }
 
     #[test]

@@ -8,10 +8,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::{task::spawn_blocking, time::sleep};
 use tracing::warn;
 
-use super::{
-    start::{self, AdFile},
-    starters,
-};
+use super::{start, starters};
 use crate::{control::Request, sensors::CgroupTree};
 
 /// How long a start waits for the agent, and what happens to it then.
@@ -71,7 +68,7 @@ impl HeldStart {
         let (pid, scratch) = (self.pid, self.scratch.clone());
         let read = move || {
             let cgroup = CgroupTree::path_of(&Process::new(pid)?).context("the job has no cgroup")?;
-            let [slot, job] = [".machine.ad", ".job.ad"].map(|name| AdFile::at(scratch.join(name)));
+            let [slot, job] = [".machine.ad", ".job.ad"].map(|name| start::ad_in(scratch.join(name)));
             Ok(Request::Wrap { hints: start::hints(&slot, &job), cgroup: Some(cgroup) })
         };
         spawn_blocking(read).await?

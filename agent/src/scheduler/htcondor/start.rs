@@ -2,8 +2,8 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{Read, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
+    io::Write,
+    os::unix::fs::PermissionsExt,
     path::Path,
     time::Duration,
 };
@@ -18,44 +18,28 @@ use crate::{
 };
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
-const LARGEST_AD_BYTES: u64 = 1 << 20;
+/// What a start needs of the slot's ad and the job's.
+const ATTRIBUTES: [&str; 7] = [
+    "AssignedGPUs",
+    "BackfillSlot",
+    "Cpus",
+    "SlotguardFailClosed",
+    "SlotguardPlacement",
+    "SlotguardSiteWrapper",
+    "SlotguardWrapperWait",
+];
 
-/// An ad file of the starter's. The job could forge it, and would gain nothing: the agent sets the limits regardless.
-#[derive(Default)]
-pub struct AdFile(String);
-
-impl AdFile {
-    /// Empty if it cannot be read. The job may have left a link or a FIFO in its place.
-    pub fn at(path: impl AsRef<Path>) -> Self {
-        let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
-        let mut bytes = Vec::new();
-        let outcome = file.and_then(|file| file.take(LARGEST_AD_BYTES).read_to_end(&mut bytes));
-        outcome.map(|_| Self(String::from_utf8_lossy(&bytes).into())).unwrap_or_default()
-    }
-
-    #[cfg(test)]
-    pub fn with(text: String) -> Self {
-        Self(text)
-    }
-
-    pub fn ad(&self) -> Ad {
-        let mut ad = Ad::default();
-        self.0.lines().for_each(|line| _ = ad.take_line(line, |_| true));
-        ad
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        let mut pairs = self.0.lines().filter_map(|line| line.split_once(" = "));
-        let value = pairs.find(|(key, _)| key.eq_ignore_ascii_case(name))?.1.trim().trim_matches('"');
-        Some(value).filter(|value| !value.is_empty() && *value != "undefined")
-    }
+/// Reads an ad file of the starter's. The job could forge it, and would gain nothing: the agent sets the limits regardless.
+pub fn ad_in(path: impl AsRef<Path>) -> Ad {
+    Ad::in_file(path.as_ref(), |name| ATTRIBUTES.iter().any(|wanted| wanted.eq_ignore_ascii_case(name)))
 }
 
-pub fn hints(slot: &AdFile, job: &AdFile) -> Hints {
+pub fn hints(slot: &Ad, job: &Ad) -> Hints {
     Hints {
-        cpus: slot.get("Cpus").and_then(|cpus| cpus.parse().ok()),
-        has_preferences: slot.get("AssignedGPUs").or(job.get("SlotguardPlacement")).is_some()
-            || slot.get("BackfillSlot") == Some("true"),
+        cpus: slot.number("Cpus").and_then(|cpus| cpus.try_into().ok()),
+        has_preferences: slot.text("AssignedGPUs").is_some_and(|gpus| !gpus.is_empty())
+            || job.get("SlotguardPlacement").is_some()
+            || slot.is("BackfillSlot"),
     }
 }
 
@@ -94,8 +78,8 @@ mod tests {
 
         #[test]
         fn other_attributes_never_hide_or_imitate_one(other in "[A-Za-z_]{5,9}", text in "[A-Za-z =\"0-9]*") {
-            let ad = AdFile(format!("{other} = \"{text} Cpus = 9\"\nCPUs = 2\nNone = \"\"\n"));
-            prop_assert_eq!((ad.get("Cpus"), ad.get("None")), (Some("2"), None));
+            let slot = Ad::of_lines(&format!("CPUs = 2\n{other} = \"{text} Cpus = 9\"\nAssignedGPUs = \"\"\n"), |_| true);
+            prop_assert_eq!(hints(&slot, &Ad::default()), Hints { cpus: Some(2), has_preferences: false });
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, time::Duration};
 use anyhow::Result;
 use tokio::time::sleep;
 
-use super::start::{self, AdFile};
+use super::start;
 use crate::control::Request;
 
 /// The starter sets it only when it runs a wrapper.
@@ -14,12 +14,11 @@ pub const ERROR_FILE: &str = "_CONDOR_WRAPPER_ERROR_FILE";
 /// Gives the command to run, behind the site's own wrapper if there is one. An error means that the job must not start.
 pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
     let [slot, job] = ["_CONDOR_MACHINE_AD", "_CONDOR_JOB_AD"]
-        .map(|variable| env::var_os(variable).map(AdFile::at).unwrap_or_default());
+        .map(|variable| env::var_os(variable).map(start::ad_in).unwrap_or_default());
     let hints = start::hints(&slot, &job);
-    let wait =
-        Duration::from_secs(slot.get("SlotguardWrapperWait").and_then(|seconds| seconds.parse().ok()).unwrap_or(5));
+    let wait = Duration::from_secs(slot.number("SlotguardWrapperWait").unwrap_or(5));
     while let Err(error) = start::await_limits(async { Ok(Request::Wrap { hints, cgroup: None }) }, wait).await
-        && slot.get("SlotguardFailClosed") == Some("true")
+        && slot.is("SlotguardFailClosed")
     {
         // An exit that the starter cannot tell from the job's would take the job out of the queue.
         if env::var_os(ERROR_FILE).is_some_and(|file| start::report_failure(file.as_ref(), &error).is_ok()) {
@@ -27,5 +26,6 @@ pub async fn prepare(command: Vec<OsString>) -> Result<Vec<OsString>> {
         }
         sleep(wait).await;
     }
-    Ok(slot.get("SlotguardSiteWrapper").map(OsString::from).into_iter().chain(command).collect())
+    let site_wrapper = slot.text("SlotguardSiteWrapper").filter(|path| !path.is_empty());
+    Ok(site_wrapper.map(OsString::from).into_iter().chain(command).collect())
 }
