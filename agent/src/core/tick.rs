@@ -47,14 +47,15 @@ pub fn tick(state: &mut State) {
     if now >= node.next_scan || !node.is_up(Probe::Jobs) {
         discovery::scan(false, node, jobs, cgroups, out);
     }
-    for job in jobs.iter() {
+    let cgroup_count = jobs.cgroup_count();
+    for job in jobs.iter_mut() {
         match job.phase {
             Phase::Running => {}
             Phase::Ended { at } if now <= at + config.scrape_interval => {}
             // Every other phase has a time limit.
             _ => out.need(job.key, Need::Review),
         }
-        turns::read(job, node.ticks, jobs.cgroup_count(), out);
+        turns::read(job, node.ticks, cgroup_count, out);
     }
     cgroups.retry().filter_map(|cgroup| jobs.owner(cgroup)).for_each(|job| out.need(job.key, Need::Review));
     mounts.review(jobs, out);

@@ -27,6 +27,8 @@ pub struct Job {
     pub key: JobKey,
     /// Counts the jobs in the order found, with no gaps, to spread their readings evenly.
     pub number: usize,
+    /// The turns in which the job last had each depth of reading, the deepest first.
+    pub last_turns: Option<[usize; 3]>,
     pub phase: Phase,
     /// A guess until the job is named.
     pub spec: JobSpec,
@@ -76,6 +78,7 @@ impl Job {
         Box::new(Self {
             key,
             number: 0,
+            last_turns: None,
             phase,
             spec: JobSpec { identity, ..JobSpec::default() },
             abilities: Abilities::default(),
