@@ -93,6 +93,7 @@ fn has_too_many_bombs(run: &Run, config: &Config) -> bool {
 
 impl Checks {
     pub fn note_crash(&mut self) {
+        self.handovers.note_crash();
         self.runs.values_mut().for_each(|seen| (seen.cpu_seconds, seen.is_listed_as_suspended) = (None, false));
     }
 

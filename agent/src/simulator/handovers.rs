@@ -1,7 +1,8 @@
 //! Finds the only cases in which a job may be shown with another job's forks.
 //!
 //! A slot's next job can enter the cgroup of the last. The agent tells their counts apart by a reading at that moment. If
-//! a fault keeps the reading off until the newcomer has forked, nothing can say whose those forks were.
+//! a fault keeps the reading off until the newcomer has forked, or the agent dies before it has saved the reading, nothing
+//! can say whose those forks were.
 //!
 //! A cgroup that an unnamed job has left is told from the next job's by their start times, unless the clock has stepped.
 
@@ -17,6 +18,8 @@ use crate::{
 pub struct Handovers {
     pub clock_stepped_at: Option<Duration>,
     unread: Vec<Entrance>,
+    /// The entrances that the last input has read. The agent may not have saved that reading yet.
+    just_read: Vec<Entrance>,
     /// Each run that forked in a cgroup before the agent had read it.
     blind: BTreeSet<(usize, CgroupId)>,
 }
@@ -37,6 +40,7 @@ impl Handovers {
     }
 
     pub fn note_input(&mut self, input: &Input) {
+        self.just_read.clear();
         let pid = match input {
             Input::Kernel { event: KernelEvent::Entered { pid }, .. } => Some(*pid),
             Input::Found(found) => found.first_pid,
@@ -45,13 +49,18 @@ impl Handovers {
                     let mut its = readings.iter().filter(|(cgroup, _)| *cgroup == entrance.cgroup);
                     its.any(|(_, reading)| reading.depth >= Depth::Usage && reading.at >= entrance.at)
                 };
-                return self.unread.retain(|entrance| !(entrance.is_agent_told && is_read(entrance)));
+                let read = self.unread.extract_if(.., |entrance| entrance.is_agent_told && is_read(entrance));
+                return self.just_read.extend(read);
             }
             _ => None,
         };
         for entrance in self.unread.iter_mut().filter(|entrance| Some(entrance.pid) == pid) {
             entrance.is_agent_told = true;
         }
+    }
+
+    pub fn note_crash(&mut self) {
+        self.unread.append(&mut self.just_read);
     }
 
     /// Called after the processes have run, and before the agent does.

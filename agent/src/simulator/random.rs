@@ -111,6 +111,7 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<Mark> {
     node.say(|| format!("{kinds:?}, {:?} mode", node.config.mode));
     let Faults { late, lost, failed, failed_saves, .. } = kinds.rates;
     let Kinds { crashes, stalls, silences, lost_events, containers, .. } = kinds;
+    node.dies_between_saves = crashes && seed.is_multiple_of(4);
     if crashes || stalls || silences || lost_events || containers || late + lost + failed + failed_saves > 0.0 {
         node.checks.calm_since = None;
         node.checks.has_had_faults = true;
@@ -130,6 +131,7 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<Mark> {
     node.world.kernel.loses_events = false;
     node.world.kernel.mount_stalls = false;
     node.effects_left = None;
+    node.dies_between_saves = false;
     node.stalled_until = Duration::ZERO;
     node.checks.calm_since.get_or_insert(node.world.now);
     if !node.has_agent() {

@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     config::Config,
-    core::{self, Input, Mark, Now, Ticket, record::Record},
+    core::{
+        self, Input, Mark, Now, Ticket,
+        record::{Record, RecordName},
+    },
     model::{Action, Answer, Entry, Event, Hints, JobState, JobView, Mode, Order, Permit, PermitState},
 };
 
@@ -34,6 +37,8 @@ pub struct Simulation {
     pub stalled_until: Duration,
     /// The agent dies after carrying out this many more effects.
     pub effects_left: Option<usize>,
+    /// The agent often dies between saving a new job and saving an older one, which few crashes hit by chance.
+    pub dies_between_saves: bool,
     /// The wall clock, less the uptime.
     pub epoch_offset: u64,
     pub is_verbose: bool,
@@ -75,6 +80,7 @@ impl Simulation {
             agent: None,
             stalled_until: Duration::ZERO,
             effects_left: None,
+            dies_between_saves: false,
             epoch_offset: 1_800_000_000,
             is_verbose: false,
             earlier_marks: BTreeSet::new(),
@@ -260,7 +266,14 @@ impl Simulation {
         self.say(|| format!("<- {input:?}"));
         self.checks.note_input(&input, &self.world);
         let now = self.now();
+        let mut has_saved_a_new_job = false;
         for effect in core::step(&mut self.agent.as_mut().unwrap().state, input, now) {
+            if let core::Effect::Save { name: name @ RecordName::Job(_), .. } = &effect {
+                if self.dies_between_saves && has_saved_a_new_job && self.world.random.bool() {
+                    return self.crash();
+                }
+                has_saved_a_new_job = !self.world.records.contains_key(name);
+            }
             if self.effects_left == Some(0) {
                 return self.crash();
             }
