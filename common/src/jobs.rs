@@ -10,7 +10,7 @@ pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
 /// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and the volumes' totals, which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 7;
+pub const MAPS_VERSION: u32 = 8;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -146,6 +146,8 @@ pub struct JobCounters {
     /// When the job last read a file that was newer than all it had read before, on the monotonic clock.
     pub input_changed_at: u64,
     pub peaks: MemoryPeaks,
+    /// When `first_pid` came, on the monotonic clock. Zero if that is unknown.
+    pub first_came_at: u64,
 }
 
 /// Ended by a zero.
@@ -245,6 +247,7 @@ impl JobCounters {
         chain_name: [0; 16],
         largest_before_exit: 0,
         input_changed_at: 0,
+        first_came_at: 0,
         peaks: MemoryPeaks {
             sum: 0,
             largest_mapped: 0,

@@ -75,8 +75,9 @@ pub struct Reading {
     pub occupancy: Occupancy,
     /// The first process that the probes saw enter.
     pub first_pid: Option<u32>,
+    pub first_came_at: Option<Duration>,
     pub is_registered: bool,
-    /// The probes have counted since before that.
+    /// The probes have counted since before the cgroup's first process.
     pub from_birth: bool,
     /// The CPUs that the cgroups above this one allow.
     pub allowed_cpus: Option<IdSet>,

@@ -25,3 +25,8 @@ pub fn monotonic_nanoseconds() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
+
+/// The [`uptime`] of an earlier time on the probes' clock. It is too late by any time for which the machine has since slept.
+pub fn uptime_at(nanoseconds: u64) -> Duration {
+    uptime().saturating_sub(Duration::from_nanos(monotonic_nanoseconds().saturating_sub(nanoseconds)))
+}

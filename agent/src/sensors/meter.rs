@@ -9,7 +9,7 @@ use super::{
     background::Background,
     block::Stacks,
     census::process_name,
-    cgroup,
+    cgroup, clock,
     host_mounts::HostMounts,
     locality::RecentCpu,
     memory::{self, MemoryFiles, MemoryMeter},
@@ -93,6 +93,8 @@ impl Meter {
                 memory::take_kills(&counters.memory, sample);
             }
             self.reading.first_pid = Some(counters.first_pid).filter(|&pid| pid != 0);
+            self.reading.first_came_at =
+                (counters.first_came_at != 0).then(|| clock::uptime_at(counters.first_came_at));
             self.reading.from_birth = counters.from_birth == 1;
             self.read_forks(probes, id, &counters);
             if probes.is_up(Probe::Numa) {

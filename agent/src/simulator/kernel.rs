@@ -68,6 +68,7 @@ pub struct Cgroup {
 pub struct Counters {
     pub from_birth: bool,
     pub first_pid: Option<u32>,
+    pub first_came_at: Option<Duration>,
     pub forks: u64,
     pub crashes: u64,
     pub written_bytes: u64,
@@ -210,7 +211,10 @@ impl Kernel {
         self.cgroups.get_mut(&id).unwrap().families.push(Family::new(run, pid, role, now));
         self.register(id);
         match self.counters.get_mut(&id) {
-            Some(Counters { first_pid: first_pid @ None, .. }) => *first_pid = Some(pid),
+            Some(counters) if counters.first_pid.is_none() => {
+                counters.first_pid = Some(pid);
+                counters.first_came_at = Some(now);
+            }
             _ => self.tell_of(id, KernelEvent::Entered { pid }),
         }
         pid
@@ -335,6 +339,7 @@ impl Kernel {
         let sample = &mut reading.sample;
         if let Some(counters) = counters {
             reading.first_pid = counters.first_pid;
+            reading.first_came_at = counters.first_came_at;
             reading.from_birth = counters.from_birth;
             sample.forks.processes = Some(counters.forks);
             sample.details.socket_mark = Some(0);

@@ -15,7 +15,7 @@ use slotguard_ebpf::lineage::{self, Family, ForkSite, Image};
 use crate::{
     exits, failures, fuse, gate,
     jobs::{Job, cgroup_id, cgroup_of_task, current_job, is_unified, job_of_cgroup, job_of_task, tell_agent},
-    kernel::{Address, Struct, atomic_add, current_task, offset, registers},
+    kernel::{Address, Struct, atomic_add, current_task, now, offset, registers},
     payloads,
     processes::{PROCESSES, Processes, process_key},
 };
@@ -77,6 +77,7 @@ fn add_tasks(job: &mut Job, count: i32) {
 fn admit(job: &mut Job, task: Address, threads: i32) {
     let pid = task.get(offset!(task.tgid));
     if job.counters.first_pid == 0 {
+        job.counters.first_came_at = now();
         job.counters.first_pid = pid;
     } else {
         // It may be the slot's next job, in a cgroup that has outlived the last.

@@ -1,8 +1,9 @@
 //! Counts each job's operations on the watched mounts, and the time that its threads sleep in calls to them.
 //!
 //! Hooks: entry to `terminate_walk`, which ends every look-up of a path, failed or not, and to `iterate_dir`; entry to and
-//! exit from `filemap_fault`, which reads a page of a mapped file; and the tracepoint `sched_switch`. Timing each call would take two more hooks on every call to every file system.
-//! Here only a thread that goes to sleep is asked what it waits for.
+//! exit from `filemap_fault`, which reads a page of a mapped file; and the tracepoint `sched_switch`. Timing each call
+//! would take two more hooks on every call to every file system. Here only a thread that goes to sleep is asked what
+//! it waits for.
 
 use aya_ebpf::{
     macros::{btf_tracepoint, fentry, fexit, map},

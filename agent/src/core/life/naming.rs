@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     core::{
-        job::{Job, Jobs, Phase},
+        job::{Job, Jobs, Member, Phase},
         limits::cgroups::Cgroups,
         messages::{Level, Mark, Need, Now, Outbox},
         verdicts::disks,
@@ -108,10 +108,13 @@ pub fn seek_name(job: &mut Job, since: Duration, lives: &mut Lives) {
     }
 }
 
-/// Whether the job was seen before the listed run began, and so is what an earlier job has left on that slot. An adopted
+/// Whether the job was there before the listed run began, and so is what an earlier job has left on that slot. An adopted
 /// job is never taken for that, so that a step of the clock can cost a run its first counts at most, and not its name.
 fn is_older_than(job: &Job, listed: &Listed, now: Now) -> bool {
-    let seen = now.epoch_seconds.saturating_sub((now.uptime - job.past.found_at).as_secs());
+    // The probes have seen a job come even while no agent ran.
+    let own_readings = job.members.iter().filter_map(Member::reading).filter(|it| it.first_pid == job.past.first_pid);
+    let seen_at = own_readings.filter_map(|reading| reading.first_came_at).fold(job.past.found_at, Duration::min);
+    let seen = now.epoch_seconds.saturating_sub((now.uptime - seen_at).as_secs());
     // A start in the future shows that the clock has been set back since.
     let started = listed.spec.identity.started_at.filter(|&started| started <= now.epoch_seconds);
     !job.past.is_adopted && started.is_some_and(|started| seen + CLOCKS_AGREE_WITHIN_SECONDS < started)
@@ -316,6 +319,17 @@ mod tests {
         let outcome = |began| after_seeking(listing(20, [beginning_at(began)]), 20, Occupancy::Populated);
         assert_eq!([11, 12, 30, 31].map(outcome), ["named", "left", "left", "named"]);
         assert!(!is_older_than(&job_with(1, |job| job.past.is_adopted = true), &beginning_at(20), now(30)));
+    }
+
+    #[test]
+    fn a_cgroup_that_was_found_late_is_as_old_as_the_jobs_own_first_process() {
+        let is_older = |first_pid| {
+            let mut job = unnamed(1);
+            job.past.first_pid = Some(first_pid);
+            read(&mut job, 20, |it| *it = Reading { first_pid: Some(7), first_came_at: Some(at(2)), ..it.clone() });
+            is_older_than(&job, &beginning_at(5), now(30))
+        };
+        assert_eq!([7, 8].map(is_older), [true, false]);
     }
 
     #[test]

@@ -96,7 +96,7 @@ mod tests {
             size_of::<Stripes>(),
             size_of::<slotguard_common::CpuTotals>(),
         ];
-        assert_eq!((MAPS_VERSION, sizes), (7, [560, 32, 72, 24, 1024, 24]));
+        assert_eq!((MAPS_VERSION, sizes), (8, [568, 32, 72, 24, 1024, 24]));
         assert_eq!((size_of::<CountersOfVersion5>(), size_of::<GateOfVersion5>()), (496, 20));
     }
 }
