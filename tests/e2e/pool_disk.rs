@@ -14,9 +14,12 @@ fn slot(id: &str, attributes: &str) -> String {
     sh(&format!("condor_status -constraint 'JobId == \"{id}\"' -af {attributes}"))
 }
 
-fn wait_for_mebibytes(id: &str, mebibytes: u64) {
+/// The relay keeps back a change of less than 1 MiB, such as the rest of a file that was measured just before its end.
+fn wait_for_mebibytes(agent: &Agent, id: &str, mebibytes: u64) {
+    agent.wait_for_job(id, |job| job["disk"]["bytes"].as_u64().map(|bytes| bytes >> 20) == Some(mebibytes));
+    let near_enough = mebibytes - 1..=mebibytes;
     wait_until(&format!("{mebibytes} MiB in the collector"), || {
-        slot(id, "SlotguardDiskUsage").parse::<u64>().is_ok_and(|kibibytes| kibibytes >> 10 == mebibytes)
+        slot(id, "SlotguardDiskUsage").parse::<u64>().is_ok_and(|kibibytes| near_enough.contains(&(kibibytes >> 10)))
     });
 }
 
@@ -31,14 +34,14 @@ fn the_ads_follow_writes_and_deletes_and_an_unstated_request_is_held_only_when_s
     let stated = pool.submit("stated", "request_disk = 1G\ntransfer_input_files = input", steps);
     // From HTCondor 25.2, a job that states no request gets 1 GiB.
     let unstated = pool.submit("unstated", "", "fallocate -l 1200M data; sleep 600");
-    wait_for_mebibytes(&stated, 10);
+    wait_for_mebibytes(&agent, &stated, 10);
     sh("touch /home/ada/step1");
-    wait_for_mebibytes(&stated, 40);
+    wait_for_mebibytes(&agent, &stated, 40);
     let others = "'SlotguardForks > 0' 'SlotguardTasks > 0' 'SlotguardReadBytes > 0' 'SlotguardWriteBytes >= 30 * 1048576' \
                   'isReal(SlotguardNumaLocality * 1.0)' SlotguardVerdict";
     wait_until("the other attributes", || slot(&stated, others) == "true true true true true undefined");
     sh("touch /home/ada/step2");
-    wait_for_mebibytes(&stated, 10);
+    wait_for_mebibytes(&agent, &stated, 10);
     let usage = "'int(SlotguardScratchUsage / 1024)' 'int(RecentSlotguardScratchUsage / 1024)'";
     wait_until("the job ad", || pool.job(&stated, usage) == "40 10");
 
