@@ -45,6 +45,7 @@ fn ninety_nine_of_a_hundred_jobs_of_mixed_lengths_carry_the_figures_of_their_las
         waits[waits.len() / 2],
         waits[waits.len() - 1]
     );
+    log.lines().filter(|line| line.contains("no final figures")).for_each(|miss| println!("{miss}"));
     assert!(count * 100 >= JOBS * 99 && jobs.iter().all(|job| job["from_ad"]["status"] == "completed"));
 }
 

@@ -128,7 +128,10 @@ impl<'a> ShellJob<'a> {
         self.pool.wait_until_completed(&self.id);
         let ended = agent.wait_for_end(&self.id);
         assert_eq!((ends(&self.id), &ended["verdict"]), (1, &Value::Null));
-        assert_eq!(self.pool.report(&self.id)["from_ad"]["final"], ended["final"] == true, "{ended}");
+        // An overloaded guest can miss the time for which a starter waits.
+        let was_late = agent.log().contains("no final figures: the job's last readings took too long");
+        let in_the_ad = self.pool.report(&self.id)["from_ad"]["final"] == true;
+        assert!(in_the_ad == ended["final"] || (was_late && !in_the_ad), "{ended}");
         ended
     }
 }

@@ -73,8 +73,7 @@ impl Reporter {
     /// Makes the job's starter wait, if the process was the main one of an HTCondor job.
     fn begin(&self, exit: MainExit) -> io::Result<()> {
         let has_the_drop_in = || self.settings.borrow().startds.iter().any(|startd| startd.reads_unrelayed);
-        let is_fresh = clock::monotonic_nanoseconds() < exit.at + FRESH_NANOSECONDS;
-        if !is_fresh || !*self.is_wanted.borrow() || !has_the_drop_in() {
+        if !*self.is_wanted.borrow() || !has_the_drop_in() {
             return Ok(());
         }
         let starter =
@@ -82,10 +81,13 @@ impl Reporter {
         let Some((starter, is_nested)) = starter.and_then(|pid| Some((pid, scratch::is_nested(pid)?))) else {
             return Ok(());
         };
+        if clock::monotonic_nanoseconds() >= exit.at + FRESH_NANOSECONDS {
+            return Err(io::Error::other("the agent heard of the job's exit too late"));
+        }
         let (held, reporter) = (HeldAd::of_starter(starter, is_nested)?, self.clone());
         let finish = move || {
             if let Err(error) = reporter.finish(exit, starter, held) {
-                debug!(process = exit.pid, "a job's ad gets no final figures: {error:#}");
+                info!(process = exit.pid, "a job's ad gets no final figures: {error:#}");
             }
         };
         thread::Builder::new().spawn(finish).map(drop)
@@ -110,7 +112,8 @@ impl Reporter {
         let Some(lines) = lines(job, &ad) else { return Ok(()) };
         let milliseconds = clock::monotonic_nanoseconds().saturating_sub(exit.at) / 1_000_000;
         debug!(process = exit.pid, milliseconds, "a job's final figures are ready");
-        Ok(held.deliver(&lines)?)
+        ensure!(held.deliver(&lines)?, "its starter did not come to read them");
+        Ok(())
     }
 
     /// A job can answer a soft kill with code 0.

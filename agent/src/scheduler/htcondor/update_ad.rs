@@ -44,14 +44,14 @@ impl HeldAd {
         Ok(Self { file: replace(&directory, "")?, directory })
     }
 
-    /// Adds the lines, and returns when the starter has them or is past reading them.
-    pub fn deliver(mut self, lines: &str) -> io::Result<()> {
+    /// Adds the lines, and waits for the starter. Returns false if the starter was past reading them.
+    pub fn deliver(mut self, lines: &str) -> io::Result<bool> {
         self.file.write_all(lines.as_bytes())?;
         let deadline = Instant::now() + OPENED_WITHIN;
         while Instant::now() < deadline && self.stay_in_place(lines)? {
             sleep(LOOK_EVERY);
         }
-        Ok(())
+        Ok(is_awaited(&self.file))
     }
 
     /// A busy startd writes the file anew every few seconds, so call this every `LOOK_EVERY` with the lines so far.
@@ -135,7 +135,7 @@ mod tests {
             while !is_awaited(&held.file) {
                 sleep(LOOK_EVERY);
             }
-            lines.into_iter().zip([held]).for_each(|(lines, held)| held.deliver(lines).unwrap());
+            lines.into_iter().zip([held]).for_each(|(lines, held)| assert!(held.deliver(lines).unwrap()));
             assert_eq!((&*reader.join().unwrap(), fs::read_dir(&scratch).unwrap().count()), (expected, 1));
         }
     }
@@ -152,12 +152,11 @@ mod tests {
             sleep(LOOK_EVERY);
         }
         assert_eq!(fs::read_to_string(&path).unwrap(), "A = 3\nB = 2\n");
-        holder.join().unwrap();
+        assert!(holder.join().unwrap());
 
         let held = hold(scratch.path());
         fs::remove_file(&path).unwrap();
-        held.deliver("B = 2\n").unwrap();
-        assert!(!path.exists());
+        assert!(!held.deliver("B = 2\n").unwrap() && !path.exists());
     }
 
     #[test]
