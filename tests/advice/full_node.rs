@@ -45,6 +45,10 @@ fn ninety_nine_of_a_hundred_jobs_of_mixed_lengths_carry_the_figures_of_their_las
         waits[waits.len() / 2],
         waits[waits.len() - 1]
     );
+    // A job's scratch is measured only once the startd has named the job.
+    let named_in_time =
+        log.lines().filter(|line| line.contains("job ended") && line.contains("peak_disk_bytes")).count();
+    println!("{named_in_time} had their scratch measured at all");
     log.lines().filter(|line| line.contains("no final figures")).for_each(|miss| println!("{miss}"));
     assert!(count * 100 >= JOBS * 99 && jobs.iter().all(|job| job["from_ad"]["status"] == "completed"));
 }
