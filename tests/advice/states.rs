@@ -68,7 +68,8 @@ fn jobs_in_every_state_are_read_rightly_and_get_their_advice_unasked() {
     for id in [&suspended, &vacated, &released, &removed, &running] {
         agent.wait_for_job(id, |job| job["run_seconds"].as_f64() > Some(10.0));
     }
-    sh(&format!("condor_suspend {suspended}"));
+    // As the parallel job ends, the schedd and the startd can wait for each other until a timeout.
+    wait_until("the job to be suspended", || succeeds(&format!("condor_suspend {suspended}")));
     [&killed_then_removed, &killed, &filler, &late, &parallel].into_iter().for_each(|id| pool.wait_until_over(id));
     sh(&format!("condor_rm {killed_then_removed} {removed}; condor_hold {released}"));
     pool.wait_until_held(&released);

@@ -87,7 +87,7 @@ impl Reporter {
         let (held, reporter) = (HeldAd::of_starter(starter, is_nested)?, self.clone());
         let finish = move || {
             if let Err(error) = reporter.finish(exit, starter, held) {
-                info!(process = exit.pid, "a job's ad gets no final figures: {error:#}");
+                info!(process = exit.pid, "a job's ad may get no final figures: {error:#}");
             }
         };
         thread::Builder::new().spawn(finish).map(drop)

@@ -21,8 +21,8 @@ use rustix::{
 
 const NAME: &str = ".update.ad";
 const LARGEST_BYTES: u64 = 1 << 20;
-/// A starter learns of a container's end from dockerd, which takes its time.
-const OPENED_WITHIN: Duration = Duration::from_secs(10);
+/// A starter can be waiting for dockerd, or for a startd that stalls until one of HTCondor's timeouts of 20 s.
+const OPENED_WITHIN: Duration = Duration::from_secs(60);
 pub const LOOK_EVERY: Duration = Duration::from_millis(3);
 /// Linux's number for the call that chooses the signal by which the holder of a lease hears of a waiting call.
 const F_SETSIG: libc::c_int = 10;
@@ -44,7 +44,7 @@ impl HeldAd {
         Ok(Self { file: replace(&directory, "")?, directory })
     }
 
-    /// Adds the lines, and waits for the starter. Returns false if the starter was past reading them.
+    /// Adds the lines, and waits for the starter. Returns false if the starter has not come.
     pub fn deliver(mut self, lines: &str) -> io::Result<bool> {
         self.file.write_all(lines.as_bytes())?;
         let deadline = Instant::now() + OPENED_WITHIN;
