@@ -70,12 +70,20 @@ fn a_slow_bomb_that_reaches_the_cap_is_a_bomb() {
     assert!(reason(&job).contains("its limit of 100 tasks") && job["forks"]["peak"] == 100, "{job}");
 }
 
+fn stopped_out_of_memory(script: &str) {
+    let job = stopped("--memory 32M", script);
+    assert!(reason(&job).contains("used up its memory of 32.0 MiB"), "{job}");
+}
+
 #[test]
 fn a_bomb_that_runs_out_of_memory_first_is_a_bomb() {
-    for script in ["workload bomb loop", "f(){ f & f & wait; }; f"] {
-        let job = stopped("--memory 32M", script);
-        assert!(reason(&job).contains("used up its memory of 32.0 MiB"), "{job}");
-    }
+    stopped_out_of_memory("f(){ f & f & wait; }; f");
+}
+
+/// This needs the stack of a fork, which probes can read from Linux 5.15.
+#[test]
+fn a_bomb_that_runs_out_of_memory_while_its_tree_is_shallow_is_a_bomb() {
+    stopped_out_of_memory("workload bomb loop");
 }
 
 #[test]
