@@ -4,11 +4,11 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard
 PYTHON := $(CACHE)/python/bin
 SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
-	$(addprefix tests/guest/,build-image build-release build-systemtap fetch-kernel keep-hooks kernels run)
+	$(addprefix tests/guest/,build-image build-release build-systemtap fetch-kernel join-network keep-hooks kernels run)
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
 in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
 	--test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
-GUEST_SUITES := $(addprefix --test ,guest advice kinds outcomes programs soak)
+GUEST_SUITES := $(addprefix --test ,guest advice fleet kinds outcomes programs soak)
 # CONDOR=25 takes the guest with current HTCondor.
 export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 say = @printf '==> %s\n' '$(1)'
@@ -16,7 +16,7 @@ say = @printf '==> %s\n' '$(1)'
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
 .PHONY: mutants node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
-.PHONY: advice-test advised-test job-ads
+.PHONY: advice-test advised-test fleet-test job-ads
 
 build:
 	@scripts/setup build
@@ -146,6 +146,10 @@ advice-test: guest
 	$(call say,running jobs to their ends on default timers in the guest)
 	GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,advice) --nocapture $(TEST)
 
+fleet-test: guest package
+	$(call say,running a pool of three guests with tokens and default timers)
+	GUEST_NODES=2 GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,fleet) --nocapture $(TEST)
+
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)
 	GUEST_BOOT=norandmaps $(call in_guest,soak) $(TEST)
@@ -161,27 +165,33 @@ install-test:
 guest-shell: guest
 	@tests/guest/run
 
-# KEEP=1 leaves the pool up.
-demo: guest
-	@$(if $(KEEP),GUEST_INTERACTIVE=1 GUEST_PORT=9765) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
+# KEEP=1 leaves the pool up. NODES=2 gives it that many execute nodes, each a guest of its own.
+demo: guest $(if $(NODES),package)
+	$(if $(filter-out 2 3 4,$(NODES)),$(error NODES must be 2, 3 or 4))
+	@$(if $(NODES),GUEST_NODES=$(NODES) GUEST_QUICK=1 GUEST_SHAPE=smt) \
+		$(if $(KEEP),GUEST_INTERACTIVE=1 $(if $(NODES),,GUEST_PORT=9765)) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
 CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk start node48 node256 \
-	lending storm pool bomb)
+	lending storm pool bomb prometheus collector)
 COUNTED := $(filter calls fallbacks jobs tree mounts agent active disk start,$(CASES))
-NODES := $(filter node48 node256,$(CASES))
+WHOLE_NODES := $(filter node48 node256,$(CASES))
 TIMED := $(filter lending storm pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
 	GUEST_TIMEOUT=7200 tests/guest/run
+FLEET_BENCH := cargo bench --locked --workspace --bench fleet --
 bench: $(if $(HERE),build,guest)
 ifdef HERE
 	PATH=$(abspath $(TARGET))/release:$$PATH bench $(COUNTED)
 else
 	$(if $(filter placement,$(CASES)),cargo bench --locked --workspace --bench placement)
+	$(if $(filter prometheus,$(CASES)),scripts/setup lint && $(FLEET_BENCH) prometheus $(CACHE)/prometheus/usr/bin/prometheus)
+	$(if $(filter collector,$(CASES)),$(FLEET_BENCH) pushes $(abspath $(TARGET))/updates && \
+		GUEST_INPUT=$(TARGET)/updates GUEST_CLOCK=instructions GUEST_TIMEOUT=7200 tests/guest/run $(TARGET)/release/bench collector)
 	$(if $(filter ads,$(CASES)),PATH=$(abspath $(TARGET))/release:$$PATH bench ads)
 	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
-	$(foreach node,$(NODES),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
+	$(foreach node,$(WHOLE_NODES),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
 	$(if $(TIMED),GUEST_PARALLEL=1 tests/guest/run $(TARGET)/release/bench $(TIMED))
 	$(if $(filter bomb,$(CASES)),GUEST_PARALLEL=1 GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
 endif

@@ -2,9 +2,9 @@ route:
   receiver: admins
   group_by: [alertname, instance]
   routes:
-    # An alert with the label evict="true" goes to the agent on its node. Repeat this route and its receiver for each node.
-    - matchers: ['evict="true"', 'instance="127.0.0.1:9765"']
-      receiver: evict-127.0.0.1
+    # An alert with the label evict="true" goes to `slotguard pool serve`, which passes it on to its node.
+    - matchers: ['evict="true"']
+      receiver: evict
       group_wait: 5s
       group_interval: 30s
       continue: true
@@ -13,9 +13,9 @@ route:
 receivers:
   # Add your mail or chat settings here.
   - name: admins
-  - name: evict-127.0.0.1
+  - name: evict
     webhook_configs:
-      - url: http://127.0.0.1:9765/webhook
+      - url: http://127.0.0.1:9766/webhook
         send_resolved: false
         max_alerts: 200
         http_config:

@@ -9,7 +9,7 @@ alerting:
     - static_configs:
         - targets: ["127.0.0.1:9093"]
 
-# List every execute node under `targets`, and set `listen` there to an address that Prometheus can reach.
+# For one node, on which Prometheus runs too. prometheus-pool.yml finds the nodes of a pool.
 scrape_configs:
   - job_name: slotguard
     # No longer than the agent's scrape_interval, or a job's final totals can be missed.

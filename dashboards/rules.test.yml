@@ -230,18 +230,48 @@ tests:
             exp_annotations:
               summary: "n may not guard its jobs (scheduler): slotguard doctor gives the cause"
               runbook: docs/alerts.md#slotguardunhealthy
-  # A busy job of 8 CPUs has no idle ones at any age, and a serial one has 7 once it is old enough to tell.
   - interval: 1m
     input_series:
+      - {series: 'slotguard_pool_collector_up{instance="cm"}', values: 1x35 0x35}
+    alert_rule_test:
+      - {alertname: SlotguardTargetsStale, eval_time: 40m}
+      - alertname: SlotguardTargetsStale
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: "warning", instance: "cm"}
+            exp_annotations:
+              summary: slotguard pool serve on cm is down or cannot ask the collector, so new nodes are not watched
+              runbook: docs/alerts.md#slotguardtargetsstale
+  # A busy job of 8 CPUs has no idle ones at any age, and a serial one has 7.
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_agent_info{instance="n"}', values: 1x20}
       - {series: 'slotguard_job_cpu_seconds_total{instance="n",job_id="1.0",slot="s"}', values: _x10 0+480x10}
       - {series: 'slotguard_job_cpus{instance="n",job_id="1.0",slot="s",kind="requested"}', values: _x10 8x10}
       - {series: 'slotguard_job_info{instance="n",job_id="1.0",slot="s",owner="ada"}', values: _x10 1x10}
-      - {series: 'slotguard_job_cpu_seconds_total{instance="n",job_id="2.0",slot="t"}', values: _x10 0+60x10}
-      - {series: 'slotguard_job_cpus{instance="n",job_id="2.0",slot="t",kind="requested"}', values: _x10 8x10}
-      - {series: 'slotguard_job_info{instance="n",job_id="2.0",slot="t",owner="bob"}', values: _x10 1x10}
+      - {series: 'slotguard_owner_cpu_seconds_total{instance="n",owner="ada"}', values: _x10 0+480x10}
+      - {series: 'slotguard_owner_requested_cpu_seconds_total{instance="n",owner="ada"}', values: _x10 0+480x10}
+      - {series: 'slotguard_owner_cpu_seconds_total{instance="n",owner="bob"}', values: _x10 0+60x10}
+      - {series: 'slotguard_owner_requested_cpu_seconds_total{instance="n",owner="bob"}', values: _x10 0+480x10}
     promql_expr_test:
-      - {expr: 'instance_owner:slotguard_idle_cpus:rate5m or instance_job:slotguard_idle_cpus:worst_rate5m', eval_time: 11m}
-      - {expr: 'max_over_time(instance_owner:slotguard_idle_cpus:rate5m{owner="ada"}[20m]) > 0.01', eval_time: 20m}
-      - expr: 'round(instance_owner:slotguard_idle_cpus:rate5m{owner="bob"})'
+      - {expr: 'instance_job:slotguard_idle_cpus:worst_rate5m', eval_time: 11m}
+      - {expr: 'max_over_time(owner:slotguard_idle_cpus:rate5m{owner="ada"}[20m]) > 0.01', eval_time: 20m}
+      - expr: 'round(owner:slotguard_idle_cpus:rate5m{owner="bob"})'
         eval_time: 16m
-        exp_samples: [{labels: '{instance="n",owner="bob"}', value: 7}]
+        exp_samples: [{labels: '{owner="bob"}', value: 7}]
+  # Each second counts once: that of a job which had ended before its owner's first scrape, and that after a restart of the
+  # agent. The total of a node that had not answered for long is no sudden use.
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_agent_info{instance="n"}', values: 1x30}
+      - {series: 'slotguard_owner_cpu_seconds_total{instance="n",owner="short"}', values: _x10 45x6 stale}
+      - {series: 'slotguard_owner_cpu_seconds_total{instance="n",owner="reset"}', values: 9000x10 30x19}
+      - {series: 'slotguard_agent_info{instance="back"}', values: _x10 1x20}
+      - {series: 'slotguard_owner_cpu_seconds_total{instance="back",owner="away"}', values: _x10 9000x20}
+    promql_expr_test:
+      - expr: 'round(60 * sum_over_time(owner:slotguard_cpus:rate5m[30m]))'
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{owner="short"}', value: 45}
+          - {labels: '{owner="reset"}', value: 30}
+          - {labels: '{owner="away"}', value: 0}

@@ -1,51 +1,84 @@
 groups:
-  # The dashboards of the pool read only these, so their cost follows the number of nodes and not of jobs.
-  - name: slotguard-pool
+  # The dashboards of the pool read only these, and none has a series for each node, unless the node is in trouble.
+  - name: slotguard-owners
     interval: 1m
     rules:
+      # rate() would miss all that a counter had gained by its first scrape, which is most of what short jobs use. So a counter
+      # that is new, or has been reset, counts whole, if its node answered five minutes ago.
+      - record: owner:slotguard_jobs:rate5m
+        expr: sum by (owner) (slotguard_owner_job_seconds_total - slotguard_owner_job_seconds_total offset 5m >= 0 or (slotguard_owner_job_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_cpus:rate5m
+        expr: sum by (owner) (slotguard_owner_cpu_seconds_total - slotguard_owner_cpu_seconds_total offset 5m >= 0 or (slotguard_owner_cpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_requested_cpus:rate5m
+        expr: sum by (owner) (slotguard_owner_requested_cpu_seconds_total - slotguard_owner_requested_cpu_seconds_total offset 5m >= 0 or (slotguard_owner_requested_cpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_io_bytes:rate5m
+        expr: sum by (owner) (slotguard_owner_io_bytes_total - slotguard_owner_io_bytes_total offset 5m >= 0 or (slotguard_owner_io_bytes_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_disk_bytes:rate5m
+        expr: sum by (owner) (slotguard_owner_disk_byte_seconds_total - slotguard_owner_disk_byte_seconds_total offset 5m >= 0 or (slotguard_owner_disk_byte_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_spare_disk_bytes:rate5m
+        expr: sum by (owner) (slotguard_owner_spare_disk_byte_seconds_total - slotguard_owner_spare_disk_byte_seconds_total offset 5m >= 0 or (slotguard_owner_spare_disk_byte_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_spare_memory_bytes:rate5m
+        expr: sum by (owner) (slotguard_owner_spare_memory_byte_seconds_total - slotguard_owner_spare_memory_byte_seconds_total offset 5m >= 0 or (slotguard_owner_spare_memory_byte_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_idle_gpus:rate5m
+        expr: sum by (owner) (slotguard_owner_idle_gpu_seconds_total - slotguard_owner_idle_gpu_seconds_total offset 5m >= 0 or (slotguard_owner_idle_gpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: owner:slotguard_idle_cpus:rate5m
+        expr: clamp_min(owner:slotguard_requested_cpus:rate5m - owner:slotguard_cpus:rate5m, 0)
+      - record: mount_owner:slotguard_operations:rate5m
+        expr: sum by (mount, owner) (slotguard_owner_mount_operations_total - slotguard_owner_mount_operations_total offset 5m >= 0 or (slotguard_owner_mount_operations_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: mount_owner:slotguard_wait_seconds:rate5m
+        expr: sum by (mount, owner) (slotguard_owner_mount_wait_seconds_total - slotguard_owner_mount_wait_seconds_total offset 5m >= 0 or (slotguard_owner_mount_wait_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: mount_owner:slotguard_io_bytes:rate5m
+        expr: sum by (mount, owner) (slotguard_owner_mount_bytes_total - slotguard_owner_mount_bytes_total offset 5m >= 0 or (slotguard_owner_mount_bytes_total and on (instance) slotguard_agent_info offset 5m)) / 300
+
+  # Of the jobs that have series of their own.
+  - name: slotguard-jobs
+    interval: 1m
+    rules:
+      - record: owner_rule:slotguard_verdicts:count
+        expr: count by (owner, rule) (slotguard_job_verdict * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_verdict:owned
-        expr: slotguard_job_verdict * on (instance, job_id, slot) group_left (owner) slotguard_job_info
+        expr: topk by (owner, rule) (20, slotguard_job_verdict * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_forks:worst_rate5m
-        expr: topk by (instance) (3, sum by (instance, job_id, slot) (rate(slotguard_job_forks_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: topk by (owner) (3, sum by (instance, job_id, slot) (rate(slotguard_job_forks_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_io_bytes:worst_rate5m
-        expr: topk by (instance) (3, sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: topk by (owner) (3, sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_disk_to_request:worst
-        expr: topk by (instance) (3, slotguard_job_disk_usage_bytes / (slotguard_job_disk_request_bytes > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: topk by (owner) (3, slotguard_job_disk_usage_bytes / (slotguard_job_disk_request_bytes > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_job:slotguard_locality:worst
-        expr: bottomk by (instance) (3, slotguard_job_numa_locality_ratio * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_jobs:count
-        expr: count by (instance, owner) (slotguard_job_info)
-      - record: instance_owner:slotguard_cpu_seconds:rate5m
-        expr: sum by (instance, owner) (rate(slotguard_job_cpu_seconds_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_io_bytes:rate5m
-        expr: sum by (instance, owner) (sum by (instance, job_id, slot) (rate(slotguard_job_io_bytes_total[5m])) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_disk_usage_bytes:sum
-        expr: sum by (instance, owner) (slotguard_job_disk_usage_bytes * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      # The rate of a series that does not fill its window is too low, so a younger job has no idle CPUs.
-      - record: instance_owner:slotguard_idle_cpus:rate5m
-        expr: sum by (instance, owner) (clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) (rate(slotguard_job_cpu_seconds_total[5m]) and slotguard_job_cpu_seconds_total offset 5m), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_spare_memory_bytes:sum
-        expr: sum by (instance, owner) (clamp_min(slotguard_job_memory_request_bytes - slotguard_job_memory_peak_used_bytes, 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_spare_disk_bytes:sum
-        expr: sum by (instance, owner) (clamp_min(slotguard_job_disk_request_bytes - slotguard_job_disk_usage_bytes, 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_owner:slotguard_idle_gpus:sum
-        expr: sum by (instance, owner) (slotguard_job_gpus * (1 - slotguard_job_gpu_utilization_ratio) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: bottomk by (owner) (3, slotguard_job_numa_locality_ratio * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+      # The rate of a series that does not fill its window is too low, so a younger one has no idle CPUs.
       - record: instance_job:slotguard_idle_cpus:worst_rate5m
-        expr: topk by (instance) (3, clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) (rate(slotguard_job_cpu_seconds_total[5m]) and slotguard_job_cpu_seconds_total offset 5m), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+        expr: topk by (owner) (3, clamp_min(slotguard_job_cpus{kind="requested"} - ignoring (kind) (rate(slotguard_job_cpu_seconds_total[5m]) and slotguard_job_cpu_seconds_total offset 5m), 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
       - record: instance_mount_job:slotguard_operations:worst_rate5m
-        expr: topk by (instance, mount) (3, (rate(slotguard_job_io_operations_total[5m]) > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_mount_owner:slotguard_operations:rate5m
-        expr: sum by (instance, mount, owner) (rate(slotguard_job_io_operations_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_mount_owner:slotguard_wait_seconds:rate5m
-        expr: sum by (instance, mount, owner) (rate(slotguard_job_io_wait_seconds_total[5m]) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_mount_owner:slotguard_io_bytes:rate5m
-        expr: sum by (instance, mount, owner) ((rate(slotguard_job_io_bytes_total[5m]) and ignoring (direction) slotguard_job_io_operations_total) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
-      - record: instance_mount:slotguard_slow:max
-        expr: max by (instance, mount, source) (slotguard_mount_slow)
+        expr: topk by (owner, mount) (3, (rate(slotguard_job_io_operations_total[5m]) > 0) * on (instance, job_id, slot) group_left (owner) slotguard_job_info)
+
+  - name: slotguard-nodes
+    interval: 1m
+    rules:
+      - record: mount_source:slotguard_slow:sum
+        expr: sum by (mount, source) (slotguard_mount_slow)
+      - record: rule:slotguard_actions:since_boot
+        expr: sum by (rule, action, mode) (slotguard_actions_total > 0)
+      - record: version_mode:slotguard_nodes:count
+        expr: count by (version, mode) (slotguard_agent_info)
+      - record: pool:slotguard_targets:count
+        expr: count(up{job="slotguard"})
+      - record: pool:slotguard_answering:count
+        expr: sum(up{job="slotguard"})
+      - record: pool:slotguard_healthy:count
+        expr: sum(slotguard_healthy)
+      - record: state:slotguard_nodes:count
+        expr: max by (state) (slotguard_pool_nodes)
+      - record: instance:slotguard_agent:down
+        expr: 1 - up{job="slotguard"} == 1
+      - record: instance_kind:slotguard_problem:now
+        expr: slotguard_problem == 1
       - record: instance_probe:slotguard_probe:down
         expr: 1 - slotguard_probe_up == 1
-      - record: instance_rule:slotguard_actions:since_boot
-        expr: slotguard_actions_total > 0
+      - record: instance:slotguard_breaker:open
+        expr: slotguard_breaker_open == 1
+      - record: instance:slotguard_agent_cpu:worst_rate5m
+        expr: topk(10, rate(slotguard_agent_cpu_seconds_total[5m]))
 
   - name: slotguard-alerts
     rules:
@@ -170,3 +203,10 @@ groups:
         annotations:
           summary: "The agent on {{ $labels.instance }} does not answer"
           runbook: docs/alerts.md#slotguardagentdown
+      - alert: SlotguardTargetsStale
+        expr: up{job="slotguard-pool"} == 0 or slotguard_pool_collector_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "slotguard pool serve on {{ $labels.instance }} is down or cannot ask the collector, so new nodes are not watched"
+          runbook: docs/alerts.md#slotguardtargetsstale

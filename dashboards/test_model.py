@@ -50,7 +50,7 @@ class GrafanaModel(unittest.TestCase):
         self.dashboards = [json.loads(file.read_text()) for file in files]
 
     def test_every_dashboard_fits(self) -> None:
-        self.assertEqual([faults(dashboard) for dashboard in self.dashboards], [[]] * 5)
+        self.assertEqual([faults(dashboard) for dashboard in self.dashboards], [[]] * 6)
 
     def test_a_wrong_key_or_choice_is_found(self) -> None:
         dashboard = self.dashboards[0]

@@ -5,9 +5,7 @@ drop_in=/etc/condor/config.d/99-slotguard.conf
 [ -e "$drop_in" ] || is_new=yes
 mkdir -p /etc/condor/config.d
 # A config that this version refuses leaves the old drop-in in place.
-if text=$(slotguard condor config); then
-    printf '%s\n' "$text" > "$drop_in"
-fi
+slotguard condor config --write "$drop_in" || true
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload
     if [ -n "${is_new:-}" ]; then
@@ -15,6 +13,7 @@ if [ -d /run/systemd/system ]; then
         systemctl restart slotguard.service || true
     else
         systemctl try-restart slotguard.service || true
+        systemctl try-restart slotguard-pool.service || true
         # The startd starts its relay again, from the new binary.
         pkill -f '^SLOTGUARD[A-Z]* condor relay' || true
     fi

@@ -14,6 +14,6 @@ if [ -d /run/systemd/system ]; then
     elif pgrep -x condor_master > /dev/null; then
         echo "slotguard: $stale; send SIGHUP to condor_master" >&2
     fi
-    systemctl disable --now slotguard.service
+    systemctl disable --now slotguard.service slotguard-pool.service
     slotguard release || echo "slotguard: running jobs may keep their limits until they end" >&2
 fi

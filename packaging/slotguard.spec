@@ -17,9 +17,11 @@ cp -a %{tree}/. %{buildroot}
 
 %files
 %dir /etc/slotguard
+%dir /etc/slotguard/config.d
 %config(noreplace) /etc/slotguard/config.toml
 /usr/bin/slotguard
 /usr/lib/systemd/system/slotguard.service
+/usr/lib/systemd/system/slotguard-pool.service
 /usr/share/slotguard
 %doc /usr/share/doc/slotguard
 /usr/share/man/man1/*

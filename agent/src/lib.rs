@@ -25,8 +25,11 @@ mod units;
 #[doc(hidden)]
 pub mod for_benchmarks {
     pub use crate::{
-        model::{IdSet, Topology},
+        config::Config,
+        export::metrics::Exporter,
+        model::{Action, DiskUsage, IdSet, JobState, JobView, NodeView, Probe, ProbeStatus, Snapshot, Topology},
         placement::{Placement, churn::Node, is_split},
+        scheduler::htcondor::{publisher::Publisher, pushes::Terms},
         sensors::topology::synthetic,
     };
 }

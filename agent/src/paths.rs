@@ -6,7 +6,7 @@
 use std::{
     ffi::{OsStr, OsString},
     fs::File,
-    io,
+    io::{self, Write},
     os::{
         fd::{AsFd, AsRawFd, OwnedFd},
         unix::ffi::OsStringExt,
@@ -66,6 +66,24 @@ impl Output {
         }
         Ok(())
     }
+}
+
+/// Gives the file this text, for anyone to read, or leaves it as it was. No reader sees a part.
+pub fn replace_whole(path: &Path, text: &str) -> Result<()> {
+    let is_special = std::fs::metadata(path).is_ok_and(|status| !status.is_file());
+    ensure!(!is_special && !path.starts_with("/dev"), "cannot replace {}, which is no regular file", path.display());
+    // HTCondor skips names that start with a dot.
+    let partial = path.with_file_name(format!(".slotguard-{}.partial", std::process::id()));
+    let write = || -> Result<()> {
+        let Output { mut file, directory, name, .. } = Output::create_from(CWD, &partial, MAX_LINKS)?;
+        file.write_all(text.as_bytes())?;
+        fs::fchmod(&file, Mode::from(0o644))?;
+        file.sync_all()?;
+        Ok(fs::renameat(&directory, &name, &directory, path.file_name().context("it names no file")?)?)
+    };
+    write()
+        .inspect_err(|_| drop(std::fs::remove_file(&partial)))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn create_new(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
@@ -169,7 +187,6 @@ impl Entry {
 mod tests {
     use std::{
         fs::{self, Permissions},
-        io::Write,
         os::unix::fs::{PermissionsExt, symlink},
     };
 
@@ -225,6 +242,18 @@ mod tests {
                 [Output::create(&at(start).join("ssl/absent/r")).err(), make_directory(&at(start), None).err()];
             assert!(refusals.iter().all(|error| format!("{error:?}").contains("could have planted")), "{refusals:?}");
         }
+    }
+
+    #[test]
+    fn a_file_is_replaced_whole_or_not_at_all_and_nothing_else_is_left() {
+        let (_root, at) = tree();
+        symlink(at("safe/victim"), at("open/planted")).unwrap();
+        replace_whole(&at("open/planted"), "new").unwrap();
+        assert_eq!(["open/planted", "safe/victim"].map(|name| fs::read_to_string(at(name)).unwrap()), ["new", "kept"]);
+        for refused in [at("safe"), at("absent/file"), "/dev/stdout".into()] {
+            assert!(replace_whole(&refused, "new").is_err());
+        }
+        assert_eq!(["", "open"].map(|name| fs::read_dir(at(name)).unwrap().count()), [2, 1]);
     }
 
     #[test]

@@ -66,22 +66,27 @@ pub fn some_bandwidth<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Opti
 }
 
 pub fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    time_up_to(1, deserializer)
+    time_within(1, 1, deserializer)
 }
 
 /// How long a rule's condition must hold.
 pub fn period<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    time_up_to(365, deserializer)
+    time_within(1, 365, deserializer)
 }
 
-fn time_up_to<'de, D: Deserializer<'de>>(days: u64, deserializer: D) -> Result<Duration, D::Error> {
+/// A time that may be zero.
+pub fn delay<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    time_within(0, 365, deserializer)
+}
+
+fn time_within<'de, D: Deserializer<'de>>(seconds: u64, days: u64, deserializer: D) -> Result<Duration, D::Error> {
     let text = match Value::deserialize(deserializer)? {
         Value::String(text) => text,
         other => return Err(Error::custom(format!("{other} needs a unit and quotes, like \"90s\""))),
     };
     match parse_time(&text).map_err(Error::custom)? {
-        time if (1..=days * 86_400).contains(&time.as_secs()) => Ok(time),
-        _ => Err(Error::custom(format!("{text:?} is not between 1s and {days}d"))),
+        time if (seconds..=days * 86_400).contains(&time.as_secs()) => Ok(time),
+        _ => Err(Error::custom(format!("{text:?} is not between {seconds}s and {days}d"))),
     }
 }
 

@@ -6,13 +6,14 @@ mod pages;
 pub use pages::dashboards;
 
 pub const PROMETHEUS_CONFIG: &str = include_str!("../prometheus.yml");
+pub const POOL_PROMETHEUS_CONFIG: &str = include_str!("../prometheus-pool.yml");
 pub const ALERTMANAGER_CONFIG: &str = include_str!("../alertmanager.yml");
 pub const RULES: &str = include_str!("../rules.yml");
 pub const RULE_TESTS: &str = include_str!("../rules.test.yml");
 
-/// Of every panel and annotation, with Grafana's variables left in.
-pub fn queries() -> Vec<String> {
-    dashboards().iter().flat_map(|(_, dashboard)| grafana::queries(dashboard)).collect()
+/// The queries of each dashboard, with Grafana's variables left in.
+pub fn queries_by_dashboard() -> Vec<(&'static str, Vec<String>)> {
+    dashboards().iter().map(|(name, dashboard)| (*name, grafana::queries(dashboard))).collect()
 }
 
 #[cfg(test)]
@@ -29,7 +30,7 @@ mod tests {
 
     #[test]
     fn the_dashboards_of_the_pool_read_only_recording_rules() {
-        for query in dashboards()[..3].iter().flat_map(|(_, dashboard)| grafana::queries(dashboard)) {
+        for query in dashboards()[..4].iter().flat_map(|(_, dashboard)| grafana::queries(dashboard)) {
             assert_eq!(query.matches("slotguard_").count(), query.matches(":slotguard_").count(), "{query}");
         }
     }
@@ -37,7 +38,7 @@ mod tests {
     #[test]
     fn every_alert_has_a_runbook_and_tests() {
         let alerts: Vec<_> = RULES.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
-        assert_eq!(alerts.len(), 18);
+        assert_eq!(alerts.len(), 19);
         for alert in alerts {
             assert!(include_str!("../../docs/alerts.md").contains(&format!("### {alert}\n")), "{alert}");
             assert_eq!(RULE_TESTS.matches(&format!("alertname: {alert}")).count(), 2, "{alert}");

@@ -4,112 +4,124 @@ use serde_json::Value;
 
 use crate::grafana::{annotation, dashboard, graph, table, variable};
 
-pub fn dashboards() -> [(&'static str, Value); 5] {
-    [("pool", pool()), ("waste", waste()), ("mounts", mounts()), ("node", node()), ("job", job())]
+pub fn dashboards() -> [(&'static str, Value); 6] {
+    [("pool", pool()), ("fleet", fleet()), ("waste", waste()), ("mounts", mounts()), ("node", node()), ("job", job())]
 }
 
-const CHOSEN: &str = r#"{instance=~"$node", owner=~"$owner"}"#;
+const CHOSEN: &str = r#"{owner=~"$owner"}"#;
 
 fn worst(rule: &str) -> String {
     format!("sort_desc(topk(10, instance_job:slotguard_{rule}{CHOSEN}))")
 }
 
-fn by_owner(title: &str, unit: &str, rule: &str) -> Value {
-    graph(title, unit, &[(&format!("sum by (owner) (instance_owner:slotguard_{rule}{CHOSEN})"), "{{owner}}")])
+fn of_owners(rule: &str) -> String {
+    format!("owner:slotguard_{rule}:rate5m{CHOSEN}")
 }
 
-fn nodes_and_owners() -> [Value; 2] {
-    let jobs = "instance_owner:slotguard_jobs:count";
-    [variable("node", "slotguard_agent_info", "instance", true), variable("owner", jobs, "owner", true)]
+fn by_owner(title: &str, unit: &str, rule: &str) -> Value {
+    graph(title, unit, &[(&of_owners(rule), "{{owner}}")])
+}
+
+fn owners() -> Value {
+    variable("owner", "owner:slotguard_jobs:rate5m", "owner", true)
 }
 
 fn pool() -> Value {
-    let actions = |mode: &str| {
-        format!(
-            r#"sort_desc(sum by (rule, action) (instance_rule:slotguard_actions:since_boot{{instance=~"$node", mode="{mode}"}}))"#
-        )
-    };
+    let actions = |mode: &str| format!(r#"sort_desc(rule:slotguard_actions:since_boot{{mode="{mode}"}})"#);
+    let verdicts = format!("instance_job:slotguard_verdict:owned{CHOSEN}");
     let panels = vec![
-        table("Verdicts now", "verdicts", "none", &format!("instance_job:slotguard_verdict:owned{CHOSEN}")),
+        table("Verdicts now, up to 20 for each owner and rule", "verdicts", "none", &verdicts),
         table("What watch mode would have done, since each node's boot", "jobs", "none", &actions("watch")),
         table("What was done, since each node's boot", "jobs", "none", &actions("enforce")),
-        table("Most forks", "forks", "ops", &worst("forks:worst_rate5m")),
-        table("Most file I/O", "I/O", "binBps", &worst("io_bytes:worst_rate5m")),
-        table("Most disk against request", "used", "percentunit", &worst("disk_to_request:worst")),
+        by_owner("Jobs by owner", "none", "jobs"),
+        by_owner("CPUs in use by owner", "none", "cpus"),
+        by_owner("File I/O by owner", "binBps", "io_bytes"),
+        by_owner("Scratch in use by owner", "bytes", "disk_bytes"),
+        table("Many forks, of the jobs with series", "forks", "ops", &worst("forks:worst_rate5m")),
+        table("Much file I/O, of the jobs with series", "I/O", "binBps", &worst("io_bytes:worst_rate5m")),
         table(
-            "Poorest NUMA locality",
+            "Much disk against request, of the jobs with series",
+            "used",
+            "percentunit",
+            &worst("disk_to_request:worst"),
+        ),
+        table(
+            "Poor NUMA locality, of the jobs with series",
             "locality",
             "percentunit",
             &format!("sort(bottomk(10, instance_job:slotguard_locality:worst{CHOSEN}))"),
         ),
-        table("Nodes with a probe down", "down", "none", r#"instance_probe:slotguard_probe:down{instance=~"$node"}"#),
-        by_owner("Jobs by owner", "none", "jobs:count"),
-        by_owner("CPUs in use by owner", "none", "cpu_seconds:rate5m"),
-        by_owner("File I/O by owner", "binBps", "io_bytes:rate5m"),
-        by_owner("Scratch in use by owner", "bytes", "disk_usage_bytes:sum"),
     ];
-    dashboard("pool", &nodes_and_owners(), &[], panels)
+    dashboard("pool", &[owners()], &[], panels)
+}
+
+fn fleet() -> Value {
+    let counts = [
+        ("pool:slotguard_targets:count", "should have slotguard"),
+        ("pool:slotguard_answering:count", "answer"),
+        ("pool:slotguard_healthy:count", "are healthy"),
+    ];
+    let panels = vec![
+        graph("Nodes", "none", &counts),
+        graph("Nodes by version and mode", "none", &[("version_mode:slotguard_nodes:count", "{{version}} {{mode}}")]),
+        graph("Nodes as the collector has them", "none", &[("state:slotguard_nodes:count", "{{state}}")]),
+        table("Nodes that do not answer", "down", "none", "instance:slotguard_agent:down"),
+        table("Unhealthy nodes", "problem", "none", "instance_kind:slotguard_problem:now"),
+        table("Nodes with a probe down", "down", "none", "instance_probe:slotguard_probe:down"),
+        table("Nodes whose breaker is open", "open", "none", "instance:slotguard_breaker:open"),
+        table(
+            "The busiest agents",
+            "of one CPU",
+            "percentunit",
+            "sort_desc(instance:slotguard_agent_cpu:worst_rate5m)",
+        ),
+    ];
+    dashboard("fleet", &[], &[], panels)
 }
 
 fn waste() -> Value {
     let kinds = [
-        ("CPUs held and idle", "none", "idle_cpus:rate5m"),
-        ("Memory requested beyond the peak", "bytes", "spare_memory_bytes:sum"),
-        ("GPUs held and idle", "none", "idle_gpus:sum"),
+        ("CPUs held and idle", "none", "idle_cpus"),
+        ("Memory requested beyond the peak", "bytes", "spare_memory_bytes"),
+        ("GPUs held and idle", "none", "idle_gpus"),
     ];
     let ranking = |(title, unit, rule)| {
-        table(
-            &format!("{title}, now"),
-            "wasted",
-            unit,
-            &format!("sort_desc(sum by (owner) (instance_owner:slotguard_{rule}{CHOSEN}))"),
-        )
+        table(&format!("{title}, now"), "wasted", unit, &format!("sort_desc({})", of_owners(rule)))
     };
     let mut panels = [kinds.map(ranking), kinds.map(|(title, unit, rule)| by_owner(title, unit, rule))].concat();
     panels.extend([
-        table("Jobs with most idle CPUs", "idle", "none", &worst("idle_cpus:worst_rate5m")),
-        by_owner("Disk requested and not in use", "bytes", "spare_disk_bytes:sum"),
+        table("Many idle CPUs, of the jobs with series", "idle", "none", &worst("idle_cpus:worst_rate5m")),
+        by_owner("Disk requested and not in use", "bytes", "spare_disk_bytes"),
         graph(
             "Jobs with a verdict",
             "none",
-            &[(&format!("sum by (owner, rule) (instance_job:slotguard_verdict:owned{CHOSEN})"), "{{owner}} {{rule}}")],
+            &[(&format!("owner_rule:slotguard_verdicts:count{CHOSEN}"), "{{owner}} {{rule}}")],
         ),
     ]);
-    dashboard("waste", &nodes_and_owners(), &[], panels)
+    dashboard("waste", &[owners()], &[], panels)
 }
 
 fn mounts() -> Value {
-    let chosen = r#"{instance=~"$node", mount=~"$mount", owner=~"$owner"}"#;
-    let sum = |by: &str, rule: &str| format!("sum by ({by}) (instance_mount_owner:slotguard_{rule}:rate5m{chosen})");
-    let by_mount_and_owner =
-        |title, unit, rule| graph(title, unit, &[(&sum("mount, owner", rule), "{{owner}} on {{mount}}")]);
-    let slow = r#"instance_mount:slotguard_slow:max{instance=~"$node", mount=~"$mount"}"#;
-    let by_server = format!(
-        "{} * on (instance, mount) group_left (source) ({slow} * 0 + 1)",
-        sum("instance, mount, owner", "operations")
-    );
+    let chosen = r#"{mount=~"$mount", owner=~"$owner"}"#;
+    let of = |rule: &str| format!("mount_owner:slotguard_{rule}:rate5m{chosen}");
+    let by_mount_and_owner = |title, unit, rule| graph(title, unit, &[(&of(rule), "{{owner}} on {{mount}}")]);
+    let slow = r#"mount_source:slotguard_slow:sum{mount=~"$mount"}"#;
     let busiest = format!("sort_desc(topk(20, instance_mount_job:slotguard_operations:worst_rate5m{chosen}))");
     let panels = vec![
-        table(
-            "Who is hammering each server",
-            "operations",
-            "ops",
-            &format!("sort_desc(sum by (source, mount, owner) ({by_server}))"),
-        ),
-        table("The jobs with most operations", "operations", "ops", &busiest),
-        graph("Nodes on which the mount is slow", "none", &[(&format!("sum by (mount) ({slow})"), "{{mount}}")]),
+        table("Who is hammering each mount", "operations", "ops", &format!("sort_desc({})", of("operations"))),
+        table("Many operations, of the jobs with series", "operations", "ops", &busiest),
+        graph("Nodes on which the mount is slow", "none", &[(slow, "{{mount}} ({{source}})")]),
         by_mount_and_owner("Operations", "ops", "operations"),
         by_mount_and_owner("Bytes read and written", "binBps", "io_bytes"),
         by_mount_and_owner("Threads waiting", "none", "wait_seconds"),
     ];
-    let mount = variable("mount", "instance_mount:slotguard_slow:max", "mount", true);
-    dashboard("mounts", &[&[mount], &nodes_and_owners()[..]].concat(), &[], panels)
+    dashboard("mounts", &[variable("mount", "mount_source:slotguard_slow:sum", "mount", true), owners()], &[], panels)
 }
 
 fn node_and_owner() -> [Value; 2] {
     [
         variable("node", "slotguard_agent_info", "instance", false),
-        variable("owner", r#"slotguard_job_info{instance="$node"}"#, "owner", true),
+        variable("owner", r#"slotguard_owner_job_seconds_total{instance="$node"}"#, "owner", true),
     ]
 }
 
@@ -120,6 +132,9 @@ fn node() -> Value {
         format!("{query} * on (instance, job_id, slot) group_left (owner) {}", of("job_info", r#", owner=~"$owner""#))
     };
     let by_job = |title, unit, query| graph(title, unit, &[(&owned(query), "{{job_id}} {{owner}}")]);
+    let of_owners = |title, unit, name| {
+        graph(title, unit, &[(&format!("rate({}[$__rate_interval])", of(name, r#", owner=~"$owner""#)), "{{owner}}")])
+    };
     let panels = vec![
         table("Slots on NUMA nodes", "CPUs", "none", &owned(of("job_numa_cpus", ""))),
         graph("Free CPUs", "none", &[(&of("node_free_cpus", ""), "NUMA node {{node}}")]),
@@ -129,11 +144,9 @@ fn node() -> Value {
         graph("Pressure", "percentunit", &[(&of("node_pressure_ratio", ""), "{{resource}}")]),
         graph("Scratch volume", "bytes", &[(&of("node_scratch_bytes", ""), "{{kind}}")]),
         by_job("Scratch in use", "bytes", of("job_disk_usage_bytes", "")),
-        graph(
-            "File I/O by mount",
-            "binBps",
-            &[(&format!("sum by (mount, direction) ({})", rate("job_io_bytes_total")), "{{direction}} {{mount}}")],
-        ),
+        of_owners("CPUs in use by owner", "none", "owner_cpu_seconds_total"),
+        of_owners("File I/O by owner", "binBps", "owner_io_bytes_total"),
+        graph("Running jobs without series", "none", &[(&of("jobs_without_series", ""), "jobs")]),
         graph("The agent's share of one CPU", "percentunit", &[(&rate("agent_cpu_seconds_total"), "CPU")]),
         graph("The agent's memory", "bytes", &[(&of("agent_memory_bytes", ""), "resident")]),
         graph("Events lost", "ops", &[(&rate("events_lost_total"), "{{probe}}")]),

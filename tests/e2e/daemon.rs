@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, EVERY_JOBS_SERIES},
     shell::{attempt, sh, succeeds, wait_until, write_script},
 };
 
@@ -35,7 +35,7 @@ impl Drop for Unit {
 
 #[test]
 fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
-    let agent = Agent::start(&format!("scrape_interval = '8s'\n{UNITS}"));
+    let agent = Agent::start(&format!("{EVERY_JOBS_SERIES}scrape_interval = '8s'\n{UNITS}"));
     let written = || agent.metric("job_io_bytes_total", &["job_id=\"job-a.service\"", "slot=\"units\"", "write"]);
     for kibibytes in [300, 5] {
         agent.signal(Signal::STOP);

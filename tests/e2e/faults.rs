@@ -7,7 +7,7 @@ use rustix::{
     process::Signal,
 };
 use slotguard_tests::{
-    agent::{Agent, CONFIG},
+    agent::{Agent, CONFIG, EVERY_JOBS_SERIES},
     job::{Job, pattern},
     shell::{attempt, sh, succeeds, wait_until},
 };
@@ -52,7 +52,7 @@ fn waits_at_the_pipe(agent: &Agent) -> bool {
 
 #[test]
 fn a_cpuset_that_fails_or_hangs_is_shown_and_tried_again_and_delays_no_other() {
-    let agent = Agent::start(&config(""));
+    let agent = Agent::start(&config(EVERY_JOBS_SERIES));
     agent.signal(Signal::STOP);
     let [failing, hanging] = ["job-fails", "job-hangs"].map(Job::shell);
     let cpuset = |job: &Job| format!("/sys/fs/cgroup/jobs/{}/cpuset.cpus", job.id);

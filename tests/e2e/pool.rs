@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, EVERY_JOBS_SERIES},
     pool::Pool,
     shell::{sh, succeeds, wait_for, wait_until},
 };
@@ -48,7 +48,7 @@ fn a_verdict_survives_a_restart_and_never_reaches_the_next_job() {
 
 #[test]
 fn identity_comes_from_the_startd_even_for_a_job_that_exits_at_once() {
-    let agent = Agent::start(&format!("{ENFORCE}pilots.groups = ['glidein.*']"));
+    let agent = Agent::start(&format!("{EVERY_JOBS_SERIES}{ENFORCE}pilots.groups = ['glidein.*']"));
     let pool = Pool::start("");
     let forge = "rm -f .job.ad .machine.ad; echo 'Cpus = 64' | tee .machine.ad > .job.ad; sleep 300";
     let forger = pool.submit("forger", "request_cpus = 2\naccounting_group = glidein", forge);

@@ -22,6 +22,7 @@ fn a_deadlock_and_an_alert_each_requeue_a_job_and_explain_accounts_for_both() {
     sh("echo sixteen-or-more-characters > /etc/prometheus/slotguard.token");
     let agent = Agent::start(
         "mode = 'enforce'\nhtcondor.poll_interval = '4s'\nrules.hung = { after = '10s', action = 'requeue' }\ngate.hung_jobs = 1\n\
+         metrics = { job_series = 1000, min_job_age = '0s' }\n\
          webhook.token_file = '/etc/prometheus/slotguard.token'",
     );
     // A job that ended with no verdict would open the gate again.

@@ -1,7 +1,7 @@
 //! The demo's scenario, as Prometheus, the dashboards and `top` see it.
 
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, EVERY_JOBS_SERIES},
     job::{Job, pattern},
     monitoring::Monitoring,
     pool::Pool,
@@ -12,7 +12,7 @@ use slotguard_tests::{
 #[test]
 fn a_bomb_is_held_honest_jobs_complete_and_every_panel_has_data() {
     let config = format!(
-        "probes.disable = ['aio']\ntasks.max = 600\n{}",
+        "{EVERY_JOBS_SERIES}probes.disable = ['aio']\ntasks.max = 600\n{}",
         pattern("job", "owner = 'bob'\nscratch = '/usr/sbin'\ndisk = '1KiB'")
     );
     let agent = Agent::start(&config);
@@ -32,8 +32,9 @@ fn a_bomb_is_held_honest_jobs_complete_and_every_panel_has_data() {
     let jobs = scenario::play(&agent, &pool);
     assert_eq!(sh("curl -fsS localhost:9765/metrics | promtool check metrics 2>&1"), "");
 
-    let mut queries = slotguard_dashboards::queries();
-    // `pool_reports` has the GPUs.
+    // `pool_reports` has the GPUs, and the pool of several hosts has the fleet.
+    let dashboards = slotguard_dashboards::queries_by_dashboard().into_iter().filter(|(name, _)| *name != "fleet");
+    let mut queries: Vec<_> = dashboards.flat_map(|(_, queries)| queries).collect();
     queries.retain(|query| !query.contains("gpu"));
     queries.push("ALERTS{alertname='SlotguardForkBomb', alertstate='firing', owner='ada'}".into());
     let [first, second] = jobs.map(|job| monitoring.have_data(&queries, &job));

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, from_str};
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, EVERY_JOBS_SERIES},
     monitoring::Monitoring,
     mounts::Mount,
     pool::{Pool, submit_lines},
@@ -89,7 +89,7 @@ fn an_idle_gpu_is_reported_and_a_busy_one_and_one_whose_job_loads_its_data_are_n
         done; done"#,
     );
     sh("rm -rf /dev/gpu-use; install -d -m 777 /dev/gpu-use");
-    let agent = Agent::start("rules.gpu_idle.after = '40s'");
+    let agent = Agent::start(&format!("{EVERY_JOBS_SERIES}rules.gpu_idle.after = '40s'"));
     let monitoring = Monitoring::start("");
     let pool = Pool::start(
         "MACHINE_RESOURCE_GPUs = CUDA0, CUDA1, CUDA2\n\
@@ -107,7 +107,11 @@ fn an_idle_gpu_is_reported_and_a_busy_one_and_one_whose_job_loads_its_data_are_n
     let verdicts = sh("slotguard history | grep -w verdict");
     assert_eq!(verdicts.lines().count(), 1, "{loading} loads, and {busy} is busy: {verdicts}");
 
-    let queries: Vec<_> = slotguard_dashboards::queries().into_iter().filter(|query| query.contains("gpu")).collect();
+    let queries: Vec<_> = slotguard_dashboards::queries_by_dashboard()
+        .into_iter()
+        .flat_map(|(_, queries)| queries)
+        .filter(|query| query.contains("gpu"))
+        .collect();
     wait_until("the panels of GPUs", || monitoring.have_data(&queries, &idle) == vec![true; queries.len()]);
     assert!(!queries.is_empty());
 

@@ -1,7 +1,7 @@
 //! A job that is not fully guarded is never silent, and `doctor` can prove a node.
 
 use slotguard_tests::{
-    agent::{Agent, CONFIG},
+    agent::{Agent, CONFIG, EVERY_JOBS_SERIES},
     pool::Pool,
     shell::{attempt, sh, wait_until},
 };
@@ -26,14 +26,14 @@ fn assert_shown_everywhere(agent: &Agent, id: &str, kind: &str, cause: &str, fix
 
 #[test]
 fn a_job_with_no_cgroup_is_shown_with_the_cause_and_the_fix() {
-    let (agent, pool) = (Agent::start(ENFORCE), Pool::start("BASE_CGROUP ="));
+    let (agent, pool) = (Agent::start(&format!("{EVERY_JOBS_SERIES}{ENFORCE}")), Pool::start("BASE_CGROUP ="));
     let job = ShellJob::submit(&pool, "bare", "");
     assert_shown_everywhere(&agent, &job.id, "cgroup", "BASE_CGROUP is empty", "set BASE_CGROUP");
 }
 
 #[test]
 fn a_later_file_that_overrules_the_drop_in_for_one_slot_type_is_found_by_what_it_does() {
-    let agent = Agent::start(ENFORCE);
+    let agent = Agent::start(&format!("{EVERY_JOBS_SERIES}{ENFORCE}"));
     let slots = "SLOT_TYPE_1 = cpus=2\nNUM_SLOTS_TYPE_1 = 1\nSLOT_TYPE_2 = cpus=2\nNUM_SLOTS_TYPE_2 = 1";
     // It still names slotguard's attributes.
     let pool = Pool::around_drop_in(slots, "SLOT_TYPE_2_PREEMPT = ($(PREEMPT)) && TARGET.Owner =?= \"bob\"");
@@ -56,7 +56,8 @@ fn a_later_file_that_overrules_the_drop_in_for_one_slot_type_is_found_by_what_it
 
 #[test]
 fn a_job_that_finds_no_free_cpu_is_shown() {
-    let (agent, pool) = (Agent::start(&format!("{ENFORCE}placement.reserved_cpus = '0'")), Pool::start(""));
+    let (agent, pool) =
+        (Agent::start(&format!("{EVERY_JOBS_SERIES}{ENFORCE}placement.reserved_cpus = '0'")), Pool::start(""));
     let job = ShellJob::submit(&pool, "wide", "request_cpus = 4");
     assert_shown_everywhere(&agent, &job.id, "cpus", "too few CPUs are free", "placement.reserved_cpus");
 }
@@ -72,7 +73,7 @@ fn the_exercise_proves_a_node_and_names_the_step_that_fails() {
         assert!(text.contains("ok  drop-in order"), "{text}");
         (output.status.code().unwrap(), steps.join(", "))
     };
-    let agent = Agent::start(ENFORCE);
+    let agent = Agent::start(&format!("{EVERY_JOBS_SERIES}{ENFORCE}"));
     let pool = Pool::start(ACCESS_POINT);
     assert_eq!(exercise(""), (0, "ok job, ok found, ok counted, ok placed, ok advertised, ok removed".into()));
     assert_eq!(exercise("--schedd nowhere"), (1, "NO job".into()));

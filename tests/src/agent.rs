@@ -13,6 +13,8 @@ use serde_json::Value;
 use crate::shell::{attempt, sh, wait_for, wait_until, write_script};
 
 pub const CONFIG: &str = "/tmp/slotguard.toml";
+/// The lines of a config under which each job has its series from its start.
+pub const EVERY_JOBS_SERIES: &str = "metrics = { job_series = 1000000, min_job_age = '0s' }\n";
 const LOG: &str = "/tmp/agent.log";
 
 /// When dropped, it is stopped and leaves nothing behind.

@@ -1,6 +1,8 @@
 //! What the guest tests and the demo share: a shell, the agent, the pool and the demo's scenario.
 
 pub mod agent;
+pub mod fleet;
+pub mod fleet_scenario;
 pub mod job;
 pub mod monitoring;
 pub mod mounts;

@@ -1,4 +1,4 @@
-//! Debian's Prometheus and Alertmanager, with the files that slotguard ships and shorter intervals.
+//! Debian's Prometheus and Alertmanager, with the files that slotguard ships.
 
 use std::{
     fs,
@@ -22,16 +22,23 @@ fn serve(command: &str) -> Child {
 }
 
 impl Monitoring {
+    /// For the one node that this guest is, with shorter intervals.
     pub fn start(site_rules: &str) -> Self {
+        Self::with_files(
+            &PROMETHEUS_CONFIG.replace("15s", "3s"),
+            &RULES.replace("interval: 1m", "interval: 5s").replace("offset 5m", "offset 10s"),
+            site_rules,
+            &ALERTMANAGER_CONFIG.replace(":9766", ":9765"),
+        )
+    }
+
+    pub fn with_files(prometheus: &str, rules: &str, site_rules: &str, alertmanager: &str) -> Self {
         sh("rm -rf /tmp/monitoring; mkdir /tmp/monitoring");
         let files = [
-            (
-                "prometheus.yml",
-                PROMETHEUS_CONFIG.replace("15s", "3s").replace("/usr/share/slotguard/rules.yml", "\"*.rules\""),
-            ),
-            ("slotguard.rules", RULES.replace("interval: 1m", "interval: 5s").replace("offset 5m", "offset 10s")),
-            ("site.rules", site_rules.into()),
-            ("alertmanager.yml", ALERTMANAGER_CONFIG.into()),
+            ("prometheus.yml", &*prometheus.replace("/usr/share/slotguard/rules.yml", "\"*.rules\"")),
+            ("slotguard.rules", rules),
+            ("site.rules", site_rules),
+            ("alertmanager.yml", alertmanager),
         ];
         files.iter().for_each(|(name, text)| fs::write(format!("/tmp/monitoring/{name}"), text).unwrap());
         Self(vec![serve(
@@ -51,6 +58,14 @@ impl Monitoring {
         wait_until("a scrape", || {
             succeeds("curl -fsS 127.0.0.1:9090/api/v1/query?query=slotguard_agent_info | grep mode")
         });
+    }
+
+    /// The first value that the query has now.
+    pub fn value(&self, query: &str) -> Option<f64> {
+        let arguments = ["-sG", "127.0.0.1:9090/api/v1/query", "--data-urlencode", &format!("query={query}")];
+        let answer: Value =
+            serde_json::from_slice(&Command::new("curl").args(arguments).output().unwrap().stdout).ok()?;
+        answer["data"]["result"][0]["value"][1].as_str()?.parse().ok()
     }
 
     /// Whether each query has a value at some time in the last ten minutes, with `job` chosen in the dashboards.

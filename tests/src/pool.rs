@@ -13,11 +13,11 @@ use crate::{
 const SITE: &str = "MAXJOBRETIREMENTTIME = 3600\nBENCHMARKS_JOBLIST =\nDOCKER =\nSINGULARITY =\n";
 /// Short enough for a test.
 const TIMERS: &str = "POLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_INTERVAL = 300\n\
-    STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\n";
+    STARTER_UPDATE_INTERVAL = 5\nSHADOW_QUEUE_UPDATE_INTERVAL = 5\nSLOTGUARD_ADS_PER_MINUTE = 60\n";
 /// HTCondor's own for the timers by which a job's figures travel. The package for a pool of one machine shortens them.
 const DEFAULT_TIMERS: &str =
     "POLLING_INTERVAL = 5\nUPDATE_INTERVAL = 300\nSTARTER_UPDATE_INTERVAL = 300\nSHADOW_QUEUE_UPDATE_INTERVAL = 900\n";
-const EVENTS: &str = "/var/log/condor/Events";
+pub const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 /// The starts of their names.
 const NEED_A_RESTART: [&str; 13] = [

@@ -15,7 +15,7 @@ pub fn say(text: &str) {
     println!("\n==> {text}");
 }
 
-fn show(command: &str) -> String {
+pub fn show(command: &str) -> String {
     let output = sh(command);
     println!("\n$ {command}\n{output}");
     output

@@ -17,11 +17,8 @@ use tracing::{error, info, warn};
 
 use super::process::require_root;
 use crate::{
-    config::{CONTROL_SOCKET, Config, Listen},
-    control::{
-        self, http,
-        webhook::{self, Webhook},
-    },
+    config::{CONTROL_SOCKET, Config, DEFAULT_PATH, Listen},
+    control::{self, Credentials, Port, web::Web},
     driver::{Driver, Parts, RecordFiles},
     model::Mode,
     scheduler::{Patterns, Scheduler, htcondor},
@@ -45,21 +42,27 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// The config, and the webhook's token.
-    fn load(&self) -> Result<(Config, Option<String>)> {
+    fn load(&self) -> Result<(Config, Credentials)> {
         let mut config = Config::load(self.config.as_deref())?;
         config.mode = self.mode.unwrap_or(config.mode);
         config.listen = self.listen.clone().unwrap_or(config.listen);
         require_root("agent")?;
-        let token = webhook::read_token(&config.webhook)?;
-        Ok((config, token))
+        let credentials = Credentials::read(&config)?;
+        Ok((config, credentials))
+    }
+
+    /// The node's drop-in belongs to the node's own config, and not to one that is being tried out.
+    fn keep_drop_in_current(&self, config: &Config) {
+        if config.htcondor.enabled && self.config.as_ref().is_none_or(|path| path == DEFAULT_PATH) {
+            htcondor::drop_in_file::keep_current(config);
+        }
     }
 }
 
 pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     // SAFETY: the call takes integers. An arena for each thread would cost memory that `malloc_trim` cannot return.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-    let (config, token) = arguments.load()?;
+    let (config, credentials) = arguments.load()?;
     let records = RecordFiles::lock()?;
     let metrics = config.listen.bind().with_context(|| {
         format!(
@@ -74,12 +77,15 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hangup) = (terminate?, interrupt?, hangup?);
 
+    arguments.keep_drop_in_current(&config);
+    let (started_at, web) = (Instant::now(), Arc::new(Web::default()));
     let mut driver = start_driver(&config, records).await?;
-    let webhook = Arc::new(Webhook::new(driver.link()));
-    webhook.set_token(token);
+    let server = Arc::new(control::Server::new(driver.link(), web.clone(), &config));
+    let port = Arc::new(Port::new(driver.link(), server.clone(), web, started_at));
+    port.configure(&config, credentials);
     let address = metrics.local_addr()?;
-    on_its_own_thread(http::serve(metrics, driver.link().snapshots.subscribe(), webhook.clone()))?;
-    on_its_own_thread(control::Server::new(driver.link(), config.htcondor.user.clone()).serve(control::listen()?))?;
+    on_its_own_thread(port.clone().serve(metrics))?;
+    on_its_own_thread(server.serve(control::listen()?))?;
     info!(mode = config.mode.name(), metrics = %address, "agent ready");
     tell_systemd(NotifyState::Ready);
     let mut told_watchdog = Instant::now();
@@ -87,10 +93,11 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         tokio::select! {
             () = driver.turn() => {}
             _ = hangup.recv() => match arguments.load() {
-                Ok((new, token)) => {
+                Ok((new, credentials)) => {
                     config.needs_restart_for(&new).for_each(|key| warn!("the new value of {key} needs a restart"));
+                    port.configure(&new, credentials);
+                    arguments.keep_drop_in_current(&new);
                     info!(mode = new.mode.name(), "config reloaded");
-                    webhook.set_token(token);
                     driver.reload(new);
                 }
                 Err(error) => error!("the old config stays: {error:#}"),

@@ -3,18 +3,21 @@ use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::ExitCode, time
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
-use super::{output::print, process::replace_with};
+use super::{
+    output::{print, print_or_write},
+    process::replace_with,
+};
 use crate::{
-    config::{Config, DEFAULT_ADS_PER_MINUTE},
+    config::Config,
     enforce::environment,
     model::Mode,
-    scheduler::htcondor::{Terms, access_point, drop_in, keeper, limits::Updater, relay, wrapper},
+    scheduler::htcondor::{Terms, access_point, drop_in, keeper, limits::Updater, prompts, pushes, relay, wrapper},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the HTCondor drop-in
-    #[command(after_help = "Example:\n  slotguard condor config > /etc/condor/config.d/99-slotguard.conf")]
+    #[command(after_help = "Example:\n  slotguard condor config --write /etc/condor/config.d/99-slotguard.conf")]
     Config {
         /// [default: /etc/slotguard/config.toml, if it exists]
         #[arg(long, value_name = "FILE")]
@@ -25,6 +28,9 @@ pub enum Command {
         /// Print the part for access points instead, which shows owners their advice and puts jobs into their [[classes]]
         #[arg(long)]
         access_point: bool,
+        /// Replace this file whole, or leave it as it was, and print nothing
+        #[arg(long, value_name = "FILE")]
+        write: Option<PathBuf>,
     },
     /// Wait until the job's limits are in force, then run it; for a site's own wrapper
     #[command(
@@ -56,13 +62,22 @@ pub enum Command {
         /// Print all slots' attributes as one table; every drop-in that this version supports passes this
         #[arg(long)]
         table: bool,
-        /// The most slot ads to have sent to the collector
-        #[arg(long, value_name = "N", default_value_t = DEFAULT_ADS_PER_MINUTE)]
-        ads_per_minute: NonZeroU32,
+        /// The most slot ads to have sent to the collector [default: fewer than the startd sends by itself]
+        #[arg(long, value_name = "N")]
+        ads_per_minute: Option<NonZeroU32>,
+        /// The startd's UPDATE_INTERVAL
+        #[arg(long, value_name = "SECONDS", default_value = "300")]
+        update_interval: u32,
+        /// Update only the slots that have changed, where the startd can
+        #[arg(long, conflicts_with = "prompt_startd")]
+        single_slots: bool,
         /// Update the collector through condor_update_machine_ad, where the startd ignores update:true
         #[arg(long)]
         prompt_startd: bool,
     },
+    /// Have the startds tell the collector that the agent has stopped; systemd runs this
+    #[command(hide = true, after_help = "Example:\n  slotguard condor prompt")]
+    Prompt,
     /// Keep the concurrency limits of shared volumes and licences current; run it on the central manager
     #[command(after_help = "Example:\n  slotguard condor limits --once")]
     Limits(LimitsArguments),
@@ -86,9 +101,6 @@ pub struct LimitsArguments {
 
 pub async fn execute(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Config { config, access_point: true, .. } => {
-            print(&access_point::text(&Config::load(config.as_deref())?))
-        }
         Command::Wrap { command } => {
             let words = wrapper::prepare(command).await?;
             let cpus = rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |mask| mask.count() as usize);
@@ -98,19 +110,26 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             let agent = Pid::from_raw(agent).context("--agent is no process id")?;
             keeper::run(agent, events, Terms { wait, fail_closed }).await.map(|()| ExitCode::SUCCESS)
         }
-        Command::Config { config, mode, .. } => {
+        Command::Config { config, mode, access_point, write } => {
             let mut config = Config::load(config.as_deref())?;
             config.mode = mode.unwrap_or(config.mode);
-            print(&drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()))
+            let text = match access_point {
+                true => access_point::text(&config),
+                false => drop_in::text(&config, &std::env::current_exe()?.to_string_lossy()),
+            };
+            print_or_write(&text, write.as_deref())
         }
-        Command::Relay { table, ads_per_minute, prompt_startd } => {
+        Command::Relay { table, ads_per_minute, update_interval, single_slots, prompt_startd } => {
             ensure!(
                 table,
                 "the relay needs --table, which the drop-in of an older slotguard does not pass. Write the drop-in again with \
                  `slotguard condor config`, and run `systemctl reload condor`"
             );
-            relay::run(relay::Options { ads_per_minute, prompt_startd }).await.map(|()| ExitCode::SUCCESS)
+            let update_interval = Duration::from_secs(update_interval.into());
+            let terms = pushes::Terms { update_interval, ads_per_minute, sends_single_slots: single_slots };
+            relay::run(terms, prompt_startd).await.map(|()| ExitCode::SUCCESS)
         }
+        Command::Prompt => prompts::in_the_agents_place().await.map(|()| ExitCode::SUCCESS),
         Command::Limits(arguments) => keep_limits(arguments).await,
     }
 }

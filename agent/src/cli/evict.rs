@@ -2,15 +2,15 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::output::print;
+use super::{elsewhere::KeyFile, output::print};
 use crate::{
-    control::{self, Request},
+    control::{Agent, Request},
     model::{Action, Answer, printable},
 };
 
 const LONGEST_REASON: usize = 1000;
 
-/// End a job with a reason, in watch mode too
+/// End a job with a reason, on this node or another, in watch mode too
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  slotguard evict 812.0 --hold --reason 'it floods the file server'")]
 pub struct Arguments {
@@ -25,21 +25,22 @@ pub struct Arguments {
     /// Freeze it, and skip its retirement time and soft kill
     #[arg(long)]
     now: bool,
+    #[command(flatten)]
+    key: KeyFile,
 }
 
-pub async fn execute(Arguments { job: name, reason, hold, now }: Arguments) -> Result<ExitCode> {
+pub async fn execute(Arguments { job: name, reason, hold, now, key }: Arguments) -> Result<ExitCode> {
     ensure!(
         !reason.trim().is_empty() && reason.len() <= LONGEST_REASON,
         "--reason must be from 1 to {LONGEST_REASON} bytes"
     );
-    let (job, action) =
-        (control::running_job(&name).await?.identity, if hold { Action::Hold } else { Action::Requeue });
-    order(&name, &Request::Evict { job, reason: printable(&reason), action, at_once: now }).await
+    let ((agent, job), action) = (key.running_job(&name).await?, if hold { Action::Hold } else { Action::Requeue });
+    order(&agent, &name, &Request::Evict { job, reason: printable(&reason), action, at_once: now }).await
 }
 
-pub async fn order(name: &str, request: &Request) -> Result<ExitCode> {
-    match control::call(request).await? {
-        Answer::Done(outcome) => print(&format!("{}: {outcome}\n", printable(name))),
+pub async fn order(agent: &Agent, name: &str, request: &Request) -> Result<ExitCode> {
+    match agent.call(request).await? {
+        Answer::Done(outcome) => print(&(printable(&format!("{name}: {outcome}")) + "\n")),
         _ => Ok(ExitCode::SUCCESS),
     }
 }

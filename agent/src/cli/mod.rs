@@ -6,6 +6,7 @@ mod check_config;
 mod claim;
 mod condor;
 mod doctor;
+mod elsewhere;
 mod evict;
 mod explain;
 mod generate;
@@ -14,6 +15,7 @@ mod logging;
 mod output;
 mod pardon;
 mod plan;
+mod pool;
 mod process;
 mod release;
 mod report;
@@ -57,6 +59,9 @@ enum Command {
     /// Connect HTCondor to the agent
     #[command(subcommand, after_help = "Example:\n  slotguard condor config")]
     Condor(condor::Command),
+    /// See and monitor every node, from the central manager or an access point
+    #[command(subcommand, after_help = "Example:\n  slotguard pool status")]
+    Pool(pool::Command),
     Generate(generate::Arguments),
 }
 
@@ -80,7 +85,9 @@ pub fn main() -> ExitCode {
     };
     logging::start(matches!(
         command,
-        Command::Agent(_) | Command::Condor(condor::Command::Limits(_) | condor::Command::KeepStarts { .. })
+        Command::Agent(_)
+            | Command::Pool(pool::Command::Serve(_))
+            | Command::Condor(condor::Command::Limits(_) | condor::Command::KeepStarts { .. })
     ));
     execute(command).unwrap_or_else(|error| {
         eprintln!("slotguard: {}", printable(&format!("{error:#}")));
@@ -110,6 +117,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Generate(arguments) => generate::execute(arguments, Command::command()),
             Command::Doctor(arguments) => doctor::execute(arguments).await,
             Command::CheckConfig(arguments) => check_config::execute(arguments),
+            Command::Pool(command) => pool::execute(command).await,
             Command::Condor(command) => condor::execute(command).await,
         }
     });

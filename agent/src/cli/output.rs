@@ -2,6 +2,7 @@
 
 use std::{
     io::{ErrorKind, Write},
+    path::Path,
     process::ExitCode,
 };
 
@@ -13,6 +14,11 @@ pub fn print(text: &str) -> Result<ExitCode> {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(ExitCode::SUCCESS),
     }
+}
+
+/// For the flag `--write`.
+pub fn print_or_write(text: &str, file: Option<&Path>) -> Result<ExitCode> {
+    file.map_or_else(|| print(text), |file| crate::paths::replace_whole(file, text).map(|()| ExitCode::SUCCESS))
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<ExitCode> {

@@ -2,7 +2,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::control::{self, Request};
+use super::elsewhere::KeyFile;
+use crate::control::Request;
 
 /// Exempt a job from the rules, thaw it and lift its throttles
 #[derive(clap::Args)]
@@ -10,8 +11,11 @@ use crate::control::{self, Request};
 pub struct Arguments {
     /// A job id, a global job id or a slot name
     job: String,
+    #[command(flatten)]
+    key: KeyFile,
 }
 
-pub async fn execute(Arguments { job: name }: Arguments) -> Result<ExitCode> {
-    super::evict::order(&name, &Request::Pardon { job: control::running_job(&name).await?.identity }).await
+pub async fn execute(Arguments { job: name, key }: Arguments) -> Result<ExitCode> {
+    let (agent, job) = key.running_job(&name).await?;
+    super::evict::order(&agent, &name, &Request::Pardon { job }).await
 }

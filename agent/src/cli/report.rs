@@ -17,7 +17,7 @@ use crate::{
         cluster::{self, Cluster},
     },
     control,
-    model::{Event, JobView, TimeSpent},
+    model::{EntryFilter, Event, JobView, TimeSpent},
     scheduler,
 };
 
@@ -129,7 +129,7 @@ async fn of_cluster(name: ClusterName<'_>, ads: Option<&Path>) -> Result<Cluster
 
 /// The last run of each job, by its global id.
 async fn on_this_node() -> Result<BTreeMap<Option<String>, JobView>> {
-    let entries = history::entries(None, MOST_ENTRIES).await?;
+    let entries = history::entries(&control::Agent::Local, EntryFilter::default(), MOST_ENTRIES).await?;
     let ended = entries.into_iter().filter(|entry| entry.event == Event::Ended).map(|entry| entry.into_job());
     let jobs = ended.chain(control::running_jobs().await.unwrap_or_default());
     Ok(jobs.map(|job| (job.identity.global_id.clone(), job)).collect())

@@ -46,9 +46,11 @@ async fn show(terminal: &mut DefaultTerminal, screen: &mut Screen) -> Result<()>
             next_refresh = Instant::now() + REFRESH;
         }
         screen.detail = match screen.selected() {
-            Some(job) => {
-                explanation::of_job(&scheduler::with_advice(job.clone()), &explain::checks(job).await, &entries)
-            }
+            Some(job) => explanation::of_job(
+                &scheduler::with_advice(job.clone()),
+                &explain::checks(&control::Agent::Local, job).await,
+                &entries,
+            ),
             None => "No jobs are running.".into(),
         };
         terminal.draw(|frame| screen.draw(frame))?;
@@ -70,7 +72,7 @@ async fn show(terminal: &mut DefaultTerminal, screen: &mut Screen) -> Result<()>
         }
         // The journal is too large to read every second.
         entries = match screen.selected().filter(|_| screen.is_detail_full) {
-            Some(job) => explain::entries_of(job).await.unwrap_or_default(),
+            Some(job) => explain::entries_from(&control::Agent::Local, job).await.unwrap_or_default(),
             None => Vec::new(),
         };
     }

@@ -16,6 +16,12 @@ impl Glob {
     }
 }
 
+/// Whether some pattern matches the host's name, with or without its domain.
+pub fn names_host(patterns: &[Glob], host: &str) -> bool {
+    let names = [host, host.split('.').next().unwrap_or(host)];
+    patterns.iter().any(|pattern| names.iter().any(|name| pattern.matches(name)))
+}
+
 impl PartialEq for Glob {
     fn eq(&self, other: &Self) -> bool {
         self.text() == other.text()

@@ -8,8 +8,6 @@ use super::{glob::Glob, storage::AbsolutePath};
 use crate::model::Identity;
 use crate::units;
 
-pub const DEFAULT_ADS_PER_MINUTE: NonZeroU32 = NonZeroU32::new(60).unwrap();
-
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Htcondor {
@@ -18,8 +16,8 @@ pub struct Htcondor {
     pub user: String,
     #[serde(deserialize_with = "units::interval")]
     pub poll_interval: Duration,
-    /// How many slot ads the relay may make the startd send to the collector.
-    pub ads_per_minute: NonZeroU32,
+    /// How many slot ads the relay may make the startd send to the collector. With `None`, fewer than it sends anyway.
+    pub ads_per_minute: Option<NonZeroU32>,
     /// Whether a starter waits at its job's end for the job's final figures.
     pub final_figures: bool,
 }
@@ -30,7 +28,7 @@ impl Default for Htcondor {
             enabled: true,
             user: "condor".into(),
             poll_interval: Duration::from_secs(15),
-            ads_per_minute: DEFAULT_ADS_PER_MINUTE,
+            ads_per_minute: None,
             final_figures: true,
         }
     }

@@ -15,11 +15,23 @@ pub struct Listen(String);
 
 impl Default for Listen {
     fn default() -> Self {
-        Self("127.0.0.1:9765".into())
+        Self::on_loopback(9765)
     }
 }
 
 impl Listen {
+    pub fn on_loopback(port: u16) -> Self {
+        Self(format!("127.0.0.1:{port}"))
+    }
+
+    /// The `HOST:PORT` by which other hosts try to reach a machine of this name that listens here.
+    pub fn seen_from_outside(&self, machine: &str) -> String {
+        let (host, port) = self.0.rsplit_once(':').unwrap_or_default();
+        let is_no_use = |address: SocketAddr| address.ip().is_unspecified() || address.ip().is_loopback();
+        let names_no_interface = ["", "localhost"].contains(&host) || self.0.parse().is_ok_and(is_no_use);
+        format!("{}:{port}", if names_no_interface { machine } else { host })
+    }
+
     pub fn bind(&self) -> io::Result<TcpListener> {
         TcpListener::bind(&*self.addresses()?)
     }
@@ -66,6 +78,13 @@ impl fmt::Display for Listen {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn other_hosts_call_the_machine_by_its_name_unless_one_interface_is_chosen() {
+        let seen = |text: &str| text.parse::<Listen>().unwrap().seen_from_outside("node7");
+        assert_eq!([":1", "0.0.0.0:1", "[::]:1", "127.0.0.1:1", "localhost:1"].map(seen), ["node7:1"; 5]);
+        assert_eq!(["10.0.0.7:1", "[fd00::7]:1", "node7-ib:1"].map(seen), ["10.0.0.7:1", "[fd00::7]:1", "node7-ib:1"]);
+    }
 
     #[test]
     fn takes_what_other_exporters_take() {

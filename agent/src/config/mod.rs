@@ -1,39 +1,34 @@
 //! The config file: its types, defaults and errors.
 
+mod files;
 mod glob;
 mod jobs;
 mod listen;
 mod node;
 mod overrides;
 mod placement;
+mod pool;
 mod resources;
 mod storage;
 
-use std::{
-    collections::BTreeSet,
-    fs::File,
-    io::Read,
-    num::NonZeroU32,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::BTreeSet, num::NonZeroU32, path::Path, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use slotguard_common::{MAX_JOBS, MAX_SHARED_VOLUMES};
 use strum::VariantArray;
 
 pub use self::{
-    jobs::{DEFAULT_ADS_PER_MINUTE, Htcondor, Pattern, Pilots},
+    jobs::{Htcondor, Pattern, Pilots},
     listen::Listen,
     node::{Breaker, Class, Closing, Eviction, Journal, Permits, Webhook, Wrapper},
     overrides::{JobConfig, Override},
     placement::{FixedSlot, Gang, OnEviction, Placement},
+    pool::{Admin, Metrics, Pool, PublicKey, Web},
     resources::{Cpu, Memory, Tasks},
     storage::{CommandLine, Disk, Io, Licence, Mounts, Volume},
 };
 use crate::{
-    model::{Identity, Mode, Probe},
+    model::{Action, Identity, Mode, Probe, Rule, Source},
     policy::Rules,
     units,
 };
@@ -44,7 +39,6 @@ pub const STATE_DIR: &str = "/var/lib/slotguard";
 /// Under `/run`, so that the restart which it waits for ends it.
 pub const RESTART_PENDING_FLAG: &str = "/run/slotguard/restart-pending";
 pub const CONTROL_SOCKET: &str = "/run/slotguard/control.sock";
-const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -83,6 +77,10 @@ pub struct Config {
     pub htcondor: Htcondor,
     pub patterns: Vec<Pattern>,
     pub probes: Probes,
+    pub web: Web,
+    pub metrics: Metrics,
+    pub admins: Vec<Admin>,
+    pub pool: Pool,
 }
 
 impl Default for Config {
@@ -117,6 +115,10 @@ impl Default for Config {
             htcondor: Htcondor::default(),
             patterns: Vec::new(),
             probes: Probes::default(),
+            web: Web::default(),
+            metrics: Metrics::default(),
+            admins: Vec::new(),
+            pool: Pool::default(),
         }
     }
 }
@@ -137,48 +139,10 @@ impl Default for Probes {
 }
 
 impl Config {
-    /// Reads the named file, or else the default one if it exists.
-    pub fn load(path: Option<&Path>) -> Result<Self> {
-        let path = match path {
-            Some(path) => path.to_owned(),
-            None if Path::new(DEFAULT_PATH).try_exists().is_ok_and(|exists| !exists) => return Ok(Self::default()),
-            None => PathBuf::from(DEFAULT_PATH),
-        };
-        let mut text = String::new();
-        File::open(&path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(text.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
-        let mut config = Self::parse(&text).map_err(|error| anyhow!("{}:{error}", path.display()))?;
-        // One file can serve a pool.
-        config.slots.retain(|slot| slot.is_on_host(&rustix::system::uname().nodename().to_string_lossy()));
-        Ok(config)
-    }
-
-    /// An error starts with the line number, and names the key.
-    pub fn parse(text: &str) -> Result<Self> {
-        let line_of = |error: &toml::de::Error| {
-            let start = error.span().map_or(0, |span| span.start);
-            text.bytes().take(start).filter(|&byte| byte == b'\n').count()
-        };
-        let document = toml::Deserializer::parse(text).map_err(|error| {
-            let line = line_of(&error);
-            let source = text.lines().nth(line).unwrap_or_default().trim();
-            anyhow!("{}: {}, in {source:.80?}", line + 1, error.message())
-        })?;
-        let mut config: Self = serde_path_to_error::deserialize(document).map_err(|error| {
-            anyhow!("{}: {}: {}", line_of(error.inner()) + 1, error.path(), error.inner().message())
-        })?;
-        overrides::fill_in(&mut config.overrides, text.parse()?)?;
-        match config.conflict() {
-            Some((key, problem)) => Err(anyhow!("{}: {key}: {problem}", line_of_key(text, key))),
-            None => Ok(config),
-        }
-    }
-
     /// The job's settings, with the first override that matches it.
     pub fn for_job(&self, job: &Identity) -> JobConfig<'_> {
         self.overrides.iter().find_map(|entry| entry.for_job(job)).unwrap_or(JobConfig {
+            mode: None,
             tasks: &self.tasks,
             cpu: &self.cpu,
             memory: &self.memory,
@@ -186,6 +150,28 @@ impl Config {
             rules: &self.rules,
             may_manage_itself: self.placement.self_managed,
         })
+    }
+
+    /// The mode in which the job is judged. `slotguard run` enforces its job whoever owns it.
+    pub fn mode_for(&self, job: &Identity) -> Mode {
+        self.for_job(job).mode.filter(|_| job.source != Source::Run).unwrap_or(self.mode)
+    }
+
+    /// Whether some override puts its jobs in the other mode.
+    pub fn has_both_modes(&self) -> bool {
+        self.overrides.iter().any(|entry| entry.settings().mode.is_some_and(|mode| mode != self.mode))
+    }
+
+    /// The verdicts that the rules are set to give, to any job.
+    pub fn expected_verdicts(&self) -> BTreeSet<(Rule, Action, Mode)> {
+        let overridden = self.overrides.iter().map(Override::settings).map(|own| (own.rules, own.mode));
+        let settings = overridden.chain([(&self.rules, None)]);
+        settings
+            .flat_map(|(rules, mode)| {
+                rules.actions().map(move |(rule, action)| (rule, action, mode.unwrap_or(self.mode)))
+            })
+            .filter(|(_, action, _)| *action != Action::Off)
+            .collect()
     }
 
     pub fn fixed_slot(&self, job: &Identity) -> Option<&FixedSlot> {
@@ -240,6 +226,9 @@ impl Config {
         if self.overrides.iter().any(Override::names_no_job) {
             return Some(("overrides", "each needs owners, groups or slots".into()));
         }
+        if self.pool.cert_file.is_some() != self.pool.key_file.is_some() {
+            return Some(("pool", "cert_file and key_file go together".into()));
+        }
         if let Some(conflict) = placement::conflict(&self.slots, &self.gangs) {
             return Some(conflict);
         }
@@ -249,12 +238,6 @@ impl Config {
         let (key, name) = names.find(|(_, name)| !seen.insert(*name))?;
         Some((key, format!("two limits are called {:?}", name.0)))
     }
-}
-
-fn line_of_key(text: &str, key: &str) -> usize {
-    let document = toml::de::DeTable::parse(text).ok();
-    let start = document.and_then(|table| Some(table.get_ref().get(key)?.span().start)).unwrap_or(0);
-    1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count()
 }
 
 #[cfg(test)]
@@ -294,7 +277,7 @@ mod tests {
             .filter_map(|line| line.strip_prefix("| `"));
         let listed = rows.flat_map(|row| row.split(" |").next().unwrap_or_default().split('`').step_by(2));
         let listed: BTreeSet<String> = listed.filter(|key| !key.is_empty()).map(String::from).collect();
-        let known: BTreeSet<String> = keys_under("").into_iter().collect();
+        let known: BTreeSet<String> = keys_under("").into_iter().chain(["hosts.names".into()]).collect();
         assert_eq!(listed.symmetric_difference(&known).collect::<Vec<_>>(), [""; 0]);
     }
 

@@ -66,8 +66,9 @@ impl Default for Breaker {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Webhook {
-    /// The webhook is off without one.
     pub token_file: Option<AbsolutePath>,
+    /// Those of the web config's users that may call it. The webhook is off with neither a token nor a user.
+    pub users: Vec<String>,
     pub hold: bool,
 }
 

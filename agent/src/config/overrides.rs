@@ -10,13 +10,18 @@ use super::{
     resources::{Cpu, Memory, Tasks},
     storage::Io,
 };
-use crate::{model::Identity, policy::Rules};
+use crate::{
+    model::{Identity, Mode},
+    policy::Rules,
+};
 
 const TABLES: [&str; 6] = ["tasks", "cpu", "memory", "io", "rules", "placement"];
 
 /// The settings that can differ from job to job.
 #[derive(Clone, Copy)]
 pub struct JobConfig<'a> {
+    /// `None` is the node's.
+    pub mode: Option<Mode>,
     pub tasks: &'a Tasks,
     pub cpu: &'a Cpu,
     pub memory: &'a Memory,
@@ -31,6 +36,7 @@ pub struct Override {
     owners: Vec<Glob>,
     groups: Vec<Glob>,
     slots: Vec<Glob>,
+    mode: Option<Mode>,
     tasks: Tasks,
     cpu: Cpu,
     memory: Memory,
@@ -51,10 +57,13 @@ impl Override {
         self.owners.is_empty() && self.groups.is_empty() && self.slots.is_empty()
     }
 
-    pub(super) fn for_job(&self, job: &Identity) -> Option<JobConfig<'_>> {
+    pub(super) fn settings(&self) -> JobConfig<'_> {
         let Self { tasks, cpu, memory, io, rules, .. } = self;
-        let config = JobConfig { tasks, cpu, memory, io, rules, may_manage_itself: self.placement.self_managed };
-        selects(&self.owners, &self.groups, &self.slots, job).then_some(config)
+        JobConfig { mode: self.mode, tasks, cpu, memory, io, rules, may_manage_itself: self.placement.self_managed }
+    }
+
+    pub(super) fn for_job(&self, job: &Identity) -> Option<JobConfig<'_>> {
+        selects(&self.owners, &self.groups, &self.slots, job).then(|| self.settings())
     }
 }
 
@@ -73,7 +82,8 @@ pub(super) fn fill_in(overrides: &mut [Override], mut site: Table) -> Result<()>
     Ok(())
 }
 
-fn merge(base: &mut Table, changes: Table) {
+/// Tables are merged key by key, and any other value is replaced.
+pub(super) fn merge(base: &mut Table, changes: Table) {
     for (key, value) in changes {
         match (base.get_mut(&key), value) {
             (Some(Value::Table(base)), Value::Table(changes)) => merge(base, changes),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 
-use super::glob::Glob;
+use super::glob::{Glob, names_host};
 use crate::model::{IdSet, Identity};
 use crate::units;
 
@@ -72,8 +72,7 @@ fn is_on(job: &Identity, slot: &str) -> bool {
 
 impl FixedSlot {
     pub(super) fn is_on_host(&self, host: &str) -> bool {
-        let names = [host, host.split('.').next().unwrap_or(host)];
-        self.hosts.is_empty() || self.hosts.iter().any(|glob| names.iter().any(|name| glob.matches(name)))
+        self.hosts.is_empty() || names_host(&self.hosts, host)
     }
 
     pub(super) fn runs(&self, job: &Identity) -> bool {

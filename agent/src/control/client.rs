@@ -1,4 +1,4 @@
-//! Asks the agent over the control socket.
+//! Asks an agent: this host's over the control socket, or another's over HTTP.
 
 use std::{fmt, io::ErrorKind};
 
@@ -10,10 +10,16 @@ use tokio::{
     time::timeout,
 };
 
-use super::protocol::{Request, Response, TIMEOUT};
+use super::{
+    admins::Key,
+    http,
+    protocol::{Request, Response, TIMEOUT},
+    remote::{Client, Endpoint},
+};
 use crate::{
     config::CONTROL_SOCKET,
     model::{JobState, JobView},
+    sensors::clock,
 };
 
 /// The agent's own no, which asking again will not change.
@@ -26,6 +32,36 @@ impl fmt::Display for Refusal {
     }
 }
 
+fn outcome<T>(response: Response<T>) -> Result<T> {
+    match response {
+        Response::Ok(answer) => Ok(answer),
+        Response::Error(message) => Err(anyhow!(Refusal(message))),
+    }
+}
+
+/// An agent, wherever it runs.
+pub enum Agent {
+    Local,
+    Remote { machine: String, endpoint: Endpoint, client: Client, key: Box<Key> },
+}
+
+impl Agent {
+    pub async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let Self::Remote { machine, endpoint, client, key } = self else { return call(request).await };
+        let body = key.seal(request, machine, clock::seconds_since_epoch())?;
+        let (status, reply) = client.post(endpoint, http::ADMIN, None, body).await?;
+        let response = serde_json::from_slice(&reply).ok();
+        outcome(response.with_context(|| format!("{} gave no agent's answer, but {status}", endpoint.address))?)
+            .with_context(|| machine.clone())
+    }
+
+    pub async fn running_jobs(&self) -> Result<Vec<JobView>> {
+        let jobs: Vec<JobView> = self.call(&Request::Jobs).await?;
+        Ok(jobs.into_iter().filter(|job| job.state != JobState::Ended).collect())
+    }
+}
+
+/// Asks this host's agent.
 pub async fn call<T: DeserializeOwned>(request: &Request) -> Result<T> {
     let exchange = async {
         let mut stream = UnixStream::connect(CONTROL_SOCKET).await.map_err(|error| match error.kind() {
@@ -37,12 +73,9 @@ pub async fn call<T: DeserializeOwned>(request: &Request) -> Result<T> {
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
         let mut reply = Vec::new();
         stream.read_to_end(&mut reply).await?;
-        match serde_json::from_slice(&reply).context(
+        outcome(serde_json::from_slice(&reply).context(
             "the agent hung up without an answer; it may be restarting, or have too many calls from you at once",
-        )? {
-            Response::Ok(answer) => Ok(answer),
-            Response::Error(message) => Err(anyhow!(Refusal(message))),
-        }
+        )?)
     };
     timeout(TIMEOUT, exchange)
         .await
@@ -55,7 +88,7 @@ pub async fn jobs() -> Result<Vec<JobView>> {
 }
 
 pub async fn running_jobs() -> Result<Vec<JobView>> {
-    Ok(jobs().await?.into_iter().filter(|job| job.state != JobState::Ended).collect())
+    Agent::Local.running_jobs().await
 }
 
 pub async fn running_job(name: &str) -> Result<JobView> {

@@ -1,6 +1,6 @@
 //! How other threads reach the driver's loop.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -33,6 +33,8 @@ pub struct Link {
     /// The orders as they last reached that scheduler.
     pub delivered_evictions: watch::Sender<Vec<EvictionOrder>>,
     pub relays: Relays,
+    /// The daemons, by process id, whose relays want their ads published, and whether that is important.
+    pub prompts: watch::Sender<BTreeMap<i32, bool>>,
     orders: mpsc::Sender<Received>,
 }
 
@@ -45,6 +47,7 @@ impl Link {
                 evictions: watch::Sender::default(),
                 delivered_evictions: watch::Sender::default(),
                 relays: Relays::default(),
+                prompts: watch::Sender::default(),
                 orders,
             },
             received,

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Action, Check, Grouping, Hints, Identity, JobView};
+use crate::model::{Action, Check, EntryFilter, Grouping, Hints, Identity, JobView};
 
 /// The longest wait for an answer. Reading the whole journal takes longest.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
+pub const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
@@ -18,8 +19,13 @@ pub enum Request {
     /// The orders that the scheduler is to carry out.
     Evictions,
     Node,
+    /// A relay asks that its scheduler be made to publish its ads, which the relay itself may not do.
+    Prompt {
+        is_important: bool,
+    },
     History {
-        job: Option<String>,
+        #[serde(flatten)]
+        filter: EntryFilter,
         limit: usize,
     },
     Usage {
@@ -60,4 +66,9 @@ pub enum Request {
 pub enum Response<T> {
     Ok(T),
     Error(String),
+}
+
+/// The answer that tells of an error.
+pub fn refusal(error: &anyhow::Error) -> Vec<u8> {
+    serde_json::to_vec(&Response::<()>::Error(format!("{error:#}"))).expect("a message is plain data")
 }

@@ -40,6 +40,11 @@ impl Relays {
         self.heard().entry(pid).or_insert_with(new).heard_at = heard_at;
     }
 
+    /// The daemon that has started a relay which has called lately.
+    pub fn daemon_of(&self, relay: i32) -> Option<i32> {
+        self.heard().get(&relay)?.parent
+    }
+
     /// Whether a child of that daemon has called lately.
     pub fn serve(&self, daemon: i32) -> bool {
         self.heard().values().any(|relay| relay.parent == Some(daemon))

@@ -22,17 +22,17 @@ use tokio::{
 
 use super::{
     link::Link,
-    protocol::{Request, Response, TIMEOUT},
+    protocol::{MAX_REQUEST_BYTES, Request, Response, TIMEOUT, refusal},
+    web::Web,
 };
 use crate::{
     advice::Tally,
-    config::{CONTROL_SOCKET, STATE_DIR},
+    config::{CONTROL_SOCKET, Config, Listen, STATE_DIR},
     export::journal,
-    model::{DiskUsage, Identity, Order, Permit, PermitState},
+    model::{AgentView, DiskUsage, Identity, NodeView, Order, Permit, PermitState},
     sensors::{CgroupTree, census},
 };
 
-const MAX_REQUEST_BYTES: u64 = 64 << 10;
 const REQUEST_WITHIN: Duration = Duration::from_secs(2);
 /// The limit for each user but root, so that no job can crowd out the relay.
 const CALLS_AT_ONCE: usize = 16;
@@ -40,6 +40,8 @@ const MAX_ENTRIES: usize = 10_000;
 
 pub struct Server {
     link: Link,
+    listen: Listen,
+    web: Arc<Web>,
     /// Besides root, this user sees every job.
     scheduler_user: String,
     /// Its id, once it has called. The relay calls too often to look that up each time.
@@ -80,12 +82,13 @@ pub fn listen() -> Result<std::os::unix::net::UnixListener> {
 }
 
 impl Server {
-    pub fn new(link: Link, scheduler_user: String) -> Self {
-        Self { link, scheduler_user, scheduler_uid: OnceLock::new(), reading_journal: Semaphore::new(1) }
+    pub fn new(link: Link, web: Arc<Web>, config: &Config) -> Self {
+        let (listen, scheduler_user) = (config.listen.clone(), config.htcondor.user.clone());
+        Self { link, listen, web, scheduler_user, scheduler_uid: OnceLock::new(), reading_journal: Semaphore::new(1) }
     }
 
-    pub async fn serve(self, listener: std::os::unix::net::UnixListener) -> Result<()> {
-        let (server, listener) = (Arc::new(self), UnixListener::from_std(listener)?);
+    pub async fn serve(self: Arc<Self>, listener: std::os::unix::net::UnixListener) -> Result<()> {
+        let (server, listener) = (self, UnixListener::from_std(listener)?);
         let mut callers = HashMap::<u32, Arc<Semaphore>>::new();
         loop {
             let Ok((stream, _)) = listener.accept().await else {
@@ -109,17 +112,35 @@ impl Server {
     }
 
     async fn converse(&self, mut stream: UnixStream, caller: Caller) -> Result<()> {
-        let (mut reader, mut line) = (BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)), Vec::new());
+        let (mut reader, mut line) = (BufReader::new((&mut stream).take(MAX_REQUEST_BYTES as u64)), Vec::new());
         timeout(REQUEST_WITHIN, reader.read_until(b'\n', &mut line)).await??;
-        let reply = match self.answer(&line, caller).await {
-            Ok(reply) => reply,
-            Err(error) => serde_json::to_vec(&Response::<()>::Error(format!("{error:#}")))?,
+        let answer = match serde_json::from_slice(&line).context("the request is not one line of JSON, up to 64 KiB") {
+            Ok(request) => self.answer(request, caller, None).await,
+            Err(error) => Err(error),
         };
+        let reply = answer.unwrap_or_else(|error| refusal(&error));
         Ok(timeout(TIMEOUT, stream.write_all(&reply)).await??)
     }
 
-    async fn answer(&self, line: &[u8], caller: Caller) -> Result<Vec<u8>> {
-        let request = serde_json::from_slice(line).context("the request is not one line of JSON, up to 64 KiB")?;
+    /// An admin on another host has root's rights, in the few requests that read, evict and pardon.
+    pub async fn answer_admin(&self, request: Request, admin: String) -> Result<Vec<u8>> {
+        let is_offered = matches!(
+            request,
+            Request::Jobs
+                | Request::History { .. }
+                | Request::Checks { .. }
+                | Request::Evict { .. }
+                | Request::Pardon { .. }
+        );
+        ensure!(is_offered, "that request is not taken from another host");
+        self.answer(request, Caller { uid: 0, pid: 0 }, Some(admin)).await
+    }
+
+    async fn answer(&self, request: Request, caller: Caller, remote_admin: Option<String>) -> Result<Vec<u8>> {
+        let admin = async || match &remote_admin {
+            Some(name) => Ok(name.clone()),
+            None => caller.admin().await,
+        };
         let is_for_root = matches!(
             request,
             Request::Evict { .. }
@@ -134,7 +155,14 @@ impl Server {
                 if self.scheduler_uid.get() == Some(&caller.uid) {
                     self.link.relays.note_call(caller.pid);
                 }
-                return reply(&snapshot.node);
+                let (version, listen) = (env!("CARGO_PKG_VERSION").into(), self.listen.to_string());
+                let agent = Some(AgentView { version, listen, has_tls: self.web.has_tls() });
+                return reply(NodeView { agent, ..snapshot.node.clone() });
+            }
+            Request::Prompt { is_important } => {
+                let daemon = self.link.relays.daemon_of(caller.pid).context("only a relay may ask that")?;
+                self.link.prompts.send_modify(|prompts| *prompts.entry(daemon).or_default() |= is_important);
+                return reply(());
             }
             Request::Jobs => {
                 let visibility = self.visibility(caller).await?;
@@ -156,11 +184,9 @@ impl Server {
                 let visible = snapshot.jobs.iter().filter(|job| visibility.covers(&job.identity));
                 return reply(visible.filter_map(|job| DiskUsage::of(job)).collect::<Vec<_>>());
             }
-            Request::History { job, limit } => {
+            Request::History { filter, limit } => {
                 let read = move |visibility: Visibility| {
-                    journal::read(STATE_DIR.as_ref(), limit.min(MAX_ENTRIES), job.as_deref(), |job| {
-                        visibility.covers(job)
-                    })
+                    journal::read(STATE_DIR.as_ref(), limit.min(MAX_ENTRIES), &filter, |job| visibility.covers(job))
                 };
                 return self.read_journal(caller, read).await;
             }
@@ -180,9 +206,9 @@ impl Server {
             }
             Request::Evict { job, reason, action, at_once } => {
                 ensure!(action.evicts(), "an eviction requeues or holds");
-                Order::Evict { job, by: caller.admin().await?, reason, action, at_once }
+                Order::Evict { job, by: admin().await?, reason, action, at_once, is_remote: remote_admin.is_some() }
             }
-            Request::Pardon { job } => Order::Pardon { job, by: caller.admin().await? },
+            Request::Pardon { job } => Order::Pardon { job, by: admin().await? },
             Request::Report { job, checks } => Order::Report { job, checks },
             Request::Wrap { hints, cgroup: Some(cgroup) } => Order::Wrap { cgroup, hints },
             // A process can keep a reader of its files in `/proc` waiting.

@@ -18,7 +18,7 @@ pub async fn is_named_by(instance: &str, called_as: Option<&str>) -> bool {
 }
 
 /// The host in an `instance` label, without its port or the brackets of an IPv6 address.
-fn host_of(instance: &str) -> &str {
+pub fn host_of(instance: &str) -> &str {
     match instance.strip_prefix('[') {
         Some(address) => address.split(']').next().unwrap_or_default(),
         None => instance.split_once(':').filter(|(_, port)| !port.contains(':')).map_or(instance, |(host, _)| host),

@@ -77,7 +77,7 @@ pub fn reload(state: &mut State, config: Arc<Config>) {
     let State { config, jobs, node, listings, cgroups, out, .. } = state;
     discovery::write_watches(node, config, out);
     for job in jobs.iter_mut().filter(|job| !job.has_ended()) {
-        judging::switch_mode(job, config.mode, cgroups, out);
+        judging::switch_mode(job, config.mode_for(&job.spec.identity), cgroups, out);
         job.reconfigure(config);
         for member in &job.members {
             out.read(member.id(), Depth::SetUp);

@@ -19,7 +19,7 @@ use tracing::warn;
 
 use crate::{
     advice::{self, Tally},
-    model::{Entry, Event, Identity, JobKey, JobView, Stored, UsageRow},
+    model::{Entry, EntryFilter, Event, Identity, JobKey, JobView, Stored, UsageRow},
     sensors::clock,
 };
 
@@ -144,7 +144,8 @@ pub fn spooled_ends(spool: &Path) -> impl Iterator<Item = JobKey> {
 
 /// Whether the journal has this entry, with or without its amendment.
 fn is_written(directory: &Path, entry: &Entry) -> bool {
-    let latest = read(directory, 1, entry.job.identity.global_id.as_deref(), |_| true).unwrap_or_default();
+    let latest =
+        read(directory, 1, &EntryFilter::of_job(entry.job.identity.global_id.as_deref()), |_| true).unwrap_or_default();
     let amended = |written: &Entry| {
         let (interrupted, advice) = (written.job.interrupted, written.job.advice.clone());
         let job = JobView { interrupted, advice, ..entry.job.clone() };
@@ -200,11 +201,11 @@ fn end_with_a_whole_line(file: &mut File) -> Result<u64> {
 pub fn read(
     directory: &Path,
     limit: usize,
-    job: Option<&str>,
+    filter: &EntryFilter,
     is_visible: impl Fn(&Identity) -> bool,
 ) -> Result<Vec<Entry>> {
     let mut entries = VecDeque::new();
-    each_entry(directory, job, is_visible, |entry| {
+    each_entry(directory, filter, is_visible, |entry| {
         entries.push_back(entry);
         if entries.len() > limit {
             entries.pop_front();
@@ -220,8 +221,8 @@ pub fn usage(
     since: u64,
     is_visible: impl Fn(&Identity) -> bool,
 ) -> Result<Vec<UsageRow>> {
-    each_entry(directory, None, is_visible, |entry| {
-        if entry.event == Event::Ended && entry.time >= since {
+    each_entry(directory, &EntryFilter { since, ..EntryFilter::default() }, is_visible, |entry| {
+        if entry.event == Event::Ended {
             let job = entry.into_job();
             tally.add(&job, &advice::of(&job));
         }
@@ -232,14 +233,15 @@ pub fn usage(
 /// Torn lines and those of a later version are passed over.
 fn each_entry(
     directory: &Path,
-    job: Option<&str>,
+    filter: &EntryFilter,
     is_visible: impl Fn(&Identity) -> bool,
     mut visit: impl FnMut(Entry),
 ) -> Result<()> {
-    let wanted =
-        |entry: &Entry| is_visible(&entry.job.identity) && job.is_none_or(|name| entry.job.identity.answers_to(name));
+    let wanted = |entry: &Entry| {
+        is_visible(&entry.job.identity) && filter.admits(entry.time, &entry.job.identity, entry.verdict.as_ref())
+    };
     // Looking for the name is far quicker than parsing.
-    let name = serde_json::to_string(job.unwrap_or_default())?;
+    let name = serde_json::to_string(filter.job.as_deref().unwrap_or_default())?;
     for path in [OLDER, NEWER].map(|name| directory.join(name)) {
         let file = match File::open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -270,7 +272,7 @@ mod tests {
     }
 
     fn times(directory: &Path) -> Vec<u64> {
-        read(directory, usize::MAX, None, |_| true).unwrap().iter().map(|entry| entry.time).collect()
+        read(directory, usize::MAX, &EntryFilter::default(), |_| true).unwrap().iter().map(|entry| entry.time).collect()
     }
 
     #[test]
@@ -280,8 +282,25 @@ mod tests {
         let size: u64 = [OLDER, NEWER].iter().map(|name| directory.path().join(name).metadata().unwrap().len()).sum();
         let kept = times(directory.path());
         assert!(size <= 64 << 10 && kept.len() > 15 && kept.iter().copied().eq(kept[0]..200), "{size} {kept:?}");
-        assert_eq!(read(directory.path(), 1, Some("8.0"), |_| true).unwrap(), [entry(199)]);
+        assert_eq!(read(directory.path(), 1, &EntryFilter::of_job(Some("8.0")), |_| true).unwrap(), [entry(199)]);
         assert_eq!(entry(0).job.sample.forks.processes, Some(3));
+    }
+
+    #[test]
+    fn the_limit_counts_only_the_entries_that_pass_the_filter() {
+        let directory = tempfile::tempdir().unwrap();
+        for (time, owner, has_a_verdict) in [(1, "ada", true), (2, "ada", true), (3, "bob", true), (4, "ada", false)] {
+            let mut entry = entry(time);
+            entry.job.identity.owner = Some(owner.into());
+            entry.verdict.take_if(|_| !has_a_verdict);
+            append(directory.path(), 1 << 20, &entry).unwrap();
+        }
+        let found = |limit, since, rule: Option<&str>, owner: Option<&str>| {
+            let filter = EntryFilter { job: None, since, rule: rule.map(Into::into), owner: owner.map(Into::into) };
+            read(directory.path(), limit, &filter, |_| true).unwrap().iter().map(|entry| entry.time).collect::<Vec<_>>()
+        };
+        assert_eq!(found(2, 0, Some("hung"), Some("ada")), [1, 2]);
+        assert_eq!([found(9, 2, None, Some("ada")), found(9, 0, Some("admin"), None)], [vec![2, 4], vec![]]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Check, JobView, Memory, Mode, Verdict};
+use super::{Check, Identity, JobView, Memory, Mode, Verdict};
 
 /// One line of the journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +42,31 @@ pub enum Event {
 impl Event {
     pub fn name(self) -> &'static str {
         self.into()
+    }
+}
+
+/// Which entries are wanted. The default is all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EntryFilter {
+    /// A job id, a global job id or a slot name.
+    pub job: Option<String>,
+    /// Seconds since the epoch.
+    pub since: u64,
+    pub rule: Option<String>,
+    pub owner: Option<String>,
+}
+
+impl EntryFilter {
+    pub fn of_job(name: Option<&str>) -> Self {
+        Self { job: name.map(String::from), ..Self::default() }
+    }
+
+    pub fn admits(&self, time: u64, job: &Identity, verdict: Option<&Verdict>) -> bool {
+        time >= self.since
+            && self.job.as_ref().is_none_or(|name| job.answers_to(name))
+            && self.owner.as_ref().is_none_or(|owner| job.owner.as_ref() == Some(owner))
+            && self.rule.as_ref().is_none_or(|rule| verdict.is_some_and(|verdict| verdict.rule.name() == rule))
     }
 }
 

@@ -9,6 +9,10 @@ use super::{Failure, IdSet, Mode, MountView, Problem, Topology};
 #[serde(default)]
 pub struct NodeView {
     pub mode: Mode,
+    /// Some override puts its jobs in the other mode.
+    pub has_both_modes: bool,
+    /// Added by the agent as it answers.
+    pub agent: Option<AgentView>,
     pub domains: Vec<DomainView>,
     pub mounts: Vec<MountView>,
     #[serde(flatten)]
@@ -31,6 +35,15 @@ pub struct NodeView {
     pub failures: Vec<Failure>,
     /// The time between two readings of one job's CPU time.
     pub reading_interval_seconds: f64,
+}
+
+/// What the rest of the pool needs to know of the agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentView {
+    pub version: String,
+    /// The address of `/metrics`, as the config gives it.
+    pub listen: String,
+    pub has_tls: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

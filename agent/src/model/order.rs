@@ -12,6 +12,9 @@ pub enum Order {
         reason: String,
         action: Action,
         at_once: bool,
+        /// The order comes from another host, so the breaker may refuse it.
+        #[serde(default)]
+        is_remote: bool,
     },
     Pardon {
         job: Identity,

@@ -6,8 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit,
-    ProbeStatus, Request, Rule, Sample, Source, Verdict,
+    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, GivenVerdict, IdSet, Identity, Mode, NodeView,
+    Payload, Permit, ProbeStatus, Request, Rule, Sample, Source, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -76,6 +76,9 @@ pub struct JobView {
     /// The hardest of `verdicts`.
     pub verdict: Option<Verdict>,
     pub verdicts: Vec<Verdict>,
+    /// The first of each rule, action and mode in this run, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub verdicts_given: Vec<GivenVerdict>,
     /// How the job is being ended. In watch mode, only by an admin.
     pub eviction: Option<Action>,
     /// The job gets no retirement time and no soft kill.

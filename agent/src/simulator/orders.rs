@@ -125,8 +125,14 @@ fn each_order_of_an_admins_is_journalled_and_none_softens_an_earlier_one() {
     node.run(job).was_ordered_out = true;
     let identity = node.run(job).spec.identity.clone();
     for action in [Action::Requeue, Action::Hold, Action::Requeue] {
-        let order =
-            Order::Evict { job: identity.clone(), by: "root".into(), reason: "test".into(), action, at_once: false };
+        let order = Order::Evict {
+            job: identity.clone(),
+            by: "root".into(),
+            reason: "test".into(),
+            action,
+            at_once: false,
+            is_remote: false,
+        };
         assert!(ask(&mut node, order).is_ok());
     }
     let verdicts =

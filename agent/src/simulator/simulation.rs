@@ -170,7 +170,14 @@ impl Simulation {
         run.was_ordered_out_at_once |= at_once;
         run.is_order_withdrawn = false;
         let job = run.spec.identity.clone();
-        self.order(Order::Evict { job, by: "root".into(), reason: "test".into(), action: Action::Requeue, at_once })
+        self.order(Order::Evict {
+            job,
+            by: "root".into(),
+            reason: "test".into(),
+            action: Action::Requeue,
+            at_once,
+            is_remote: false,
+        })
     }
 
     pub fn pardon(&mut self, number: usize) -> Ticket {

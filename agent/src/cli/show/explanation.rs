@@ -58,7 +58,7 @@ fn outlook(job: &JobView) -> Vec<String> {
         _ if by_its_scheduler.is_some() => by_its_scheduler,
         Some(_) => Some("Waiting for its processes to exit."),
         None if job.verdicts.iter().any(|verdict| verdict.action.evicts()) => {
-            Some("The agent is in watch mode, so it is left to run.")
+            Some("It is judged in watch mode, so it is left to run.")
         }
         None if job.swarming => {
             Some("Its processes are multiplying. It is a fork bomb only if they reach one of its limits.")
@@ -99,7 +99,7 @@ fn summary(entry: &Entry) -> String {
     }
 }
 
-fn time(seconds: u64) -> String {
+pub fn time(seconds: u64) -> String {
     // Later times have no RFC 3339 form.
     humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(253_402_300_799)))
         .to_string()

@@ -4,6 +4,8 @@ pub mod cluster;
 pub mod cpu_map;
 pub mod digest;
 pub mod explanation;
+pub mod from_ads;
+pub mod nodes;
 mod prose;
 pub mod report;
 pub mod screen;

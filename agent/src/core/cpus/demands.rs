@@ -6,6 +6,7 @@ use crate::{
     config::Config,
     core::{
         job::Job,
+        limits::watch_mode,
         messages::{Effect, Need, Outbox},
     },
     model::{Hints, IdSet, JobKey, Preference, Starts, Topology},
@@ -36,6 +37,7 @@ pub fn admit(job: &mut Job, all: &IdSet, is_on: bool, config: &Config, out: &mut
     if !(job.is_named() || has_cpus || (is_plain && config.slots.is_empty() && config.gangs.is_empty())) {
         return false;
     }
+    let is_on = is_on && watch_mode::changes_jobs(config.mode_for(&job.spec.identity));
     let is_first_time = job.cpus.barred.is_none();
     let ran_before = (job.past.is_adopted || job.spec.starts_unprepared) && !has_cpus;
     if is_on && is_first_time {
@@ -120,6 +122,15 @@ mod tests {
 
     fn demand(jobs: &mut [Job], keys: &str, second: u64) -> Placement {
         of_group(&jobs.iter_mut().collect::<Vec<_>>(), &[JobKey(9)].into(), &topology(), &enforcing(keys), at(second))
+    }
+
+    #[test]
+    fn a_job_that_an_override_puts_in_watch_mode_takes_no_part() {
+        let keys = |mode| format!("[[overrides]]\nslots = ['*']\nmode = '{mode}'");
+        assert_eq!(
+            ["watch", "enforce"].map(|mode| admitted(&mut job(1), true, &keys(mode))),
+            [Some(false), Some(true)]
+        );
     }
 
     #[test]

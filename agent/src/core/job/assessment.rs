@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
     core::record::Judgement,
-    model::{Action, Limits, Mode, Rule, Verdict, Waits},
+    model::{Action, GivenVerdict, Limits, Mode, Rule, Verdict, Waits},
     policy::{self, History, Throttle},
 };
 
@@ -93,6 +93,16 @@ impl Assessment {
         self.announced.retain(|(rule, _)| *rule != Rule::ADMIN);
     }
 
+    /// Remembers the verdict, if it is the first of its kind.
+    pub fn note_given(&mut self, verdict: &Verdict, time: u64) {
+        let Judgement { mode, by_admin, given, .. } = &mut self.judgement;
+        let mode = if *by_admin && verdict.rule == Rule::ADMIN { Mode::Enforce } else { *mode };
+        let kind = (&verdict.rule, verdict.action, mode);
+        if given.iter().all(|old| (&old.verdict.rule, old.verdict.action, old.mode) != kind) {
+            given.push(GivenVerdict { time, mode, verdict: verdict.clone() });
+        }
+    }
+
     pub fn note_payload_bomb(&mut self, now: Duration) {
         self.judgement.payload_bombs += 1;
         self.judgement.payload_bombs_at.retain(|&at| now < at + HOUR);
@@ -105,7 +115,8 @@ impl Assessment {
 
     pub fn pardon(&mut self) {
         let Judgement { mode, spared, payload_bombs, .. } = self.judgement;
-        self.judgement = Judgement { mode, spared, payload_bombs, pardoned: true, ..Judgement::default() };
+        let given = std::mem::take(&mut self.judgement.given);
+        self.judgement = Judgement { mode, given, spared, payload_bombs, pardoned: true, ..Judgement::default() };
         self.announced.clear();
     }
 }
@@ -126,6 +137,21 @@ mod tests {
 
     fn announced(assessment: &Assessment) -> Vec<&str> {
         assessment.announced.iter().map(|(rule, _)| rule.name()).collect()
+    }
+
+    #[test]
+    fn the_first_verdict_of_each_kind_is_remembered_through_a_pardon_and_a_change_of_mode() {
+        let mut assessment = Assessment::default();
+        let [hung, admin] = ["hung", "admin"].map(|rule| verdict(rule, Action::Hold));
+        assessment.note_given(&hung, 1);
+        assessment.note_given(&hung, 2);
+        assessment.note_admins_order(false);
+        assessment.note_given(&admin, 3);
+        assessment.pardon();
+        assessment.switch_mode(Mode::Enforce);
+        assessment.note_given(&hung, 4);
+        let given: Vec<_> = assessment.judgement.given.iter().map(|given| (given.time, given.mode)).collect();
+        assert_eq!(given, [(1, Mode::Watch), (3, Mode::Enforce), (4, Mode::Enforce)]);
     }
 
     #[test]

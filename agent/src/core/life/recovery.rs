@@ -58,7 +58,8 @@ fn recover_job(key: JobKey, mut record: JobRecord, Lives { jobs, cgroups, config
         out.read(member.id(), Depth::SetUp);
         job.attach(member);
     }
-    judging::switch_mode(&mut job, config.mode, cgroups, out);
+    let mode = config.mode_for(&job.spec.identity);
+    judging::switch_mode(&mut job, mode, cgroups, out);
     jobs.add(job);
 }
 

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     core::verdicts::breaker::{Breaker, Hangs},
     model::{
-        Action, ActionCount, CgroupId, Control, Cpuset, Identity, JobKey, Memory, Mode, Originals, Permit, Sample,
-        Setting, Source, Verdict,
+        Action, ActionCount, CgroupId, Control, Cpuset, GivenVerdict, Identity, JobKey, Memory, Mode, Originals,
+        Permit, Sample, Setting, Source, Verdict,
     },
     policy::{self, Throttle},
 };
@@ -106,6 +106,8 @@ pub struct Judgement {
     /// The mode in which the verdicts were given.
     pub mode: Mode,
     pub verdicts: Vec<Verdict>,
+    /// Neither a pardon nor a change of mode takes one out.
+    pub given: Vec<GivenVerdict>,
     /// The `admin` verdict is a person's and not an alert's, and so holds in watch mode.
     pub by_admin: bool,
     pub at_once: bool,

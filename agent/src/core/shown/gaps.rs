@@ -28,7 +28,8 @@ pub fn of_job(state: &State, job: &Job, failures: &[Failure]) -> Vec<Gap> {
         return Vec::new();
     }
     let listed = state.listings.listed(job);
-    let matters = |gap: &&Gap| gap.kind != GapKind::Eviction || watch_mode::changes_jobs(state.config.mode);
+    let mode = state.config.mode_for(&job.spec.identity);
+    let matters = |gap: &&Gap| gap.kind != GapKind::Eviction || watch_mode::changes_jobs(mode);
     let failed = failures.first().map(|Failure { change, cause }| {
         GapKind::Limits.because(
             format!("slotguard could not change its {change}: {cause}"),

@@ -80,6 +80,7 @@ fn so_far(state: &State, job: &Job) -> JobView {
         sample,
         verdict: eviction.map(|eviction| &eviction.verdict).or(assessment.hardest()).cloned(),
         verdicts: assessment.judgement.verdicts.clone(),
+        verdicts_given: assessment.judgement.given.clone(),
         eviction: eviction.map(|eviction| eviction.verdict.action),
         eviction_at_once: eviction.is_some_and(|eviction| eviction.at_once),
         eviction_retired: job.eviction.is_retired(),
@@ -115,7 +116,7 @@ pub fn entry(state: &State, Note { job, event, actor, detail, verdict }: Note) -
     Some(Box::new(Entry {
         time: state.out.now.epoch_seconds,
         event,
-        mode: state.config.mode,
+        mode: job.assessment.judgement.mode,
         actor,
         detail,
         verdict: verdict.or(view.verdict.clone()),

@@ -71,6 +71,8 @@ fn of_node(state: &State, views: &[Arc<JobView>]) -> NodeView {
     failures.dedup_by(|a, b| a.change == b.change);
     NodeView {
         mode: config.mode,
+        has_both_modes: config.has_both_modes(),
+        agent: None,
         domains: domains.collect(),
         mounts: state.mounts.views.clone(),
         readings: node.readings.clone(),

@@ -12,7 +12,7 @@ use crate::{
         job::{Assessment, Job, Jobs},
         limits::cgroups::Cgroups,
         messages::{Effect, Level, Need, Note, OURSELVES, Outbox},
-        record::NodeRecord,
+        record::{Judgement, NodeRecord},
     },
     model::{Action, ActionCount, Check, Event, JobKey, Mode, Observation, Rule, Verdict},
     policy::{self, Case, Throttle, hung},
@@ -78,6 +78,7 @@ pub fn switch_mode(job: &mut Job, mode: Mode, cgroups: &mut Cgroups, out: &mut O
         job.assessment.switch_mode(mode);
         job.members.iter().for_each(|member| cgroups.open_gate(member.id()));
         out.has_news = true;
+        out.must_arrange = true;
     }
 }
 
@@ -173,8 +174,12 @@ pub fn evict_gang_of(key: JobKey, jobs: &mut Jobs, tally: &mut Tally, config: &C
         return;
     };
     let reason = format!("gang: job {} of the gang {} was evicted, and its jobs go together.", job.name(), gang.name);
-    let is_a_mate =
-        |mate: &&mut Job| mate.key != key && mate.is_known() && config.gang(&mate.spec.identity) == Some(gang);
+    // What is only recorded of one job must not end another.
+    let Judgement { mode, by_admin, .. } = job.assessment.judgement;
+    let follows = |mate: &Job| mode == Mode::Enforce || by_admin || mate.assessment.judgement.mode == Mode::Watch;
+    let is_a_mate = |mate: &&mut Job| {
+        mate.key != key && mate.is_known() && config.gang(&mate.spec.identity) == Some(gang) && follows(mate)
+    };
     for mate in jobs.iter_mut().filter(is_a_mate).filter(|mate| mate.assessment.may_be_evicted()) {
         let verdict = Verdict { rule: Rule::GANG, action: Action::Requeue, reason: reason.clone() };
         impose(mate, verdict, OURSELVES, tally, config, out);
@@ -190,7 +195,8 @@ fn announce(job: &mut Job, actor: &str, tally: &mut Tally, config: &Config, out:
         if !assessment.announced.insert((verdict.rule.clone(), verdict.action)) {
             continue;
         }
-        tally.count(&verdict, config.mode);
+        tally.count(&verdict, assessment.judgement.mode);
+        assessment.note_given(&verdict, out.now.epoch_seconds);
         let is_stuck = || assessment.history.hung.stuck_on(&config.for_job(&job.spec.identity).rules.hung).is_some();
         if verdict.rule == hung::RULE && is_first_of_its_rule && is_stuck() {
             tally.hangs.note_hang(out.now.uptime.as_secs());
@@ -232,6 +238,21 @@ mod tests {
             take_effects(&mut out).contains(&"TakeCensus".into())
         };
         (100..=150).filter(asks_for_a_census).collect()
+    }
+
+    #[test]
+    fn a_watched_jobs_verdict_ends_no_job_of_its_gang_that_is_in_enforce_mode() {
+        for (mode, is_taken_along) in [(Mode::Watch, false), (Mode::Enforce, true)] {
+            let keys = format!(
+                "[[gangs]]\nname = 'g'\nslots = {:?}\non_eviction = 'evict'",
+                [1, 2].map(|number| spec(number).identity.short_slot().unwrap().to_owned())
+            );
+            let mut jobs = [1, 2].map(|number| judged(number, &enforcing(&keys)));
+            jobs[0].assessment.judgement.mode = mode;
+            let State { jobs, tally, config, out, .. } = &mut node_with(&keys, 20, jobs);
+            evict_gang_of(JobKey(1), jobs, tally, config, out);
+            assert_eq!(jobs.get(JobKey(2)).unwrap().assessment.is_condemned(), is_taken_along);
+        }
     }
 
     #[test]

@@ -42,10 +42,21 @@ pub fn carry_out(
         return Ok(Outcome::Answer(Answer::Done("passed on to its `slotguard run`".into())));
     }
     match order {
-        Order::Evict { job, by, reason, action, at_once } => {
+        Order::Evict { job, by, reason, action, at_once, is_remote } => {
             let job = running(jobs, &job)?;
+            let mut verdict = Verdict { rule: Rule::ADMIN, action, reason: format!("admin: {reason}") };
+            if is_remote && job.eviction.wanted.is_none() {
+                tally.pass_the_breaker(&mut job.assessment, &mut verdict, config, out);
+                if !verdict.action.evicts() {
+                    out.must_publish = true;
+                    out.need(job.key, Need::Review);
+                    return Err(
+                        "the node's breaker is open (breaker.evictions_per_hour), so only root on the node can evict"
+                            .into(),
+                    );
+                }
+            }
             job.assessment.note_admins_order(at_once);
-            let verdict = Verdict { rule: Rule::ADMIN, action, reason: format!("admin: {reason}") };
             let takes_its_gang = judging::impose(job, verdict, &by, tally, config, out);
             let judgement = &job.assessment.judgement;
             let eviction = watch_mode::restrict(judgement.mode, plan::evictions(config, judgement)).eviction;
@@ -133,8 +144,8 @@ fn answer_alert(
     let action = if config.webhook.hold { Action::Hold } else { Action::Requeue };
     let mut verdict = Verdict { rule: Rule::ADMIN, action, reason: format!("admin: the alert {} fired.", alert.name) };
     tally.pass_the_breaker(&mut job.assessment, &mut verdict, config, out);
-    let text =
-        if watch_mode::changes_jobs(config.mode) { verdict.action.name() } else { "recorded only, in watch mode" };
+    let mode = job.assessment.judgement.mode;
+    let text = if watch_mode::changes_jobs(mode) { verdict.action.name() } else { "recorded only, in watch mode" };
     let outcome = once_in_force(job, text.into());
     if judging::impose(job, verdict, "alertmanager", tally, config, out) {
         judging::evict_gang_of(job.key, jobs, tally, config, out);
@@ -170,6 +181,17 @@ mod tests {
     fn order(state: &mut State, order: Order) -> Result<Outcome, String> {
         let State { jobs, runs, tally, listings, config, out, .. } = state;
         carry_out(order, jobs, runs, tally, listings, config, out)
+    }
+
+    #[test]
+    fn the_breaker_refuses_an_eviction_from_another_host_and_never_one_from_root_here() {
+        let mut state = node_with("breaker.evictions_per_hour = 1", 20, [job(1), job(2), job(3)]);
+        let is_taken = [(1, true), (2, true), (3, false)].map(|(number, is_remote)| {
+            let (job, by, reason) = (spec(number).identity, "ada".into(), "why".into());
+            let evict = Order::Evict { job, by, reason, action: Action::Hold, at_once: false, is_remote };
+            (order(&mut state, evict).is_ok(), state.jobs.get(JobKey(number)).unwrap().assessment.is_condemned())
+        });
+        assert_eq!(is_taken, [(true, true), (false, false), (true, true)]);
     }
 
     #[test]

@@ -50,13 +50,16 @@ pub fn review(
     out: &mut Outbox,
 ) -> bool {
     let config = around.config;
+    // The job may have been named since its last review, and so have come under an override.
+    let mode = config.mode_for(&job.spec.identity);
+    judging::switch_mode(job, mode, cgroups, out);
     let usable = job.members.first().and_then(|member| member.reading()?.sample.numa.cpus.as_ref());
     let usable = usable.unwrap_or(&around.arrangement.cpus).len() as u32;
     let limits = thresholds::limits(config, &job.spec, job.abilities, usable, job.assessment.judgement.pardoned);
     job.assessment.limits = Some(limits.clone());
 
     let may_act = job.is_read() && !job.is_recovered();
-    let gate = if may_act { set_gate(job, &limits, config.mode, cgroups) } else { ForkGate::default() };
+    let gate = if may_act { set_gate(job, &limits, mode, cgroups) } else { ForkGate::default() };
     job.sum_up();
     if has_new_reading || job.members.is_empty() {
         observe(job, around, cgroups, out);
@@ -122,7 +125,7 @@ fn observe(job: &mut Job, around: &Surroundings, cgroups: &Cgroups, out: &mut Ou
     seen.paused |= !job.is_read() || job.has_arrivals() || listings.activity(job) == Activity::Suspended;
     seen.awaits_a_permit = claims::is_waiting(job);
     seen.gpu_read_at = job.gpu_read_at.map(|time| time.as_secs_f64());
-    seen.storm_cap = job.assessment.storm_cap().filter(|_| watch_mode::changes_jobs(config.mode));
+    seen.storm_cap = job.assessment.storm_cap().filter(|_| watch_mode::changes_jobs(job.assessment.judgement.mode));
     // A slow mount does not excuse a job that `io_storm` is throttling.
     if let Some(mount) = around.mounts.slow_for(job).filter(|_| seen.storm_cap.is_none()).cloned() {
         out.mark(Mark::SlowMountExcusesAJob);
@@ -140,7 +143,7 @@ fn make_plan(job: &Job, limits: &Limits, gate: ForkGate, around: &Surroundings, 
     let is_being_set_up = job.abilities.sets_task_limits
         && job.phase == Phase::Starting
         && out.now.uptime < job.past.found_at + SET_UP_WITHIN;
-    if is_being_set_up && watch_mode::changes_jobs(config.mode) {
+    if is_being_set_up && watch_mode::changes_jobs(job.assessment.judgement.mode) {
         job.members.iter().for_each(|member| out.after(SET_UP_POLL, Alarm::Read(member.id())));
     }
     // With no agent, nobody would lift this cap when the storm is over.

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::detector::{Case, Detector, Throttle};
-use crate::model::{Check, Limits, Observation, Rule, Verdict};
+use crate::model::{Action, Check, Limits, Observation, Rule, Verdict};
 
 /// How a rule's verdicts are carried out. [`Detector`] describes each field.
 #[derive(Clone, Copy, Default)]
@@ -42,6 +42,13 @@ macro_rules! rules {
         #[serde(default, deny_unknown_fields)]
         pub struct Rules {
             $(pub $name: $name::Settings,)*
+        }
+
+        impl Rules {
+            /// Each rule, with the action that it is set to take.
+            pub fn actions(&self) -> impl Iterator<Item = (Rule, Action)> + use<> {
+                [$(($name::RULE, self.$name.action),)*].into_iter()
+            }
         }
 
         /// What the rules have observed of one job.

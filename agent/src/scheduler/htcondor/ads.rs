@@ -94,7 +94,7 @@ impl Ad {
     }
 }
 
-fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
+pub fn ads(json: &str) -> Result<impl Iterator<Item = Ad>> {
     // With no ad to print, the tools print nothing and not `[]`.
     let json = if json.trim().is_empty() { "[]" } else { json };
     let ads: Vec<Map<String, Value>> = serde_json::from_str(json).context("the answer is not a JSON list of ads")?;

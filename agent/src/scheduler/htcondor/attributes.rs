@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use super::{figures, wording};
-use crate::model::{JobView, NodeView, PermitState, in_one_line, printable};
+use crate::model::{AgentView, JobView, NodeView, PermitState, in_one_line, printable};
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
 /// A change too small to matter is sent after this long.
@@ -63,7 +63,12 @@ pub const SLOT_ATTRIBUTES: [&str; 18] = [
 pub const PEAK_SCRATCH: &str = "SlotguardScratchUsage";
 pub const RECENT_SCRATCH: &str = "RecentSlotguardScratchUsage";
 
-pub const NODE_ATTRIBUTES: [&str; 9] = [
+pub const NODE_ATTRIBUTES: [&str; 14] = [
+    "SlotguardVersion",
+    "SlotguardMode",
+    "SlotguardBothModes",
+    "SlotguardListen",
+    "SlotguardTls",
     "SlotguardHealthy",
     "SlotguardProblem",
     "SlotguardRestartPending",
@@ -78,13 +83,18 @@ pub const NODE_ATTRIBUTES: [&str; 9] = [
 pub const PERMITS: &str = "PreemptingConcurrencyLimits";
 
 /// In place of the node, the relay may have the reason why it knows nothing of it.
-pub fn of_node(node: Result<&NodeView, &str>, restart_pending: bool) -> Attributes {
+pub fn of_node(node: Result<&NodeView, &str>, agent: Option<&AgentView>, restart_pending: bool) -> Attributes {
     let problem = node.map_or_else(|cause| Some(cause.into()), |node| in_one_line(&node.problems));
     let node = node.ok();
     let pressure = node.map(|node| node.readings.pressure).unwrap_or_default();
     let [cpu, memory, io] = pressure.map(|share| share.map(|share| reading(share, 0.0, 0.1)));
     let free_cpus = node.and_then(|node| node.domains.iter().filter_map(|domain| domain.free_cpus).max());
     let values = [
+        Some(Value::Fact(quoted(agent.map_or(env!("CARGO_PKG_VERSION"), |agent| &agent.version)))),
+        node.map(|node| Value::Fact(quoted(node.mode.name()))),
+        node.filter(|node| node.has_both_modes).map(|_| flag(true)),
+        agent.map(|agent| Value::Fact(quoted(&agent.listen))),
+        agent.map(|agent| flag(agent.has_tls)),
         Some(flag(node.is_some_and(|node| node.healthy))),
         problem.map(|causes| Value::Fact(quoted(&causes))),
         Some(flag(restart_pending)),

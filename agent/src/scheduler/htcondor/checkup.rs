@@ -6,7 +6,7 @@ use super::{
     daemons::{self, Daemon},
     drop_in,
     knobs::{self, Knobs},
-    slot_policy, tools,
+    prompts, slot_policy, tools,
 };
 use crate::{
     config::Config,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 const WRITE_DROP_IN: &str =
-    "run `slotguard condor config > /etc/condor/config.d/99-slotguard.conf`, then `systemctl reload condor`";
+    "run `slotguard condor config --write /etc/condor/config.d/99-slotguard.conf`, then `systemctl reload condor`";
 /// Each of these lists must still hold the drop-in's part once every file has been read.
 const EXTENDED_LISTS: [&str; 2] = ["STARTD_CRON_JOBLIST", "STARTD_JOB_ATTRS"];
 
@@ -61,6 +61,13 @@ async fn of_startd(config: &Config, startd: &Daemon) -> Vec<Finding> {
             outcome: relay(startd),
             effect: "slot ads have no readings, and each eviction costs the startd a reconfig",
             fix: "run `systemctl reload condor`, and look in the StartLog",
+        },
+        Finding {
+            name: "collector updates".into(),
+            outcome: collector_updates(startd).await,
+            effect: "each verdict and real change in disk usage costs the startd a reconfig, and other readings reach the \
+                collector only every UPDATE_INTERVAL",
+            fix: "give the node's own token WRITE at its startd, or take HTCondor 24.0.21, 25.0.11 or later",
         },
         Finding {
             name: "htcondor affinity".into(),
@@ -116,13 +123,22 @@ async fn drop_in_is_last(startd: &Daemon) -> Result<String> {
 }
 
 fn relay(startd: &Daemon) -> Result<String> {
-    let is_relay = |words: Vec<String>| words.iter().skip(1).take(3).eq(["condor", "relay", "--ads-per-minute"]);
+    let is_relay = |words: Vec<String>| words.iter().skip(1).take(2).eq(["condor", "relay"]);
     let processes = procfs::process::all_processes()?.flatten();
     let children = processes.filter(|process| process.status().is_ok_and(|status| Some(status.ppid) == startd.pid));
     let mut relays = children.filter(|process| process.cmdline().is_ok_and(is_relay));
     let relay = relays.find_map(|process| process.stat().ok()).context("the startd does not run it")?;
     ensure!(relay.state != 'T', "process {} is stopped", relay.pid);
     Ok(format!("process {}", relay.pid))
+}
+
+async fn collector_updates(startd: &Daemon) -> Result<String> {
+    let knobs = Knobs::read(startd).await?;
+    if !knobs.needs_prompts() {
+        return Ok("the relay asks for them".into());
+    }
+    prompts::update_machine_ad(startd, Some(&knobs.startd_address()?)).await?;
+    Ok("the startd can be prompted".into())
 }
 
 async fn affinity(config: &Config, startd: &Daemon) -> Result<String> {

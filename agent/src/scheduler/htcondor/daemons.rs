@@ -59,7 +59,7 @@ fn has_the_name(pid: i32) -> bool {
 
 /// Root reads the config that it names, so it must be root's own: no pilot's, no container's, and no set-user-id
 /// program that someone has started under that name.
-fn describe(pid: i32) -> Option<Daemon> {
+pub fn describe(pid: i32) -> Option<Daemon> {
     let process = Process::new(pid).ok()?;
     // Not `stat`, whose reader a job can keep waiting.
     let status = process.status().ok().filter(|status| status.ruid == 0)?;

@@ -13,6 +13,8 @@ const WHEN_PLACING: &str = include_str!("../../../../packaging/htcondor/placemen
 const WHEN_WRAPPING: &str = include_str!("../../../../packaging/htcondor/wrapper.conf");
 const WHEN_FAILING_CLOSED: &str = include_str!("../../../../packaging/htcondor/fail-closed.conf");
 
+pub const USUAL_PATH: &str = "/etc/condor/config.d/99-slotguard.conf";
+const EXECUTABLE: &str = "SLOTGUARD = ";
 const JOB_ENVIRONMENT: &str = "STARTER_JOB_ENVIRONMENT";
 
 /// Each knob that the drop-in extends: its name, its new value with `{}` for the site's, and HTCondor's default.
@@ -48,19 +50,37 @@ fn extended_knobs() -> String {
 }
 
 pub fn text(config: &Config, executable: &str) -> String {
-    let mut text = format!(
-        "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last:\n\
-         # save it as /etc/condor/config.d/99-slotguard.conf and run `systemctl reload condor`.\n\n\
-         SLOTGUARD = {executable}\nSLOTGUARD_MODE = {0}\nSLOTGUARD_ADS_PER_MINUTE = {}\n\
-         SLOTGUARD_UNRELAYED = {UNRELAYED}\n\n{RELAY}\n{}\n{POLICY}",
+    let rate = config.htcondor.ads_per_minute.map(|ads| format!("SLOTGUARD_ADS_PER_MINUTE = {ads}\n"));
+    let mut body = format!(
+        "SLOTGUARD_MODE = {}\n{}SLOTGUARD_UNRELAYED = {UNRELAYED}\n\n{RELAY}\n{}\n{POLICY}",
         config.mode.name(),
-        config.htcondor.ads_per_minute,
+        rate.unwrap_or_default(),
         definitions(config),
     );
     if config.mode == Mode::Enforce {
-        text += &when_enforcing(config);
+        body += &when_enforcing(config);
     }
-    text + &extended_knobs()
+    body += &extended_knobs();
+    format!(
+        "# Written by `slotguard condor config` for {} mode. HTCondor must read this file last, as {USUAL_PATH}.\n\
+         # The agent keeps it in step with its own config, for as long as nobody edits it.\n{}\n\n\
+         {EXECUTABLE}{executable}\n{body}",
+        config.mode.name(),
+        checksum_line(&body),
+    )
+}
+
+fn checksum_line(body: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, body.trim().as_bytes());
+    format!("# Checksum: {}", data_encoding::HEXLOWER.encode(&digest.as_ref()[..8]))
+}
+
+/// The executable that a drop-in names, if the rest is just as some config gave it.
+pub fn executable_if_unedited(text: &str) -> Option<&str> {
+    let (head, rest) = text.split_once(&format!("\n{EXECUTABLE}"))?;
+    let (executable, body) = rest.split_once('\n')?;
+    let has_only_comments = head.lines().all(|line| line.is_empty() || line.starts_with('#'));
+    (has_only_comments && head.contains(&checksum_line(body))).then_some(executable)
 }
 
 fn definitions(config: &Config) -> String {
@@ -133,6 +153,15 @@ fn class(Class { name, max, jobs }: &Class) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_edit_shows_but_that_of_the_executables_path() {
+        let written = text(&Config::default(), "/bin/x");
+        assert_eq!(executable_if_unedited(&written.replace("/bin/x", "/bin/y")), Some("/bin/y"));
+        let edited =
+            [format!("{written}START = true"), format!("A = 1\n{written}"), written.replace("5s", "9s"), String::new()];
+        assert!(edited.iter().all(|text| executable_if_unedited(text).is_none()));
+    }
 
     #[test]
     fn watch_mode_leaves_affinity_environment_and_matchmaking_alone() {

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo, printable};
+use crate::model::{GivenVerdict, JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo, printable};
 
 /// The starter copies only attributes that are named after a metric of some cron job.
 pub const ATTRIBUTE: &str = "SlotguardJobUsage";
@@ -12,6 +12,7 @@ pub const ATTRIBUTE: &str = "SlotguardJobUsage";
 pub const FINAL_ATTRIBUTE: &str = "SlotguardFinalUsage";
 const VERSION: u32 = 1;
 const MOST_MOUNTS: usize = 6;
+const MOST_VERDICTS: usize = 4;
 const LONGEST_TEXT: usize = 400;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -32,6 +33,9 @@ struct Figures {
     locality: Option<f64>,
     mounts: Vec<Mount>,
     verdict: Option<Verdict>,
+    /// The hardest of the run, whether or not they still stand. Left out by release 6552acd.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    given: Vec<GivenVerdict>,
     /// Left out by release 6552acd, and while the job runs.
     #[serde(rename = "final", skip_serializing_if = "Option::is_none")]
     at_the_end: Option<End>,
@@ -91,7 +95,12 @@ pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
         outside: volume.outside_scratch,
         slow: job.slow_mounts.contains(&volume.mount),
     };
+    let in_plain_text = |verdict: &Verdict| Verdict { reason: plain(&verdict.reason), ..verdict.clone() };
+    let mut given: Vec<_> = job.verdicts_given.iter().collect();
+    given.sort_by_key(|given| std::cmp::Reverse(given.verdict.action));
+    let given = given.into_iter().map(|given| GivenVerdict { verdict: in_plain_text(&given.verdict), ..*given });
     let figures = Figures {
+        given: given.take(MOST_VERDICTS).collect(),
         job: job.identity.id.as_deref().map(plain),
         seconds: round(job.run_seconds?),
         cpu_wait: sample.pressure.cpu_seconds.map(round),
@@ -105,7 +114,7 @@ pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
         oom_victim: memory.oom_victim.as_ref().map(|victim| Victim { name: plain(&victim.name), ..*victim }),
         locality: sample.numa.locality.map(round),
         mounts: volumes.into_iter().take(MOST_MOUNTS).map(mount).collect(),
-        verdict: job.verdict.as_ref().map(|verdict| Verdict { reason: plain(&verdict.reason), ..verdict.clone() }),
+        verdict: job.verdict.as_ref().map(in_plain_text),
         at_the_end: ended_run.map(|run| End {
             run,
             peak_possible: memory.peak_possible_bytes,
@@ -157,6 +166,7 @@ pub fn decode(text: &str, job: &mut JobView) -> Option<Coverage> {
     job.sample.io.volumes = Some(mounts.iter().map(volume).collect());
     job.verdicts = figures.verdict.iter().cloned().collect();
     job.verdict = figures.verdict;
+    job.verdicts_given = figures.given.into_iter().take(MOST_VERDICTS).collect();
     if let Some(end) = &figures.at_the_end {
         job.sample.memory.peak_possible_bytes = end.peak_possible;
         job.sample.memory.peak_huge_bytes = end.peak_huge;

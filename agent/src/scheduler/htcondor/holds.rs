@@ -3,7 +3,7 @@
 use super::{ad::Ad, job_times};
 use crate::{
     advice::lacked_under,
-    model::{Action, Hold, JobView, QueueStatus, Rule, Topic, Verdict},
+    model::{Action, GivenVerdict, Hold, JobView, Mode, QueueStatus, Rule, Topic, Verdict},
     policy::RULES,
     units::parse_size,
 };
@@ -53,19 +53,42 @@ pub fn read(ad: &Ad, status: QueueStatus, job: &mut JobView) -> Option<Hold> {
     (is_a_hold || lacked.is_some() || rule.is_some()).then_some(Hold { reason, lacked, advised_bytes })
 }
 
-/// If the reason is one of slotguard's, gives the job that verdict and the sizes in it.
-fn take_verdict(reason: &str, job: &mut JobView) -> Option<Rule> {
+/// Adds the verdicts for which the job has been held to those that it was given, even if it has run again since.
+pub fn note_as_given(ad: &Ad, job: &mut JobView) {
+    let of_each_kind = [
+        ("LastHoldReason", "LastHoldReasonCode", "LastVacateTime"),
+        ("HoldReason", "HoldReasonCode", "EnteredCurrentStatus"),
+        ("VacateReason", "VacateReasonCode", "LastVacateTime"),
+    ];
+    for (reason, _, time) in of_each_kind.into_iter().filter(|(_, code, _)| ad.number(code) == Some(BY_THE_STARTD)) {
+        let Some(verdict) = ad.text(reason).and_then(|text| verdict_in(&text)) else { continue };
+        let time = [time, "EpochWriteDate", "EnteredCurrentStatus"].into_iter().find_map(|name| ad.number(name));
+        let is_the_same = |given: &GivenVerdict| {
+            (&given.verdict.rule, given.verdict.action, given.mode) == (&verdict.rule, Action::Hold, Mode::Enforce)
+        };
+        if !job.verdicts_given.iter().any(is_the_same) {
+            job.verdicts_given.extend(time.map(|time| GivenVerdict { time, mode: Mode::Enforce, verdict }));
+        }
+    }
+}
+
+/// `None` if the reason is not one of slotguard's.
+fn verdict_in(reason: &str) -> Option<Verdict> {
     // HTCondor puts the slot's name before it.
     let own = reason.strip_prefix("Error from ").and_then(|rest| rest.split_once(": ")).map_or(reason, |(_, own)| own);
     let rule = RULES.iter().find(|rule| own.split_once(": ").is_some_and(|(name, _)| name == rule.name()))?.clone();
+    Some(Verdict { rule, action: Action::Hold, reason: own.into() })
+}
+
+/// If the reason is one of slotguard's, gives the job that verdict and the sizes in it.
+fn take_verdict(reason: &str, job: &mut JobView) -> Option<Rule> {
+    let verdict = verdict_in(reason)?;
     let size_after = |words| {
-        let mut words = own.split_once(words)?.1.split([' ', ',']);
+        let mut words = verdict.reason.split_once(words)?.1.split([' ', ',']);
         parse_size(&format!("{}{}", words.next()?, words.next()?.trim_end_matches('.'))).ok()
     };
     job.sample.disk.peak_bytes = job.sample.disk.peak_bytes.max(size_after("disk_limit: the job holds "));
     job.sample.memory.needed_bytes = job.sample.memory.needed_bytes.max(size_after("it needs about "));
-    let verdict = Verdict { rule: rule.clone(), action: Action::Hold, reason: own.into() };
     job.verdicts = vec![verdict.clone()];
-    job.verdict = Some(verdict);
-    Some(rule)
+    Some(job.verdict.insert(verdict).rule.clone())
 }

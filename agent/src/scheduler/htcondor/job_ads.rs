@@ -147,6 +147,7 @@ pub fn view(ad: &Ad) -> JobView {
     sample.disk.lower_bound =
         final_peak.is_none() || (facts.runs > 1 && of_scheduler > final_peak.map(|bytes| bytes.saturating_mul(5) / 4));
     let hold = holds::read(ad, status, &mut job);
+    holds::note_as_given(ad, &mut job);
     let ended_at = ["EpochWriteDate", "CompletionDate", "EnteredCurrentStatus"]
         .iter()
         .filter_map(|name| ad.number(name))

@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::{daemons::Daemon, tools};
 use crate::enforce::environment::OPEN_MPI;
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "BASE_CGROUP",
     "EXECUTE",
     "STARTD_ADDRESS_FILE",
@@ -21,6 +21,7 @@ const NAMES: [&str; 15] = [
     "DETECTED_CORES",
     "DETECTED_PHYSICAL_CPUS",
     "DOCKER",
+    "SLOTGUARD_PUSH",
     "SLOTGUARD_UNRELAYED",
     "STARTER_JOB_ENVIRONMENT",
     "STARTER.STARTER_JOB_ENVIRONMENT",
@@ -63,6 +64,11 @@ impl Knobs {
     /// Some are expressions, so anything but a plain no counts.
     fn is_on(&self, name: &str) -> bool {
         !matches!(self.get(name).to_lowercase().as_str(), "" | "false" | "0")
+    }
+
+    /// Whether the startd takes no notice of a cron job's `update:true`.
+    pub fn needs_prompts(&self) -> bool {
+        self.get("SLOTGUARD_PUSH").contains("--prompt-startd")
     }
 
     pub fn set_affinity(&self) -> bool {

@@ -2,8 +2,7 @@
 
 use std::{
     fs,
-    io::Write,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,7 +14,7 @@ use tracing::{info, warn};
 use super::{ads, attributes::GROWTH_PREFIX, pool_limits, tools};
 use crate::{
     config::{CommandLine, Config, Licence, Volume},
-    paths::Output,
+    paths,
 };
 
 /// A round waits this long for all its figures together.
@@ -86,7 +85,7 @@ impl Updater {
             }
             limit.failure = failure;
         }
-        self.save().with_context(|| format!("cannot write {}", self.file.display()))?;
+        self.save()?;
         if !self.negotiator_rereads {
             tools::output("condor_reconfig", &["-daemon", "negotiator"]).await?;
             self.negotiator_rereads = true;
@@ -102,12 +101,7 @@ impl Updater {
         if fs::read_to_string(&self.file).is_ok_and(|old| old == text) {
             return Ok(());
         }
-        // HTCondor skips names that start with a dot.
-        let partial = self.file.with_file_name(".slotguard-limits.partial");
-        let mut file = Output::create(&partial)?.file;
-        file.write_all(text.as_bytes())?;
-        file.set_permissions(fs::Permissions::from_mode(0o644))?;
-        Ok(fs::rename(partial, &self.file)?)
+        paths::replace_whole(&self.file, &text)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::attributes::{Attributes, NODE_ATTRIBUTES, facts_differ, of_node, readings_differ};
-use crate::model::NodeView;
+use crate::model::{AgentView, NodeView};
 
 /// The time between two batches of readings. Each record makes the startd rebuild its ads.
 const BATCH_EVERY: Duration = Duration::from_secs(3);
@@ -37,25 +37,30 @@ pub fn body<'a>(names: impl IntoIterator<Item = &'a str>, values: &'a Attributes
 
 /// The one record for every slot.
 #[derive(Default)]
-pub struct NodeRecord(Option<(Instant, Attributes)>);
+pub struct NodeRecord {
+    sent: Option<(Instant, Attributes)>,
+    /// As it last was. Prometheus must go on calling an agent that is down.
+    agent: Option<AgentView>,
+}
 
 impl NodeRecord {
     pub fn update(&mut self, node: Result<&NodeView, &str>, restart_pending: bool, now: Instant, batch: &mut Batch) {
-        let new = of_node(node, restart_pending);
-        let has_new_facts = self.0.as_ref().is_none_or(|(_, old)| facts_differ(old, &new));
+        self.agent = node.ok().and_then(|node| node.agent.clone()).or(self.agent.take());
+        let new = of_node(node, self.agent.as_ref(), restart_pending);
+        let has_new_facts = self.sent.as_ref().is_none_or(|(_, old)| facts_differ(old, &new));
         let has_new_readings =
             |(sent_at, old): &(Instant, _)| now - *sent_at >= BATCH_EVERY && readings_differ(old, &new);
-        if has_new_facts || self.0.as_ref().is_some_and(has_new_readings) {
+        if has_new_facts || self.sent.as_ref().is_some_and(has_new_readings) {
             batch.is_urgent |= has_new_facts;
             batch.records += &format!("{}- {NODE}\n", body(NODE_ATTRIBUTES, &new));
-            self.0 = Some((now, new));
+            self.sent = Some((now, new));
         }
     }
 
-    /// Makes the startd update the collector. From 25.11 it sends only the slots that the record matches.
-    pub fn push(&self, batch: &mut Batch) {
+    /// The last record, with a request to update the collector.
+    pub fn again_with_an_update(&self) -> String {
         let again = |(_, sent): &(_, _)| format!("{}- {NODE} update:true\n", body(NODE_ATTRIBUTES, sent));
-        batch.records.extend(self.0.as_ref().map(again));
+        self.sent.as_ref().map(again).unwrap_or_default()
     }
 }
 

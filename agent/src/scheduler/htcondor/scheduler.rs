@@ -14,7 +14,7 @@ use super::{
     keeper_process::KeeperProcess,
     limits,
     poller::{Poller, Requests, Settings},
-    scratch,
+    prompts, scratch,
     standing::Standing,
     start_log, tools, unrelayed,
 };
@@ -140,6 +140,7 @@ impl Scheduler for Htcondor {
     fn advertise(&mut self, link: &Link, probes: &mut Probes) {
         self.link = Some(link.clone());
         tokio::spawn(unrelayed::run(link.clone(), self.settings.clone()));
+        tokio::spawn(prompts::serve(link.clone()));
         let reporter = Reporter {
             link: link.clone(),
             settings: self.settings.clone(),

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 
 use super::tools;
 
-pub const FIX: &str = "write the drop-in with `slotguard condor config`, have HTCondor read it after every file that sets \
+pub const FIX: &str = "write the drop-in with `slotguard condor config --write`, have HTCondor read it after every file that sets \
     these, and run `systemctl reload condor`";
 
 /// Where a slot has none of its own, the plain knob stands in.

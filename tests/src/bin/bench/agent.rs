@@ -6,7 +6,7 @@ use std::{
 };
 
 use slotguard_tests::{
-    agent::Agent,
+    agent::{Agent, EVERY_JOBS_SERIES},
     job::{Job, pattern},
     shell::{attempt, sh, succeeds, wait_until},
 };
@@ -44,7 +44,10 @@ pub fn with_active_jobs() {
 fn with_many_jobs(counts: &[usize], seconds_between_writes: &str) {
     let keys = "cpus = 1\nscratch = '/var/tmp/scratch/{id}'";
     sh("mkdir -p /var/tmp/scratch/job-{0..2559}");
-    let agent = Agent::start(&format!("mode = 'enforce'\nhtcondor.enabled = false\n{}", pattern("job", keys)));
+    let agent = Agent::start(&format!(
+        "{EVERY_JOBS_SERIES}mode = 'enforce'\nhtcondor.enabled = false\n{}",
+        pattern("job", keys)
+    ));
     drop(Job::shell("job-0"));
     println!(
         "\n{:>6}{:>12}{:>14}{:>10}{:>14}{:>12}{:>9}",

@@ -3,6 +3,7 @@
 mod ads;
 mod agent;
 mod bomb;
+mod collector;
 mod fallbacks;
 mod lending;
 mod mounts;
@@ -43,6 +44,7 @@ enum Case {
     Ads,
     Node48,
     Node256,
+    Collector,
 }
 
 fn main() {
@@ -64,6 +66,7 @@ fn main() {
             Case::Ads => ads::a_million(),
             Case::Node48 => node::with_jobs(48),
             Case::Node256 => node::with_jobs(256),
+            Case::Collector => collector::feed(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
         }

@@ -16,7 +16,7 @@ use super::seconds_until;
 
 pub fn delays() {
     let agent = Agent::start("mode = 'enforce'");
-    let pool = Pool::start("");
+    let pool = Pool::start("SLOTGUARD_ADS_PER_MINUTE =");
     let id = pool.submit("writer", "request_disk = 1G", "ln -sf $PWD /home/ada/scratch; sleep 999");
     wait_until("the job", || succeeds("test -e /home/ada/scratch") && !agent.jobs().is_empty());
     for mebibytes in [10, 30, 5, 20, 40] {
