@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use slotguard_tests::{
-    fleet::{AS_PROMETHEUS, Fleet, TOKEN},
+    fleet::{AS_PROMETHEUS, Fleet, Node, TOKEN},
     fleet_scenario,
     shell::{attempt, sh, succeeds, wait_until},
 };
@@ -71,10 +71,20 @@ fn without_the_collector_no_list_is_empty_and_a_new_one_loses_no_target() {
     second.sh("pkill -STOP -x condor_startd");
     sh("systemctl start condor");
     wait_until("the collector", || succeeds("condor_status -collector | grep cm"));
-    first.sh("systemctl reload condor");
-    wait_until("one node", || fleet.status().len() == 1 && metric("nodes{state=\"silent\"} 1"));
+    bring_to_the_new_collector(fleet, first);
+    assert_eq!(fleet.status().len(), 1);
+    wait_until("the other to be silent", || metric("nodes{state=\"silent\"} 1"));
     sh(write);
     assert_eq!(counts(), [Some(2); 2]);
-    second.sh("pkill -CONT -x condor_startd; systemctl reload condor");
+    second.sh("pkill -CONT -x condor_startd");
+    bring_to_the_new_collector(fleet, second);
     fleet.wait_until_healthy();
+}
+
+/// A startd's first updates go to a connection and a session that the new collector does not have.
+fn bring_to_the_new_collector(fleet: &Fleet, node: &Node) {
+    wait_until("the node's ad", || {
+        node.sh("systemctl reload condor; sleep 8");
+        fleet.status().iter().any(|shown| shown["name"] == node.name)
+    });
 }

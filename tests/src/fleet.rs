@@ -221,6 +221,6 @@ impl Drop for Queue<'_> {
                 eprintln!("--- {}\n{}", node.name, node.try_script(logs).unwrap_or_default().1);
             }
         }
-        succeeds("condor_rm -all");
+        ["ada", "bob"].into_iter().for_each(|user| _ = succeeds(&as_user(user, &format!("condor_rm {user}"))));
     }
 }

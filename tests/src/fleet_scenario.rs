@@ -50,7 +50,7 @@ pub fn play(fleet: &Fleet, monitoring: &Monitoring) {
         sh(&format!("grep -c '^004 .*({:0>3}.000.' {EVENTS} || true", unwanted.trim_end_matches(".0"))) != "0"
     });
     assert!(show(&explain).contains("alertmanager"));
-    sh(&format!("condor_rm {unwanted}"));
+    sh(&as_user("bob", &format!("condor_rm {unwanted}")));
 
     say("the admin has a job held, and the journal of its node says who asked");
     queue.wait_until_running(&sleeper);
