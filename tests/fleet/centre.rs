@@ -7,7 +7,10 @@ use slotguard_tests::{
     shell::{attempt, sh, succeeds, wait_until},
 };
 
-const SERVE: &str = "curl -sS --cacert /etc/slotguard/ca.crt https://cm.pool.test:9766";
+/// The start of a call to `pool serve`.
+fn serve(path: &str) -> String {
+    format!("curl -sS {AS_PROMETHEUS} https://cm.pool.test:9766/{path}")
+}
 
 #[test]
 fn the_demo_shows_the_pool_from_its_access_point_and_fills_the_fleets_dashboard() {
@@ -41,7 +44,7 @@ fn a_node_asks_for_a_certificate_and_a_password_and_the_token_goes_to_no_strange
     let send = |token: &str, instance: &str| {
         let labels = json!({"alertname": "a", "job_id": "999.0", "slot": "slot1", "instance": instance});
         let body = json!({"alerts": [{"status": "firing", "labels": labels, "startsAt": "2020-01-01T00:00:00Z"}]});
-        sh(&format!("{SERVE}/webhook -H 'Authorization: Bearer {token}' -d '{body}'"))
+        sh(&format!("{} -H 'Authorization: Bearer {token}' -d '{body}'", serve("webhook")))
     };
     wait_until("the node's answer", || send(TOKEN, "exec1:9765").contains("no such job runs here"));
     assert!(send("wrong", "exec1:9765").contains("the bearer token is wrong"));
@@ -54,10 +57,14 @@ fn without_the_collector_no_list_is_empty_and_a_new_one_loses_no_target() {
     let count = |text: &str| {
         serde_json::from_str::<Value>(text).ok().and_then(|list| Some(list[0]["targets"].as_array()?.len()))
     };
-    let counts = || [sh(&format!("{SERVE}/targets")), sh("cat /tmp/targets.json")].map(|text| count(&text));
+    let counts = || [sh(&serve("targets")), sh("cat /tmp/targets.json")].map(|text| count(&text));
     let write = "slotguard pool targets --write /tmp/targets.json";
-    let metric = |line: &str| succeeds(&format!("{SERVE}/metrics | grep -Fx 'slotguard_pool_{line}'"));
+    let metric = |line: &str| succeeds(&format!("{} | grep -Fx 'slotguard_pool_{line}'", serve("metrics")));
     wait_until("both nodes", || succeeds(write) && counts() == [Some(2); 2]);
+    let found =
+        sh("cd /tmp; echo 'scrape_configs: [{job_name: a, file_sd_configs: [{files: [targets.json]}]}]' > sd.yml
+        promtool check service-discovery --timeout 15s sd.yml a");
+    assert!(found.contains("\"instance\": \"exec2.pool.test:9765\"") && found.contains("\"https\""), "{found}");
 
     sh("systemctl stop condor");
     for command in ["slotguard pool targets", "slotguard pool status", write] {

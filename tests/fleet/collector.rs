@@ -47,6 +47,10 @@ fn a_change_in_disk_and_a_verdict_of_watch_mode_arrive_before_the_startds_next_u
     wait_until("the history", || !entries()[0].is_null());
     let entry = &entries()[0];
     assert_eq!([&entry["job"]["id"], &entry["mode"], &entry["verdict"]["action"]], [&*id, "watch", "hold"]);
+    let [by_its_ad, by_its_node] =
+        [as_user("bob", "slotguard"), "slotguard".into()].map(|program| sh(&format!("{program} explain {id}")));
+    assert!(by_its_ad.contains("as completed") && by_its_ad.contains("would hold) disk_limit"), "{by_its_ad}");
+    assert!(by_its_node.contains("THRESHOLD") && by_its_node.contains("would hold) disk_limit"), "{by_its_node}");
 }
 
 #[test]

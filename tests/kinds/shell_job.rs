@@ -124,12 +124,13 @@ impl<'a> ShellJob<'a> {
     /// Gives it as the journal has it, where it must have ended once.
     #[track_caller]
     pub fn finish(&self, agent: &Agent) -> Value {
+        let logged_before = agent.log().len();
         self.start("exit 0");
         self.pool.wait_until_completed(&self.id);
         let ended = agent.wait_for_end(&self.id);
         assert_eq!((ends(&self.id), &ended["verdict"]), (1, &Value::Null));
         // An overloaded guest can miss the time for which a starter waits.
-        let was_late = agent.log().contains("no final figures: the job's last readings took too long");
+        let was_late = agent.log()[logged_before..].contains("no final figures: the job's last readings took too long");
         let in_the_ad = self.pool.report(&self.id)["from_ad"]["final"] == true;
         assert!(in_the_ad == ended["final"] || (was_late && !in_the_ad), "{ended}");
         ended

@@ -80,6 +80,10 @@ fn a_second_startds_jobs_are_guarded_beside_the_firsts() {
     );
     assert_eq!(complaints(), "");
     assert!(sh("slotguard doctor --config /tmp/slotguard.toml").contains("ok  relay SECOND"));
+    second.run("fallocate -l 40M more");
+    wait_until("the second startd to update the collector", || {
+        succeeds("condor_status -af Name 'SlotguardDiskUsage >= 40960' | grep '^slot1_1@second@.* true'")
+    });
     second.assert_held_as_a_bomb();
     first.finish(&agent);
 }

@@ -115,11 +115,11 @@ impl Fleet {
             done",
             hosts.join(" ")
         ));
-        let web = "tls_server_config: {cert_file: cm.crt, key_file: cm.key}";
+        let web = web_config("cm");
         let config = "web.config_file = '/etc/slotguard/web.yml'\nwebhook.token_file = '/etc/slotguard/webhook.token'\n\
-            [pool]\nlisten = 'cm.pool.test:9766'\nca_file = '/etc/slotguard/ca.crt'\ncert_file = '/etc/slotguard/cm.crt'\n\
+            webhook.users = ['alertmanager']\n[pool]\nlisten = 'cm.pool.test:9766'\nca_file = '/etc/slotguard/ca.crt'\ncert_file = '/etc/slotguard/cm.crt'\n\
             key_file = '/etc/slotguard/cm.key'";
-        sh(&(writing("/etc/slotguard/web.yml", web) + &writing("/etc/slotguard/config.d/50-site.toml", config)));
+        sh(&(writing("/etc/slotguard/web.yml", &web) + &writing("/etc/slotguard/config.d/50-site.toml", config)));
         sh("systemctl start slotguard-pool; slotguard pool key grace")
     }
 
@@ -147,21 +147,40 @@ impl Fleet {
 
     /// Prometheus and Alertmanager on their own timers, with the files that slotguard ships and the lines for TLS.
     pub fn monitor(&self) -> Monitoring {
-        let trusting = "tls_config: {ca_file: /etc/slotguard/ca.crt}";
-        sh(&format!(
-            "echo {PASSWORD} > /etc/prometheus/slotguard.password; echo {TOKEN} > /etc/prometheus/slotguard.token"
-        ));
+        let client = |user: &str, indent: usize| {
+            let lines = [
+                "tls_config: {ca_file: /etc/slotguard/ca.crt, cert_file: /etc/slotguard/cm.crt, key_file: /etc/slotguard/cm.key}",
+                &format!("basic_auth: {{username: {user}, password: {PASSWORD}}}"),
+            ];
+            lines.map(|line| format!("\n{:indent$}{line}", "")).concat()
+        };
+        sh(&format!("echo {PASSWORD} > /etc/prometheus/slotguard.password"));
         let prometheus = slotguard_dashboards::POOL_PROMETHEUS_CONFIG
-            .replace("http://127.0.0.1:9766/targets", &format!("https://cm.pool.test:9766/targets\n        {trusting}"))
-            .replace("[\"127.0.0.1:9766\"]", &format!("[\"cm.pool.test:9766\"]\n    scheme: https\n    {trusting}"))
+            .replace(
+                "http://127.0.0.1:9766/targets",
+                &format!("https://cm.pool.test:9766/targets{}", client("prometheus", 8)),
+            )
+            .replace(
+                "[\"127.0.0.1:9766\"]",
+                &format!("[\"cm.pool.test:9766\"]\n    scheme: https{}", client("prometheus", 4)),
+            )
             .replace("# tls_config", "tls_config")
             .replace("# basic_auth", "basic_auth")
             .replace("/etc/prometheus/client.", "/etc/slotguard/cm.");
-        let alertmanager = slotguard_dashboards::ALERTMANAGER_CONFIG
-            .replace("http://127.0.0.1:9766", "https://cm.pool.test:9766")
-            .replace("http_config:", &format!("http_config:\n          {trusting}"));
+        let (routes, _with_the_token) = slotguard_dashboards::ALERTMANAGER_CONFIG.split_once("http_config:").unwrap();
+        let routes = routes.replace("http://127.0.0.1:9766", "https://cm.pool.test:9766");
+        let alertmanager = format!("{routes}http_config:{}\n", client("alertmanager", 10));
         Monitoring::with_files(&prometheus, slotguard_dashboards::RULES, SITE_RULES, &alertmanager).with_alertmanager()
     }
+}
+
+/// It lets in only the central manager's certificate, with a password.
+fn web_config(own: &str) -> String {
+    format!(
+        "tls_server_config:\n  cert_file: {own}.crt\n  key_file: {own}.key\n  client_ca_file: ca.crt\n  \
+         client_auth_type: RequireAndVerifyClientCert\n  client_allowed_sans: [cm.pool.test]\n\
+         basic_auth_users:\n  prometheus: {HASH}\n  alertmanager: {HASH}"
+    )
 }
 
 /// Every node gets the same config for slotguard.
@@ -169,10 +188,7 @@ fn start_a_node(node: &Node, admin: &str) {
     wait_until("a node's shell", || node.try_script("true").is_ok());
     let own = node.name.trim_end_matches(".pool.test");
     let copy = |from: &str, to: &str| writing(to, &fs::read_to_string(from).unwrap());
-    let web = format!(
-        "tls_server_config:\n  cert_file: node.crt\n  key_file: node.key\n  client_ca_file: ca.crt\n  \
-         client_auth_type: RequireAndVerifyClientCert\n  client_allowed_sans: [cm.pool.test]\nbasic_auth_users:\n  prometheus: {HASH}"
-    );
+    let web = web_config("node");
     // An emulator takes minutes to reach the default task limit, and no test should wait five for a job's series.
     let config = "listen = ':9765'\ntasks.max = 600\nmetrics = { job_series = 200, min_job_age = '20s' }\nweb.config_file = '/etc/slotguard/web.yml'\n\
         webhook.token_file = '/etc/slotguard/webhook.token'";

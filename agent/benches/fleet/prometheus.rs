@@ -82,7 +82,7 @@ impl Drop for Prometheus {
 impl Prometheus {
     fn get(&self, path: &str, pairs: &[(&str, &str)]) -> String {
         let request = ureq::get(format!("http://{}/{path}", self.address)).config().proxy(None).build();
-        request.query_pairs(pairs.iter().copied()).call().unwrap().body_mut().read_to_string().unwrap()
+        request.query_pairs(pairs.iter().copied()).call().unwrap().body_mut().with_config().read_to_string().unwrap()
     }
 
     /// The sum of the series that start so, among its own.
@@ -99,8 +99,9 @@ impl Prometheus {
         answer["data"]["result"][0]["value"][1].as_str().unwrap().parse().unwrap()
     }
 
-    /// The median of three runs, over all that there is.
-    fn milliseconds_for(&self, query: &str) -> f64 {
+    /// The median of three runs of a panel's query.
+    fn milliseconds_for(&self, target: &Value) -> f64 {
+        let query = target["expr"].as_str().unwrap();
         let variables =
             [("$node", "node7"), ("$owner", ".*"), ("$mount", ".*"), ("$job", "2.7"), ("$__rate_interval", "2m")];
         let query = variables.iter().fold(query.to_owned(), |query, (name, value)| query.replace(name, value));
@@ -110,7 +111,7 @@ impl Prometheus {
         let pairs = [("query", &*query), ("start", &start), ("end", &end), ("step", "0.8")];
         let mut times = [(); 3].map(|()| {
             let began = Instant::now();
-            self.get("api/v1/query_range", &pairs);
+            self.get(if target["instant"] == true { "api/v1/query" } else { "api/v1/query_range" }, &pairs);
             began.elapsed()
         });
         times.sort();
@@ -156,6 +157,7 @@ pub fn measure(program: &str) {
     println!("new series an hour: {:.0}", (after[1] - before[1]) * 3600.0 / seconds);
     println!("series in memory: {}", prometheus.own("prometheus_tsdb_head_series "));
     println!("active series: {}", prometheus.value("count({__name__=~'.+'})"));
+    println!("of them from rules: {}", prometheus.value("count({__name__=~'.+:.+|ALERTS.*'})"));
     println!("all rules once: {:.2} s", prometheus.own("prometheus_rule_group_last_duration_seconds"));
     let [jobs, cpus] = ["jobs", "cpus"]
         .map(|name| prometheus.value(&format!("avg_over_time(sum(owner:slotguard_{name}:rate5m)[8m:1m])")));
@@ -164,8 +166,10 @@ pub fn measure(program: &str) {
         NODES * 48,
         NODES as f64 * 48.0 * 0.9
     );
-    for (name, queries) in slotguard_dashboards::queries_by_dashboard() {
-        let times = queries.iter().map(|query| (prometheus.milliseconds_for(query), query));
+    for (name, dashboard) in slotguard_dashboards::dashboards() {
+        let targets =
+            dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+        let times = targets.map(|target| (prometheus.milliseconds_for(target), &target["expr"]));
         let (milliseconds, query) = times.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         println!("{name:8}{milliseconds:7.0} ms  {query}");
     }

@@ -80,7 +80,8 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     arguments.keep_drop_in_current(&config);
     let (started_at, web) = (Instant::now(), Arc::new(Web::default()));
     let mut driver = start_driver(&config, records).await?;
-    let server = Arc::new(control::Server::new(driver.link(), web.clone(), &config));
+    let server =
+        Arc::new(control::Server::new(driver.link(), web.clone(), config.listen.clone(), config.htcondor.user.clone()));
     let port = Arc::new(Port::new(driver.link(), server.clone(), web, started_at));
     port.configure(&config, credentials);
     let address = metrics.local_addr()?;

@@ -42,16 +42,16 @@ impl KeyFile {
     /// The running job of that name, on this node or else on any, and its agent.
     pub async fn running_job(&self, name: &str) -> Result<(Agent, Identity)> {
         let here = control::running_jobs().await.unwrap_or_default();
-        if here.iter().any(|job| job.identity.answers_to(name)) || !whereabouts::can_look_for(name) {
-            return Ok((Agent::Local, control::running_job(name).await?.identity));
-        }
-        let not_here = format!("no running job that you may see on this host is called {name:?}");
-        ensure!(
-            self.is_given(),
-            "{not_here}, and to act on another node you need a key that it lists: see `slotguard pool key`"
-        );
-        let job =
-            whereabouts::find(name).await.with_context(|| format!("{not_here}, and HTCondor does not find it"))?;
+        let is_ambiguous = here.iter().any(|job| job.identity.answers_to(name));
+        let not_here = match control::running_job(name).await {
+            Ok(job) => return Ok((Agent::Local, job.identity)),
+            Err(error) if is_ambiguous || !whereabouts::can_look_for(name) => return Err(error),
+            Err(error) => format!("on this host: {error:#}"),
+        };
+        ensure!(self.is_given(), "{not_here}. For a job on another node you need a key, as `slotguard pool key` makes");
+        let job = whereabouts::find(name)
+            .await
+            .with_context(|| format!("{not_here}. In the pool, job {name:?} is not found"))?;
         ensure!(job.state == JobState::Running, "job {name} is not running");
         let agent = self.agent_of(&job).await?;
         let run = running_there(&agent, &job).await?;

@@ -32,7 +32,7 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        Self { job_series: 120, min_job_age: Duration::from_secs(300) }
+        Self { job_series: 100, min_job_age: Duration::from_secs(300) }
     }
 }
 

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     advice::Tally,
-    config::{CONTROL_SOCKET, Config, Listen, STATE_DIR},
+    config::{CONTROL_SOCKET, Listen, STATE_DIR},
     export::journal,
     model::{AgentView, DiskUsage, Identity, NodeView, Order, Permit, PermitState},
     sensors::{CgroupTree, census},
@@ -82,8 +82,7 @@ pub fn listen() -> Result<std::os::unix::net::UnixListener> {
 }
 
 impl Server {
-    pub fn new(link: Link, web: Arc<Web>, config: &Config) -> Self {
-        let (listen, scheduler_user) = (config.listen.clone(), config.htcondor.user.clone());
+    pub fn new(link: Link, web: Arc<Web>, listen: Listen, scheduler_user: String) -> Self {
         Self { link, listen, web, scheduler_user, scheduler_uid: OnceLock::new(), reading_journal: Semaphore::new(1) }
     }
 

@@ -6,8 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, GivenVerdict, IdSet, Identity, Mode, NodeView,
-    Payload, Permit, ProbeStatus, Request, Rule, Sample, Source, Verdict,
+    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit,
+    ProbeStatus, Request, Rule, Sample, Source, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -28,6 +28,17 @@ pub struct ActionCount {
     pub action: Action,
     pub mode: Mode,
     pub count: u64,
+}
+
+/// A verdict as it was first given to a job, whether or not it still stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GivenVerdict {
+    /// Seconds since the epoch.
+    pub time: u64,
+    /// A person's order counts as given in enforce mode, since it is carried out in either.
+    pub mode: Mode,
+    #[serde(flatten)]
+    pub verdict: Verdict,
 }
 
 /// The job object of `status --json` and `run --report`.

@@ -2,7 +2,7 @@ use std::{borrow::Cow, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Mode};
+use super::Identity;
 
 /// The name of one of `policy`'s rules, or of a verdict that no rule gives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,17 +57,6 @@ pub struct Verdict {
     pub action: Action,
     /// Tells the job's owner what was seen, what the limit is, and what to do.
     pub reason: String,
-}
-
-/// A verdict as it was first given to a job, whether or not it still stands.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct GivenVerdict {
-    /// Seconds since the epoch.
-    pub time: u64,
-    /// A person's order counts as given in enforce mode, since it is carried out in either.
-    pub mode: Mode,
-    #[serde(flatten)]
-    pub verdict: Verdict,
 }
 
 /// One rule's reading of a job against its threshold, in words.

@@ -55,7 +55,10 @@ struct Listing {
 pub async fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Status { json } => {
-            let nodes = nodes::ask(&Config::load(None)?.pool).await?;
+            // An ordinary user may not be allowed to read the config.
+            let config =
+                Config::load(None).inspect_err(|error| tracing::warn!("pool.expected is not known: {error:#}"));
+            let nodes = nodes::ask(&config.unwrap_or_default().pool).await?;
             if json { print_json(&Listing { nodes }) } else { print(&show::nodes::text(&nodes)) }
         }
         Command::Targets { write } => targets::execute(write.as_deref()).await,

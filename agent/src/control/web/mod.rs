@@ -1,5 +1,6 @@
 //! The web config: TLS and passwords for the HTTP port, in the format of Prometheus's exporter-toolkit.
 
+mod digest;
 mod passwords;
 mod rate_limit;
 mod tls;
@@ -17,7 +18,7 @@ use axum::http::{HeaderMap, HeaderName};
 use serde::Deserialize;
 use tracing::{error, info};
 
-use self::{passwords::Passwords, tls::Tls};
+use self::{digest::digest, passwords::Passwords, tls::Tls};
 pub use self::{rate_limit::RateLimit, tls::crypto_provider};
 use crate::config;
 
@@ -56,10 +57,6 @@ pub struct Settings {
 /// The files that the settings come from, each with a digest of what it held.
 #[derive(Default)]
 struct Sources(Vec<(PathBuf, Vec<u8>)>);
-
-fn digest(bytes: &[u8]) -> Vec<u8> {
-    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().into()
-}
 
 fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();

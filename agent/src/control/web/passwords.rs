@@ -12,6 +12,8 @@ use data_encoding::BASE64;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
+use super::digest::digest;
+
 /// After a wrong password, the next check waits this many times as long as that one took, so that guesses cannot take a CPU
 /// from the jobs.
 const REST_AFTER_A_FAILURE: u32 = 4;
@@ -48,7 +50,7 @@ impl Passwords {
         let decoded = BASE64.decode(encoded.trim().as_bytes()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
         let colon = decoded.iter().position(|&byte| byte == b':')?;
         let (user, password) = (String::from_utf8(decoded[..colon].into()).ok()?, decoded[colon + 1..].to_vec());
-        let digest = super::digest(&password);
+        let digest = digest(&password);
         let accepted = || self.accepted.lock().expect("no holder panics");
         if accepted().get(&user).is_some_and(|known| known.ct_eq(&digest).into()) {
             return Some(user);

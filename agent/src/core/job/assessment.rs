@@ -94,9 +94,8 @@ impl Assessment {
     }
 
     /// Remembers the verdict, if it is the first of its kind.
-    pub fn note_given(&mut self, verdict: &Verdict, time: u64) {
-        let Judgement { mode, by_admin, given, .. } = &mut self.judgement;
-        let mode = if *by_admin && verdict.rule == Rule::ADMIN { Mode::Enforce } else { *mode };
+    pub fn note_given(&mut self, verdict: &Verdict, mode: Mode, time: u64) {
+        let given = &mut self.judgement.given;
         let kind = (&verdict.rule, verdict.action, mode);
         if given.iter().all(|old| (&old.verdict.rule, old.verdict.action, old.mode) != kind) {
             given.push(GivenVerdict { time, mode, verdict: verdict.clone() });
@@ -143,13 +142,12 @@ mod tests {
     fn the_first_verdict_of_each_kind_is_remembered_through_a_pardon_and_a_change_of_mode() {
         let mut assessment = Assessment::default();
         let [hung, admin] = ["hung", "admin"].map(|rule| verdict(rule, Action::Hold));
-        assessment.note_given(&hung, 1);
-        assessment.note_given(&hung, 2);
-        assessment.note_admins_order(false);
-        assessment.note_given(&admin, 3);
+        assessment.note_given(&hung, Mode::Watch, 1);
+        assessment.note_given(&hung, Mode::Watch, 2);
+        assessment.note_given(&admin, Mode::Enforce, 3);
         assessment.pardon();
         assessment.switch_mode(Mode::Enforce);
-        assessment.note_given(&hung, 4);
+        assessment.note_given(&hung, Mode::Enforce, 4);
         let given: Vec<_> = assessment.judgement.given.iter().map(|given| (given.time, given.mode)).collect();
         assert_eq!(given, [(1, Mode::Watch), (3, Mode::Enforce), (4, Mode::Enforce)]);
     }

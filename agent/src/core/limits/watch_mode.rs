@@ -8,6 +8,11 @@ pub fn changes_jobs(mode: Mode) -> bool {
     mode == Mode::Enforce
 }
 
+/// The mode that counts for a verdict. A person's order is carried out in either.
+pub fn mode_of_verdict(mode: Mode, is_a_persons_order: bool) -> Mode {
+    if is_a_persons_order { Mode::Enforce } else { mode }
+}
+
 /// In watch mode, leaves nothing of the plan but an eviction that a person has ordered.
 pub fn restrict(mode: Mode, plan: Plan) -> Plan {
     if changes_jobs(mode) { plan } else { Plan { eviction: plan.ordered_eviction, ..Plan::default() } }

@@ -10,7 +10,7 @@ use crate::{
     config::{Config, OnEviction},
     core::{
         job::{Assessment, Job, Jobs},
-        limits::cgroups::Cgroups,
+        limits::{cgroups::Cgroups, watch_mode},
         messages::{Effect, Level, Need, Note, OURSELVES, Outbox},
         record::{Judgement, NodeRecord},
     },
@@ -176,7 +176,8 @@ pub fn evict_gang_of(key: JobKey, jobs: &mut Jobs, tally: &mut Tally, config: &C
     let reason = format!("gang: job {} of the gang {} was evicted, and its jobs go together.", job.name(), gang.name);
     // What is only recorded of one job must not end another.
     let Judgement { mode, by_admin, .. } = job.assessment.judgement;
-    let follows = |mate: &Job| mode == Mode::Enforce || by_admin || mate.assessment.judgement.mode == Mode::Watch;
+    let is_carried_out = watch_mode::changes_jobs(watch_mode::mode_of_verdict(mode, by_admin));
+    let follows = |mate: &Job| is_carried_out || !watch_mode::changes_jobs(mate.assessment.judgement.mode);
     let is_a_mate = |mate: &&mut Job| {
         mate.key != key && mate.is_known() && config.gang(&mate.spec.identity) == Some(gang) && follows(mate)
     };
@@ -195,8 +196,10 @@ fn announce(job: &mut Job, actor: &str, tally: &mut Tally, config: &Config, out:
         if !assessment.announced.insert((verdict.rule.clone(), verdict.action)) {
             continue;
         }
-        tally.count(&verdict, assessment.judgement.mode);
-        assessment.note_given(&verdict, out.now.epoch_seconds);
+        let Judgement { mode, by_admin, .. } = assessment.judgement;
+        tally.count(&verdict, mode);
+        let mode = watch_mode::mode_of_verdict(mode, by_admin && verdict.rule == Rule::ADMIN);
+        assessment.note_given(&verdict, mode, out.now.epoch_seconds);
         let is_stuck = || assessment.history.hung.stuck_on(&config.for_job(&job.spec.identity).rules.hung).is_some();
         if verdict.rule == hung::RULE && is_first_of_its_rule && is_stuck() {
             tally.hangs.note_hang(out.now.uptime.as_secs());
