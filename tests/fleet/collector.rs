@@ -111,14 +111,14 @@ fn a_node_without_slotguard_is_listed_and_is_a_target_only_if_it_is_expected() {
     let fleet = Fleet::get();
     sh(
         "printf '%s\\n' 'MyType = \"Machine\"' 'Name = \"slot1@bare\"' 'Machine = \"bare\"' 'MyAddress = \"<10.77.0.19:9618>\"' \
-        | condor_advertise UPDATE_STARTD_AD",
+        | _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=IDTOKENS condor_advertise UPDATE_STARTD_AD",
     );
     let bare = fleet.wait_for_node(&Node { name: "bare".into() }, |_| true);
     assert!(bare["version"].is_null() && bare["healthy"].is_null() && !sh("slotguard pool targets").contains("bare"));
     sh("echo \"pool.expected = ['b*']\" > /etc/slotguard/config.d/60-expected.toml");
     let targets = sh("slotguard pool targets; rm /etc/slotguard/config.d/60-expected.toml");
     sh("printf '%s\\n' 'MyType = \"Query\"' 'TargetType = \"Machine\"' 'Requirements = Name == \"slot1@bare\"' \
-        | condor_advertise INVALIDATE_STARTD_ADS");
+        | _CONDOR_SEC_CLIENT_AUTHENTICATION_METHODS=IDTOKENS condor_advertise INVALIDATE_STARTD_ADS");
     assert!(targets.contains("\"bare:9765\""), "{targets}");
     wait_until("it to go", || fleet.status().len() == 2);
 }

@@ -231,7 +231,7 @@ impl std::ops::Deref for Queue<'_> {
 impl Drop for Queue<'_> {
     fn drop(&mut self) {
         if thread::panicking() {
-            let logs = "journalctl -u slotguard -u slotguard-pool -n 30 -o cat; tail -n 20 /var/log/condor/{Start,Negotiator}Log";
+            let logs = "journalctl -u slotguard -u slotguard-pool -n 30 -o cat; tail -n 20 /var/log/condor/{Start,Sched,Negotiator}Log";
             eprintln!("--- cm\n{}", String::from_utf8_lossy(&attempt(logs).stdout));
             for node in &self.fleet.nodes {
                 eprintln!("--- {}\n{}", node.name, node.try_script(logs).unwrap_or_default().1);

@@ -149,11 +149,11 @@ impl Server {
         );
         ensure!(caller.uid == 0 || !is_for_root, "only root may do that; run the command with sudo");
         let snapshot = self.link.snapshots.borrow().clone();
+        if matches!(request, Request::Node | Request::Prompt { .. }) && self.scheduler_uid.get() == Some(&caller.uid) {
+            self.link.relays.note_call(caller.pid);
+        }
         let order = match request {
             Request::Node => {
-                if self.scheduler_uid.get() == Some(&caller.uid) {
-                    self.link.relays.note_call(caller.pid);
-                }
                 let (version, listen) = (env!("CARGO_PKG_VERSION").into(), self.listen.to_string());
                 let agent = Some(AgentView { version, listen, has_tls: self.web.has_tls() });
                 return reply(NodeView { agent, ..snapshot.node.clone() });

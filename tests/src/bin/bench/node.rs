@@ -18,7 +18,7 @@ const WINDOW: Duration = Duration::from_secs(300);
 const SETTLED_AFTER: Duration = Duration::from_secs(60);
 /// HTCondor's own timers, in place of the tests' short ones.
 const SITE: &str = "POLLING_INTERVAL = 5\nSTARTER_UPDATE_INTERVAL = 300\nSHADOW_QUEUE_UPDATE_INTERVAL = 900\n\
-    NEGOTIATOR_CYCLE_DELAY = 20\nMEMORY = 65536\nSCHEDD_INTERVAL = 300\nNEGOTIATOR_INTERVAL = 60\nSLOTGUARD_ADS_PER_MINUTE =";
+    NEGOTIATOR_CYCLE_DELAY = 20\nMEMORY = 65536\nSCHEDD_INTERVAL = 300\nNEGOTIATOR_INTERVAL = 60";
 const PARTS: [(&str, &str); 4] = [
     ("agent", "-f '^slotguard agent'"),
     ("relay", "-f 'condor rela[y]'"),
