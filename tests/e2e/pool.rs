@@ -119,6 +119,23 @@ fn watch_mode_on_static_slots_records_and_changes_nothing() {
     sh(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
 }
 
+/// Its start is held, limited and placed like any other, since its owner is not known yet.
+#[test]
+fn a_bomb_that_an_override_puts_in_watch_mode_runs_on_once_it_is_named() {
+    let agent = Agent::start("mode = 'enforce'\ntasks.max = 100\n[[overrides]]\nowners = ['ada']\nmode = 'watch'");
+    let pool = Pool::start("");
+    let bomb = pool.submit("bomb", "", "ulimit -u 200; workload bomb binary");
+    let job = agent.wait_for_job(&bomb, |job| job["forks"]["peak"].as_u64() > Some(150) && !job["verdict"].is_null());
+    assert_eq!((&job["eviction"], &job["state"], &job["placed"]), (&Value::Null, &"running".into(), &false.into()));
+    let cgroup = format!("/sys/fs/cgroup{}", job["cgroup"].as_str().unwrap());
+    let limits =
+        format!("cd '{cgroup}'; cat pids.max cgroup.freeze cpuset.cpus.effective; pgrep -c -r T workload || true");
+    wait_until("every limit to be lifted", || sh(&limits) == "max\n0\n0-3\n0");
+    let counted = ["watch", "enforce"].map(|mode| agent.metric("actions_total", &["fork_bomb", "hold", mode]));
+    assert_eq!((counted, &*pool.job(&bomb, "JobStatus")), ([Some(1.0), Some(0.0)], "2"));
+    sh(&format!("echo 1 > '{cgroup}/cgroup.kill'"));
+}
+
 /// A real job is moved to where other versions of HTCondor would have put it.
 #[test]
 fn a_job_is_unguarded_without_a_cgroup_and_found_in_the_other_layouts() {
