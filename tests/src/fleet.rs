@@ -21,7 +21,9 @@ use crate::{
 const EVERY_HOST: &str = "CONDOR_HOST = cm.pool.test\nuse security:get_htcondor_idtokens\nUID_DOMAIN = pool.test\n\
     ALLOW_DAEMON = condor@$(TRUST_DOMAIN)\nALLOW_ADMINISTRATOR = condor@$(TRUST_DOMAIN)\nALLOW_NEGOTIATOR = condor@$(TRUST_DOMAIN)\n\
     ALLOW_READ = *\n";
-const CENTRE: &str = "use role:CentralManager\nuse role:Submit\nALLOW_WRITE = *@pool.test\n";
+/// A schedd rests for 20 times as long as its last pass over the queue took, which under emulation can be minutes.
+const CENTRE: &str =
+    "use role:CentralManager\nuse role:Submit\nALLOW_WRITE = *@pool.test\nSCHEDD_INTERVAL_TIMESLICE = 0\n";
 const EXECUTE: &str = "use role:Execute\nSEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS\nALLOW_WRITE = condor@$(TRUST_DOMAIN)\n\
     BENCHMARKS_JOBLIST =\nDOCKER =\nSINGULARITY =\n";
 const PASSWORD: &str = "scrape-me";
@@ -218,6 +220,19 @@ pub fn as_user(user: &str, command: &str) -> String {
 pub struct Queue<'a> {
     fleet: &'a Fleet,
     pool: Pool,
+}
+
+impl Queue<'_> {
+    pub fn submit(&self, name: &str, commands: &str, script: &str) -> String {
+        self.submit_as("ada", name, commands, script)
+    }
+
+    /// The schedd of HTCondor 25 can leave a new submitter out of the collector until its next pass, which a reconfig brings.
+    pub fn submit_as(&self, user: &str, name: &str, commands: &str, script: &str) -> String {
+        let id = self.pool.submit_as(user, name, commands, script);
+        sh("sleep 6; pkill -HUP -x condor_schedd");
+        id
+    }
 }
 
 impl std::ops::Deref for Queue<'_> {
