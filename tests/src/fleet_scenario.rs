@@ -61,6 +61,7 @@ pub fn play(fleet: &Fleet, monitoring: &Monitoring) {
     say("what was done in the whole pool, and to whom");
     let done = show("{ condor_q -allusers -json; condor_history -json; } | slotguard history --ads - --since 1d");
     assert!(done.contains("fork_bomb") && done.contains("admin: it floods"), "{done}");
+    wait_until("the Fleet dashboard to list exec1", || monitoring.value("instance:slotguard_agent:down").is_some());
 
     say("back to watch mode");
     for node in &fleet.nodes {
