@@ -47,7 +47,7 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { job, since, rule, owner, ads, limit, json }: Arguments) -> Result<ExitCode> {
-    let since = since.map_or(0, |time| clock::seconds_since_epoch().saturating_sub(time.as_secs()));
+    let since = since.map_or(0, clock::epoch_seconds_ago);
     let filter = EntryFilter { job, since, rule, owner };
     let Some(path) = ads else {
         #[derive(serde::Serialize)]

@@ -59,7 +59,7 @@ struct Listing {
 }
 
 pub async fn execute(Arguments { by, since, sort, ads, digest, json }: Arguments) -> Result<ExitCode> {
-    let since = since.map_or(0, |time| clock::seconds_since_epoch().saturating_sub(time.as_secs()));
+    let since = since.map_or(0, clock::epoch_seconds_ago);
     let mut rows = match ads {
         Some(path) => {
             let mut tally = Tally::new(by).with_digest(digest);

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{ErrorKind, Read},
+    io::{self, ErrorKind, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -52,6 +52,16 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         combine(&[Source { prefix: String::new(), text: text.into() }], "")
     }
+}
+
+/// Reads a config file, or a file that one names. One of over 1 MiB is refused.
+pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
+    Ok(bytes)
 }
 
 /// The files in the `config.d` beside a `config.toml`, in the order of their names.
@@ -104,11 +114,8 @@ fn merge_file(merged: &mut Table, mut file: Table) {
 
 impl Source {
     fn read(path: &Path) -> Result<Self> {
-        let mut text = String::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text))
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(text.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
+        let text =
+            io::read_to_string(&*read_small_file(path)?).with_context(|| format!("cannot read {}", path.display()))?;
         Ok(Self { prefix: format!("{}:", path.display()), text })
     }
 

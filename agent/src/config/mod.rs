@@ -18,6 +18,7 @@ use slotguard_common::{MAX_JOBS, MAX_SHARED_VOLUMES};
 use strum::VariantArray;
 
 pub use self::{
+    files::read_small_file,
     jobs::{Htcondor, Pattern, Pilots},
     listen::Listen,
     node::{Breaker, Class, Closing, Eviction, Journal, Permits, Webhook, Wrapper},

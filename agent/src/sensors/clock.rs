@@ -30,3 +30,8 @@ pub fn monotonic_nanoseconds() -> u64 {
 pub fn uptime_at(nanoseconds: u64) -> Duration {
     uptime().saturating_sub(Duration::from_nanos(monotonic_nanoseconds().saturating_sub(nanoseconds)))
 }
+
+/// The moment that lies so long before now, in seconds since the epoch.
+pub fn epoch_seconds_ago(time: Duration) -> u64 {
+    seconds_since_epoch().saturating_sub(time.as_secs())
+}

@@ -7,8 +7,6 @@ mod tls;
 
 use std::{
     collections::BTreeMap,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
@@ -20,9 +18,7 @@ use tracing::{error, info};
 
 use self::{digest::digest, passwords::Passwords, tls::Tls};
 pub use self::{rate_limit::RateLimit, tls::crypto_provider};
-use crate::config;
-
-const MAX_BYTES: u64 = 1 << 20;
+use crate::config::{self, read_small_file};
 
 /// A key with nothing under it is null, which stands for the default.
 #[derive(Default, Deserialize)]
@@ -58,22 +54,13 @@ pub struct Settings {
 #[derive(Default)]
 struct Sources(Vec<(PathBuf, Vec<u8>)>);
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is larger than 1 MiB", path.display());
-    Ok(bytes)
-}
-
 impl Sources {
     fn read(&mut self, path: &Path) -> Result<Vec<u8>> {
-        read(path).inspect(|bytes| self.0.push((path.into(), digest(bytes))))
+        read_small_file(path).inspect(|bytes| self.0.push((path.into(), digest(bytes))))
     }
 
     fn have_changed(&self) -> bool {
-        self.0.iter().any(|(path, old)| !read(path).is_ok_and(|bytes| digest(&bytes) == *old))
+        self.0.iter().any(|(path, old)| !read_small_file(path).is_ok_and(|bytes| digest(&bytes) == *old))
     }
 }
 

@@ -8,6 +8,7 @@ use std::{
 
 use procfs::process::Process;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::process::Command;
 
 use crate::sensors::CgroupTree;
 
@@ -29,6 +30,13 @@ impl Daemon {
             self.config.as_deref().filter(|&file| file != USUAL_CONFIG).map(|file| format!(" of {}", file.display()));
         let local_name = self.local_name.as_ref().map(|name| format!(" {name}"));
         format!("the startd{}{}", local_name.unwrap_or_default(), config.unwrap_or_default())
+    }
+
+    /// One of HTCondor's tools, which will read this startd's config.
+    pub fn tool(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.config.iter().map(|file| ("CONDOR_CONFIG", file)));
+        command
     }
 
     pub fn has_exited(&self) -> bool {

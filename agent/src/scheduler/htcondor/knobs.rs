@@ -3,7 +3,6 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Context, Result};
-use tokio::process::Command;
 
 use super::{daemons::Daemon, tools};
 use crate::enforce::environment::OPEN_MPI;
@@ -36,8 +35,8 @@ pub struct Knobs {
 
 /// `condor_config_val`, as that startd or its starters read the config.
 pub async fn ask(startd: &Daemon, subsystem: &str, arguments: &[&str]) -> Result<String> {
-    let mut command = Command::new("condor_config_val");
-    command.envs(startd.config.iter().map(|file| ("CONDOR_CONFIG", file))).args(["-subsystem", subsystem]);
+    let mut command = startd.tool("condor_config_val");
+    command.args(["-subsystem", subsystem]);
     let local_name = startd.local_name.iter().filter(|_| subsystem == "STARTD");
     tools::run(command.args(local_name.flat_map(|name| ["-local-name", name])).args(arguments), "").await
 }

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio::{process::Command, sync::watch, task::JoinHandle};
+use tokio::{sync::watch, task::JoinHandle};
 use tracing::{info, warn};
 
 use super::{
@@ -34,8 +34,7 @@ const RECONFIG_EVERY: Duration = Duration::from_secs(15);
 
 /// With no address, this goes to the startd of the usual name.
 pub async fn update_machine_ad(startd: &Daemon, address: Option<&str>) -> Result<()> {
-    let mut command = Command::new("condor_update_machine_ad");
-    command.envs(startd.config.iter().map(|file| ("CONDOR_CONFIG", file)));
+    let mut command = startd.tool("condor_update_machine_ad");
     command.args(address.into_iter().flat_map(|address| ["-name", address]));
     tools::run(&mut command, "SlotguardRelayed = true\n").await.map(drop)
 }
