@@ -114,6 +114,28 @@ fn a_job_that_checkpoints_has_running_totals_and_one_end() {
 }
 
 #[test]
+fn no_file_that_a_checkpoint_could_take_along_vanishes_by_slotguards_doing() {
+    let (agent, pool) = (Agent::start(ENFORCE), Pool::start(""));
+    agent.wait_until_healthy();
+    // Its disk usage keeps changing, which calls for pushes. The pause lets the updates for the job's start pass.
+    let script = "[ -e state ] || sleep 15; echo >> state; round=$(wc -l < state)
+        head -c $((round / 3 % 2 * 16))M /dev/zero > data
+        stat -c '%U %Y' .update.ad ../htcondor/.update.ad >> /home/ada/update-ads; sleep 1.5
+        [ $round = 16 ] || exit 85";
+    let takes_its_own_files = succeeds("condor_version | grep -F 'CondorVersion: 23.9.'");
+    for (list, is_quiet) in [("", takes_its_own_files), ("transfer_checkpoint_files = state", false)] {
+        sh("rm -f /home/ada/update-ads");
+        let id = pool.submit("saver", &format!("checkpoint_exit_code = 85\nrequest_disk = 100M\n{list}"), script);
+        pool.wait_until_completed(&id);
+        let versions = sh("sort -u /home/ada/update-ads");
+        assert!(!versions.contains("root"), "the agent replaced the file at a checkpoint: {versions}");
+        // One update can be the startd's own.
+        assert_eq!(versions.lines().count() <= 2, is_quiet, "{list}: {versions}");
+        assert!(pool.job(&id, "SlotguardFinalUsage") != "undefined" || agent.log().contains("no final figures"));
+    }
+}
+
+#[test]
 fn a_long_transfer_is_no_gap_no_hang_and_no_end() {
     let plugin = r#"[ "$1" != -classad ] || exec printf 'PluginVersion = "1"\nPluginType = "FileTransfer"\nMultipleFileSupport = true\nSupportedMethods = "slow"\n'
         way=in; [[ $* != *-upload* ]] || way=out; touch /home/ada/$way-waits

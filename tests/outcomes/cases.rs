@@ -90,9 +90,10 @@ pub fn all() -> Vec<Case> {
             "on_exit_hold = ExitCode == 4\non_exit_hold_subcode = 9",
             "HoldReasonSubCode = 9\n",
         ),
+        // On stock HTCondor 23 too, a checkpoint can collide with the startd's update for the job's start.
         script(
             "checkpoint",
-            "[ -e state ] || { touch state; exit 85; }; echo resumed",
+            "[ -e state ] || { sleep 15; touch state; exit 85; }; echo resumed",
             "checkpoint_exit_code = 85",
             "resumed",
         ),

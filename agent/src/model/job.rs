@@ -138,6 +138,8 @@ pub struct JobSpec {
     pub threads_per_cpu: Option<u32>,
     /// It may start before its limits are in force, or without slotguard's environment.
     pub starts_unprepared: bool,
+    /// The job can fail when its scheduler is made to update the pool's view of the node.
+    pub at_risk_from_updates: bool,
 }
 
 impl JobSpec {

@@ -100,6 +100,9 @@ pub struct JobView {
     /// The job's scheduler has begun to end it.
     pub retiring: bool,
     pub pardoned: bool,
+    /// The job can fail when its scheduler is made to update the pool's view of the node.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub at_risk_from_updates: bool,
     #[serde(rename = "claims")]
     pub permits: Vec<Permit>,
     /// What slotguard has tried to do to it, and is still trying.

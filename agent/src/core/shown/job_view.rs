@@ -87,6 +87,7 @@ fn so_far(state: &State, job: &Job) -> JobView {
         eviction_overdue: runs && job.eviction.is_overdue,
         retiring: listings.activity(job) == Activity::Retiring,
         pardoned: assessment.judgement.pardoned,
+        at_risk_from_updates: job.spec.at_risk_from_updates,
         permits: job.permits.clone(),
         gaps: gaps::of_job(state, job, &failures),
         failures,

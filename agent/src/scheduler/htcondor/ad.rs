@@ -44,8 +44,12 @@ impl Ad {
 
     /// The version of the HTCondor that submitted the job. Only later ones name it apart from the ad's own.
     pub fn version(&self) -> Option<Vec<u32>> {
-        let text = self.text("SubmitVersion").or(self.text("CondorVersion"))?;
-        Some(text.split([' ', '.']).skip(1).map_while(|part| part.parse().ok()).collect())
+        self.version_in("SubmitVersion").or(self.version_in("CondorVersion"))
+    }
+
+    /// The attribute is like `$CondorVersion: 23.9.6 $`.
+    pub fn version_in(&self, name: &str) -> Option<Vec<u32>> {
+        Some(self.text(name)?.split([' ', '.']).skip(1).map_while(|part| part.parse().ok()).collect())
             .filter(|parts: &Vec<_>| !parts.is_empty())
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use super::{ad::Ad, attributes::GROWTH_PREFIX, cgroups, pool_limits::Holding};
+use super::{ad::Ad, attributes::GROWTH_PREFIX, cgroups, checkpoints, pool_limits::Holding};
 use crate::model::{
     Activity, Finished, GpuUse, Identity, JobSpec, Listed, PoolCount, Preference, Request, Scratch, Source,
 };
@@ -13,6 +13,7 @@ use crate::model::{
 pub const SLOT_ATTRIBUTES: &str = "Name,State,Activity,JobId,GlobalJobId,JobStart,RemoteUser,AccountingGroup,Cpus,Memory,Disk,\
     CondorVersion,RequestDisk,DiskUsage,DiskUsage_RAW,TransferInputSizeMB,AssignedGPUs,JobUniverse,InteractiveJob,SlotguardPlacement,\
     SubmitVersion,GPUs_DevicePciBusId,BackfillSlot,SlotTypeID,TotalCpus,HasDocker,SlotguardHealthy,Cmd,\
+    WantFTOnCheckpoint,WantCheckpointSignal,TransferCheckpoint,\
     GPUs,GPUsAverageUsage,GPUsUsage,DeviceGPUsAverageUsage,MonitorSelfAge,MonitorSelfTime,MyCurrentTime";
 const PARALLEL_UNIVERSE: u64 = 11;
 pub const HISTORY_ATTRIBUTES: &str = "RemoteHost,ClusterId,ProcId,GlobalJobId,JobStartDate,Owner,AccountingGroup,CpusProvisioned,MemoryProvisioned,JobPid,Cmd";
@@ -73,6 +74,7 @@ impl Ad {
             shares_cpus: self.is("BackfillSlot")
                 || self.get(cpus).and_then(Value::as_f64).is_some_and(|cpus| cpus < 1.0),
             parallel: self.number("JobUniverse") == Some(PARALLEL_UNIVERSE),
+            at_risk_from_updates: checkpoints::can_fail_by_an_update(self),
             ..JobSpec::default()
         };
         Some(Listed { spec, activity: self.activity(), cgroup_endings, gaps: Vec::new(), gpu })

@@ -16,6 +16,7 @@ use tracing::{debug, info, warn};
 use super::{
     ad::Ad,
     attributes::{PEAK_SCRATCH, kibibytes},
+    checkpoints,
     docker::Containers,
     figures, job_ads,
     poller::Settings,
@@ -81,6 +82,10 @@ impl Reporter {
         let Some((starter, is_nested)) = starter.and_then(|pid| Some((pid, scratch::is_nested(pid)?))) else {
             return Ok(());
         };
+        // Only a few attributes, since the starter is not yet waiting.
+        if checkpoints::is_one(&job_ad_of(starter, checkpoints::is_read), exit.status) {
+            return Ok(());
+        }
         if clock::monotonic_nanoseconds() >= exit.at + FRESH_NANOSECONDS {
             return Err(io::Error::other("the agent heard of the job's exit too late"));
         }
@@ -107,7 +112,7 @@ impl Reporter {
             thread::sleep(LOOK_EVERY);
         };
         let Answer::Job(job) = answer else { return Ok(()) };
-        let ad = Ad::in_file(format!("/proc/{starter}/cwd/.job.ad").as_ref(), is_read);
+        let ad = job_ad_of(starter, is_read);
         let job = JobView { failed: Failed::with_status(exit.status), interrupted: self.was_interrupted(&job), ..*job };
         let Some(lines) = lines(job, &ad) else { return Ok(()) };
         let milliseconds = clock::monotonic_nanoseconds().saturating_sub(exit.at) / 1_000_000;
@@ -134,28 +139,21 @@ fn run_before_other_threads() -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+fn job_ad_of(starter: i32, is_wanted: fn(&str) -> bool) -> Ad {
+    Ad::in_file(format!("/proc/{starter}/cwd/.job.ad").as_ref(), is_wanted)
+}
+
 /// Whether [`lines`] needs the attribute.
 fn is_read(name: &str) -> bool {
-    let own = [
-        ADVICE,
-        "InteractiveJob",
-        "SuccessCheckpointExitBySignal",
-        "SuccessCheckpointExitCode",
-        "SuccessCheckpointExitSignal",
-    ];
-    job_ads::is_read(name) || own.iter().any(|wanted| wanted.eq_ignore_ascii_case(name))
+    let is_own = [ADVICE, "InteractiveJob"].iter().any(|wanted| wanted.eq_ignore_ascii_case(name));
+    is_own || job_ads::is_read(name) || checkpoints::is_read(name)
 }
 
 /// The attributes for a job that the node has seen end. `ad` is the job's own file, by which it can only mislead its owner.
 fn lines(job: JobView, ad: &Ad) -> Option<String> {
-    let checkpoint = match ad.is("SuccessCheckpointExitBySignal") {
-        true => Some(Failed::Signal(ad.number("SuccessCheckpointExitSignal"))),
-        false => ad.number("SuccessCheckpointExitCode").map(Failed::Code),
-    };
-    // The starter runs such a job again at once. Until the startd has named it, its last part is taken for the whole.
-    let may_lack_parts = checkpoint.is_some() && job.identity.id.is_none();
-    if !job.is_final || may_lack_parts || (checkpoint.is_some() && checkpoint == job.failed) || ad.is("InteractiveJob")
-    {
+    // Until the startd has named a job that checkpoints, its last part is taken for the whole.
+    let may_lack_parts = checkpoints::are_taken(ad) && job.identity.id.is_none();
+    if !job.is_final || may_lack_parts || ad.is("InteractiveJob") {
         return None;
     }
     let (run, own_request) = (ad.number("JobCurrentStartDate")?, job_ads::request(ad));
@@ -222,10 +220,9 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_final_at_a_checkpoint_or_of_a_job_that_was_seen_in_part() {
-        let checkpoints = "SuccessCheckpointExitCode = 85";
+    fn nothing_is_final_of_a_job_that_was_seen_in_part() {
+        let checkpoints = "WantFTOnCheckpoint = true";
         assert!(written(checkpoints, |_| {}).is_some());
-        assert!(written(checkpoints, |job| job.failed = Some(Failed::Code(85))).is_none());
         assert!(written(checkpoints, |job| job.identity.id = None).is_none());
         assert!(written("", |job| job.identity.id = None).is_some());
         assert!(written("", |job| job.is_final = false).is_none());

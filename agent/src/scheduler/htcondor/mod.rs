@@ -7,6 +7,7 @@ pub mod ad_verdicts;
 mod ads;
 mod attributes;
 mod cgroups;
+mod checkpoints;
 pub mod checkup;
 mod daemons;
 mod docker;

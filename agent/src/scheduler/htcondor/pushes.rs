@@ -95,6 +95,8 @@ pub struct Pacer {
     slots: BTreeMap<String, Slot>,
     /// The most pressing change that concerns every slot.
     of_the_node: Option<Cause>,
+    /// Some job could fail by a push, so the relay makes only those that matchmaking depends on.
+    is_quiet: bool,
     /// In ads. It is negative while pushes that could not wait are paid off.
     balance: f64,
     counted_at: Instant,
@@ -104,10 +106,19 @@ pub struct Pacer {
 impl Pacer {
     pub fn new(terms: Terms, now: Instant) -> Self {
         let balance = if terms.ads_per_minute.is_some() { f64::INFINITY } else { SAVINGS };
-        Self { terms, slots: BTreeMap::new(), of_the_node: None, balance, counted_at: now, next_push: now }
+        Self {
+            terms,
+            slots: BTreeMap::new(),
+            of_the_node: None,
+            is_quiet: false,
+            balance,
+            counted_at: now,
+            next_push: now,
+        }
     }
 
     pub fn note_jobs(&mut self, jobs: &[JobView], now: Instant) {
+        self.is_quiet = jobs.iter().any(|job| job.busy_slot().is_some() && job.at_risk_from_updates);
         let mut earlier = std::mem::take(&mut self.slots);
         for (name, job) in jobs.iter().filter_map(|job| Some((job.busy_slot()?, job))) {
             let run = (job.identity.global_id.clone(), job.identity.started_at);
@@ -152,12 +163,13 @@ impl Pacer {
     /// The ads that may be spent on that cause now. Each cause leaves something for those that are more pressing.
     fn available_for(&self, cause: Cause) -> f64 {
         let kept = match cause {
+            Cause::Urgent => f64::NEG_INFINITY,
+            _ if self.is_quiet => f64::INFINITY,
             Cause::Reading if self.terms.ads_per_minute.is_some() => 0.0,
             Cause::Reading => (SAVINGS / 2.0).max(2.0 * self.ads_of_every_slot()),
             Cause::Disk => 0.0,
             Cause::Report => -self.most_saved(),
             Cause::Verdict => -2.0 * self.most_saved(),
-            Cause::Urgent => f64::NEG_INFINITY,
         };
         self.balance - kept
     }
@@ -294,6 +306,23 @@ mod tests {
             }
             node.jobs[0].verdict = bomb(None).verdict;
             assert!((0..3).any(|_| node.second().is_some_and(|push| push.cause == Cause::Verdict)));
+        }
+    }
+
+    #[test]
+    fn while_a_job_could_fail_by_a_push_only_what_matchmaking_needs_is_pushed() {
+        for ads_per_minute in [0, 60] {
+            let mut node = Node::new(3, ads_per_minute, false);
+            node.jobs[0].at_risk_from_updates = true;
+            node.jobs[1].verdict = bomb(None).verdict;
+            node.churn(100);
+            assert_eq!(node.ads, 0);
+            node.pacer.note_for_every_slot(Cause::Urgent);
+            assert_eq!(node.second(), Some(Push { cause: Cause::Urgent, slots: None }));
+            node.jobs[2].verdict = bomb(None).verdict;
+            assert!((0..10).all(|_| node.second().is_none()));
+            node.jobs.remove(0);
+            assert_eq!(node.second(), Some(Push { cause: Cause::Verdict, slots: None }));
         }
     }
 
