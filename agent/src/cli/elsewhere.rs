@@ -41,13 +41,17 @@ impl KeyFile {
 
     /// The running job of that name, on this node or else on any, and its agent.
     pub async fn running_job(&self, name: &str) -> Result<(Agent, Identity)> {
-        let here = control::running_jobs().await.unwrap_or_default();
-        let is_ambiguous = here.iter().any(|job| job.identity.answers_to(name));
-        let not_here = match control::running_job(name).await {
-            Ok(job) => return Ok((Agent::Local, job.identity)),
-            Err(error) if is_ambiguous || !whereabouts::can_look_for(name) => return Err(error),
-            Err(error) => format!("on this host: {error:#}"),
+        let error = match control::running_jobs().await {
+            Ok(jobs) => match control::only(name, jobs)? {
+                Some(job) => return Ok((Agent::Local, job.identity)),
+                None => control::no_running_job(name),
+            },
+            Err(error) => error,
         };
+        if !whereabouts::can_look_for(name) {
+            return Err(error);
+        }
+        let not_here = format!("on this host: {error:#}");
         ensure!(self.is_given(), "{not_here}. For a job on another node you need a key, as `slotguard pool key` makes");
         let job = whereabouts::find(name)
             .await

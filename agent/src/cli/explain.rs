@@ -28,7 +28,10 @@ pub struct Arguments {
 
 pub async fn execute(Arguments { job: name, key }: Arguments) -> Result<ExitCode> {
     let not_here = match running_or_ended(&name).await {
-        Ok(job) => return print(&by_its_agent(&Agent::Local, job).await?),
+        Ok(job) => {
+            let entries = entries_from(&Agent::Local, &job).await?;
+            return print(&by_its_agent(&Agent::Local, job, &entries).await);
+        }
         Err(error) if !whereabouts::can_look_for(&name) => return Err(error),
         Err(error) => error,
     };
@@ -48,23 +51,20 @@ pub async fn execute(Arguments { job: name, key }: Arguments) -> Result<ExitCode
 
 async fn on_its_node(job: &JobView, key: &KeyFile) -> Result<String> {
     let agent = key.agent_of(job).await?;
-    let there = match elsewhere::running_there(&agent, job).await? {
-        Some(running) => running,
-        None => entries_from(&agent, job).await?.pop().context("its journal does not have the job")?.into_job(),
-    };
-    by_its_agent(&agent, there).await
+    let (running, entries) = (elsewhere::running_there(&agent, job).await?, entries_from(&agent, job).await?);
+    let there = running.or_else(|| Some(entries.last()?.clone().into_job()));
+    Ok(by_its_agent(&agent, there.context("its journal does not have the job")?, &entries).await)
 }
 
-async fn by_its_agent(agent: &Agent, job: JobView) -> Result<String> {
+async fn by_its_agent(agent: &Agent, job: JobView, entries: &[Entry]) -> String {
     let job = scheduler::with_advice(job);
-    let entries = entries_from(agent, &job).await?;
     let live = checks(agent, &job).await;
     if !live.is_empty() {
-        return Ok(explanation::of_job(&job, &live, &entries));
+        return explanation::of_job(&job, &live, entries);
     }
     let telling = entries.iter().rfind(|entry| entry.event == Event::Verdict && entry.job.identity == job.identity);
     let checks = telling.or(entries.last()).map(|entry| &entry.checks[..]).unwrap_or_default();
-    Ok(explanation::of_job(&job, checks, &entries))
+    explanation::of_job(&job, checks, entries)
 }
 
 /// On this node. The journal knows of ended jobs, with or without an agent. Of several runs, this is the last.

@@ -92,9 +92,11 @@ pub async fn running_jobs() -> Result<Vec<JobView>> {
 }
 
 pub async fn running_job(name: &str) -> Result<JobView> {
-    only(name, running_jobs().await?)?.with_context(|| {
-        format!("no running job is called {name:?}; `slotguard status` lists the jobs that you may see")
-    })
+    only(name, running_jobs().await?)?.ok_or_else(|| no_running_job(name))
+}
+
+pub fn no_running_job(name: &str) -> anyhow::Error {
+    anyhow!("no running job is called {name:?}; `slotguard status` lists the jobs that you may see")
 }
 
 /// Ids repeat across schedds, so a name that matches two jobs is refused.

@@ -13,7 +13,7 @@ mod this_node;
 pub mod web;
 pub mod webhook;
 
-pub use client::{Agent, Refusal, call, jobs, only, running_job, running_jobs};
+pub use client::{Agent, Refusal, call, jobs, no_running_job, only, running_job, running_jobs};
 pub use link::{Link, Received};
 pub use port::{Credentials, Port};
 pub use protocol::Request;

@@ -1,7 +1,6 @@
 //! The nodes that `pool serve` knows, which outlast a collector that is away or has just started.
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -54,11 +53,8 @@ impl Roster {
             let mut known = self.known.borrow().clone();
             match nodes::ask(&config).await {
                 Ok(mut nodes) => {
-                    let names: BTreeSet<_> = nodes.iter().map(|node| &node.name).collect();
-                    let gone: Vec<_> = known.nodes.iter().filter(|node| !names.contains(&node.name)).cloned().collect();
-                    if !gone.is_empty() && nodes::is_collector_filling().await {
-                        nodes.extend(gone.into_iter().map(no_longer_heard));
-                    }
+                    let gone = nodes::still_expected(&known.nodes, &nodes, |node| &node.name).await;
+                    nodes.extend(gone.into_iter().map(no_longer_heard));
                     if known.failure.is_some() {
                         info!("the collector answers again");
                     }

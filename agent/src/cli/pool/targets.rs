@@ -24,11 +24,8 @@ struct Group {
 pub async fn execute(file: Option<&Path>) -> Result<ExitCode> {
     let mut targets: Vec<_> = nodes::ask(&Config::load(None)?.pool).await?.iter().filter_map(Node::target).collect();
     let old = file.filter(|file| file.is_file()).and_then(|file| std::fs::read(file).ok()).unwrap_or_default();
-    let known: std::collections::BTreeSet<_> = targets.iter().map(|target| target.address.clone()).collect();
-    let gone: Vec<_> = parse(&old).into_iter().filter(|target| !known.contains(&target.address)).collect();
-    if !gone.is_empty() && nodes::is_collector_filling().await {
-        targets.extend(gone);
-    }
+    let gone = nodes::still_expected(&parse(&old), &targets, |target| &target.address).await;
+    targets.extend(gone);
     print_or_write(&text(targets)?, file)
 }
 

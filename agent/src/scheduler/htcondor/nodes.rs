@@ -1,6 +1,6 @@
 //! The pool's execute nodes, as the collector knows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
@@ -137,8 +137,14 @@ pub async fn ask(config: &config::Pool) -> Result<Vec<Node>> {
     Ok(nodes)
 }
 
-/// Whether a node that the collector lacks may only not have reached it yet.
-pub async fn is_collector_filling() -> bool {
+/// Those of an `earlier` list that the collector lacks `now`, for as long as they may only not have reached it yet.
+pub async fn still_expected<T: Clone>(earlier: &[T], now: &[T], name: fn(&T) -> &str) -> Vec<T> {
+    let names: BTreeSet<_> = now.iter().map(name).collect();
+    let gone: Vec<_> = earlier.iter().filter(|node| !names.contains(name(node))).cloned().collect();
+    if gone.is_empty() || is_collector_filling().await { gone } else { Vec::new() }
+}
+
+async fn is_collector_filling() -> bool {
     let starts = tools::output("condor_status", &["-collector", "-af", "DaemonStartTime"]).await.unwrap_or_default();
     let latest = starts.lines().filter_map(|line| line.trim().parse::<u64>().ok()).max();
     latest.is_none_or(|start| clock::seconds_since_epoch() < start + COLLECTOR_FILLS_WITHIN)

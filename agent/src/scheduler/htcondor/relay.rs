@@ -25,7 +25,8 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 /// Readings are fetched less often than news, and on a full node less often still.
 const READ_EVERY: Duration = Duration::from_millis(2900);
 const JOBS_READ_PER_SECOND: u32 = 2;
-/// Each record costs the startd a pass over every slot, so few are sent that no push can follow. With the agent's 2 s, a change still reaches the slot within 10.
+/// Each record costs the startd a pass over every slot, so few are sent that no push can follow.
+/// With the agent's 2 s, a change still reaches the slot within 10.
 const DISKS_WAIT_AT_MOST: Duration = Duration::from_millis(6900);
 const NO_AGENT: &str = "the agent does not answer the relay";
 const STOPPED: &str = "the relay has been stopped, as when the startd shuts down, so nothing is known";
