@@ -14,7 +14,7 @@ use slotguard_tests::{
 
 use crate::{
     ENFORCE, MIB,
-    shell_job::{ShellJob, complaints, ends, number},
+    shell_job::{ShellJob, complaints, ends, figures_were_late, number},
 };
 
 /// A command of ada's that gives a shell.
@@ -125,13 +125,14 @@ fn no_file_that_a_checkpoint_could_take_along_vanishes_by_slotguards_doing() {
     let takes_its_own_files = succeeds("condor_version | grep -F 'CondorVersion: 23.9.'");
     for (list, is_quiet) in [("", takes_its_own_files), ("transfer_checkpoint_files = state", false)] {
         sh("rm -f /home/ada/update-ads");
+        let logged_before = agent.log().len();
         let id = pool.submit("saver", &format!("checkpoint_exit_code = 85\nrequest_disk = 100M\n{list}"), script);
         pool.wait_until_completed(&id);
         let versions = sh("sort -u /home/ada/update-ads");
         assert!(!versions.contains("root"), "the agent replaced the file at a checkpoint: {versions}");
         // One update can be the startd's own.
         assert_eq!(versions.lines().count() <= 2, is_quiet, "{list}: {versions}");
-        assert!(pool.job(&id, "SlotguardFinalUsage") != "undefined" || agent.log().contains("no final figures"));
+        assert!(pool.job(&id, "SlotguardFinalUsage") != "undefined" || figures_were_late(&agent, logged_before));
     }
 }
 

@@ -129,12 +129,16 @@ impl<'a> ShellJob<'a> {
         self.pool.wait_until_completed(&self.id);
         let ended = agent.wait_for_end(&self.id);
         assert_eq!((ends(&self.id), &ended["verdict"]), (1, &Value::Null));
-        // An overloaded guest can miss the time for which a starter waits.
-        let was_late = agent.log()[logged_before..].contains("no final figures: the job's last readings took too long");
+        let was_late = figures_were_late(agent, logged_before);
         let in_the_ad = self.pool.report(&self.id)["from_ad"]["final"] == true;
         assert!(in_the_ad == ended["final"] || (was_late && !in_the_ad), "{ended}");
         ended
     }
+}
+
+/// An overloaded guest can miss the time for which a starter waits. `logged_before` is the log's length before the job ended.
+pub fn figures_were_late(agent: &Agent, logged_before: usize) -> bool {
+    agent.log()[logged_before..].contains("no final figures: the job's last readings took too long")
 }
 
 pub fn ends(id: &str) -> usize {
