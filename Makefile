@@ -16,7 +16,7 @@ say = @printf '==> %s\n' '$(1)'
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
 .PHONY: mutants node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
-.PHONY: advice-test advised-test fleet-test job-ads
+.PHONY: advice-test advised-test browser-test fleet-test job-ads
 
 build:
 	@scripts/setup build
@@ -34,12 +34,12 @@ check: lint unit-test
 test:
 	@scripts/setup guest
 	@tests/guest/build-image > /dev/null 2>&1 &
-	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--bins --test guest'
+	@$(MAKE) --no-print-directory build check guest-test ALSO_BUILD='--lib --bins --test guest'
 
 # SUITES="soak kinds-25" runs only those. What the suites share is built first, since they run side by side.
 test-all:
-	@scripts/setup guest lint
-	@$(MAKE) --no-print-directory package ALSO_BUILD='--bins $(GUEST_SUITES)'
+	@scripts/setup browser guest lint
+	@$(MAKE) --no-print-directory package ALSO_BUILD='--lib --bins $(GUEST_SUITES) --test browser'
 	@scripts/test-all $(SUITES)
 
 lint:
@@ -49,7 +49,7 @@ lint:
 	shellcheck --external-sources $(SCRIPTS)
 	$(PYTHON)/ruff check --no-cache dashboards
 	$(PYTHON)/mypy --strict --cache-dir /dev/null dashboards/test_model.py
-	cargo clippy --locked --release --workspace --all-targets $(GUEST_SUITES) -- -D warnings
+	cargo clippy --locked --release --workspace --all-targets $(GUEST_SUITES) --test browser -- -D warnings
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS='--cfg=bpf_target_arch="x86_64"' cargo clippy --locked --package slotguard-ebpf \
 		--features probes --profile probes --target bpfel-unknown-none -Zbuild-std=core -- -D warnings
 	cargo run --quiet --locked --package slotguard-lint
@@ -61,6 +61,11 @@ unit-test:
 	cargo test --locked --release --workspace --config profile.release.package.slotguard.opt-level=0
 	$(PYTHON)/python dashboards/test_model.py
 	$(CACHE)/prometheus/usr/bin/promtool test rules dashboards/rules.test.yml
+
+browser-test: build
+	@scripts/setup browser
+	$(call say,showing the web pages in Chromium)
+	cargo test --locked --release --workspace --test browser
 
 # MUTANTS=200 is the size of the sample, and SEED=1 chooses it.
 mutants:
@@ -79,10 +84,10 @@ guest: build
 	@scripts/setup guest
 
 POOL_TESTS := pool:: pool_disk:: pool_eviction:: pool_health:: pool_lives:: pool_monitoring:: pool_placement:: \
-	pool_policy:: pool_relay:: pool_reports:: pool_starts::
+	pool_policy:: pool_relay:: pool_reports:: pool_starts:: gpus::jobs_have
 # These take long, and most vary what a quicker test shows. They are left to test-all.
 SLOW_TESTS := bombs::the_tracepoint_alone daemon::a_job_whose_execs faults::a_cpuset honest::deep_recursion \
-	honest::thousands_of_short honest::wide_xargs hooks::sockets_are hooks::the_general memory::a_mapped_file \
+	honest::thousands_of_short honest::wide_xargs gpus::jobs_have idle::each_share network::segments hooks::the_general memory::a_mapped_file \
 	memory::a_peak memory::huge memory::lazily memory::shared memory::swapped mounts::a_wait_for_a_page \
 	mounts::a_mount_that mounts::a_storm placement::a_borrowed package:: pool::requeue_sends \
 	pool::a_job_is_unguarded pool_disk::a_shared_volume pool_eviction::explain_names pool_placement::open_mpi \

@@ -275,3 +275,16 @@ tests:
           - {labels: '{owner="short"}', value: 45}
           - {labels: '{owner="reset"}', value: 30}
           - {labels: '{owner="away"}', value: 0}
+  # Two nodes have had two CPUs and one asleep, and one of them four waiting for a peer.
+  - interval: 1m
+    input_series:
+      - {series: 'slotguard_idle_cpu_seconds_total{instance="m",cause="sleep"}', values: 0+120x70}
+      - {series: 'slotguard_idle_cpu_seconds_total{instance="n",cause="sleep"}', values: 0+60x70}
+      - {series: 'slotguard_peer_wait_cpu_seconds_total{instance="n",peer="squid"}', values: 0+240x70}
+    promql_expr_test:
+      - expr: sum_over_time(cause:slotguard_idle_cpus:rate5m[59m59s:1m]) / 60
+        eval_time: 70m
+        exp_samples: [{labels: '{cause="sleep"}', value: 3}]
+      - expr: peer:slotguard_waiting_cpus:rate5m
+        eval_time: 70m
+        exp_samples: [{labels: 'peer:slotguard_waiting_cpus:rate5m{peer="squid"}', value: 4}]

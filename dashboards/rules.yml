@@ -23,6 +23,10 @@ groups:
         expr: sum by (owner) (slotguard_owner_idle_gpu_seconds_total - slotguard_owner_idle_gpu_seconds_total offset 5m >= 0 or (slotguard_owner_idle_gpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
       - record: owner:slotguard_idle_cpus:rate5m
         expr: clamp_min(owner:slotguard_requested_cpus:rate5m - owner:slotguard_cpus:rate5m, 0)
+      - record: cause:slotguard_idle_cpus:rate5m
+        expr: sum by (cause) (slotguard_idle_cpu_seconds_total - slotguard_idle_cpu_seconds_total offset 5m >= 0 or (slotguard_idle_cpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
+      - record: peer:slotguard_waiting_cpus:rate5m
+        expr: sum by (peer) (slotguard_peer_wait_cpu_seconds_total - slotguard_peer_wait_cpu_seconds_total offset 5m >= 0 or (slotguard_peer_wait_cpu_seconds_total and on (instance) slotguard_agent_info offset 5m)) / 300
       - record: mount_owner:slotguard_operations:rate5m
         expr: sum by (mount, owner) (slotguard_owner_mount_operations_total - slotguard_owner_mount_operations_total offset 5m >= 0 or (slotguard_owner_mount_operations_total and on (instance) slotguard_agent_info offset 5m)) / 300
       - record: mount_owner:slotguard_wait_seconds:rate5m

@@ -22,6 +22,13 @@ pub fn round_size(bytes: u64) -> String {
     if fine.find('.') == Some(1) && !fine.contains(".0") { fine } else { coarse }
 }
 
+/// To the second, or from an hour on to the minute.
+pub fn time_in_words(seconds: f64) -> String {
+    let seconds = seconds.min(1e10) as u64;
+    humantime::format_duration(Duration::from_secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }))
+        .to_string()
+}
+
 pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(text) => parse_size(&text).map_err(Error::custom),

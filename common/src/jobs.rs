@@ -9,8 +9,8 @@ pub const MAX_VOLUMES_PER_JOB: i32 = 64;
 pub const OTHER_DEVICES: u32 = 0;
 /// Sub-cgroups of one pilot that are counted apart at once.
 pub const MAX_PAYLOADS_PER_JOB: i32 = 1024;
-/// Of [`JobCounters`], [`Gate`], [`Process`], [`PayloadCounters`] and the volumes' totals, which an upgrade carries over.
-pub const MAPS_VERSION: u32 = 8;
+/// Of the maps that an upgrade carries over: those of jobs, gates, processes, payloads, volumes, programs and traffic.
+pub const MAPS_VERSION: u32 = 9;
 pub const WATCH_PREFIX_LEN: usize = 191;
 pub const CGROUP_PATH_LEN: usize = 512;
 
@@ -121,8 +121,7 @@ pub struct JobCounters {
     pub failed_exits: u64,
     /// The failed processes that a fault or an abort ended.
     pub crashes: u64,
-    /// The generation of the settings at its last call on a socket, of those that were seen.
-    pub socket_mark: u32,
+    pub unused: u32,
     pub has_set_affinity: u32,
     pub live: i32,
     pub peak: i32,
@@ -214,7 +213,7 @@ impl JobCounters {
         turned_back: 0,
         failed_exits: 0,
         crashes: 0,
-        socket_mark: 0,
+        unused: 0,
         has_set_affinity: 0,
         live: 0,
         peak: 0,
@@ -366,5 +365,6 @@ pub mod lost {
     pub const FORKS: u32 = 1;
     pub const IO: u32 = 2;
     pub const FILES: u32 = 3;
-    pub const KINDS: u32 = 4;
+    pub const PROGRAMS: u32 = 4;
+    pub const KINDS: u32 = 5;
 }

@@ -22,6 +22,8 @@ pub struct Layout {
     pub uring: UringLayout,
     pub calls: CallLayout,
     pub memory: MemoryLayout,
+    pub waits: WaitLayout,
+    pub sockets: SocketLayout,
 }
 
 #[repr(C)]
@@ -53,6 +55,7 @@ pub struct TaskLayout {
     pub parent: u32,
     pub name: u32,
     pub start_time: u32,
+    pub cpu_time: u32,
     pub minor_faults: u32,
     pub execs: u32,
     pub exit_code: u32,
@@ -213,4 +216,51 @@ pub struct MemoryLayout {
     pub page_shift: u32,
     /// In an `oom_control`.
     pub exhausted_cgroup: u32,
+}
+
+/// The fields that tell what a sleeping thread waits on, besides those of [`CallLayout`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WaitLayout {
+    /// The second to the fifth argument of a system call.
+    pub regs_arguments: [u32; 4],
+    /// [`ABSENT`] where the registers do not tell a 32-bit program.
+    pub regs_code_segment: u32,
+    pub lookup_dentry: u32,
+    pub table_open_bits: u32,
+    pub file_private: u32,
+    pub file_epoll_items: u32,
+    /// The heads of the lists of waiters.
+    pub pipe_readers: u32,
+    pub pipe_writers: u32,
+    pub socket_waiters: u32,
+    /// In a `wait_queue_entry`.
+    pub waiter_link: u32,
+    pub waiter_private: u32,
+    pub poll_task: u32,
+    /// No offset: the numbers of the system calls that wait on several files, filled up with repeats.
+    pub polling_calls: [u32; 8],
+    /// No offset: those that wait on the socket or the lock of their first argument.
+    pub waiting_calls: [u32; 12],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SocketLayout {
+    /// The `sock` of a `socket`, which has the other fields.
+    pub sock: u32,
+    pub family: u32,
+    pub protocol: u32,
+    pub state: u32,
+    pub own_port: u32,
+    pub peer_port: u32,
+    pub own_address: u32,
+    pub peer_address: u32,
+    /// [`ABSENT`] in a kernel without IPv6.
+    pub own_address_6: u32,
+    pub peer_address_6: u32,
+    pub queued_bytes: u32,
+    pub last_sent_at: u32,
+    pub last_received_at: u32,
+    pub local_peer: u32,
 }

@@ -6,6 +6,9 @@ mod jobs;
 mod kinds;
 mod layout;
 mod mounts;
+mod programs;
+mod threads;
+mod traffic;
 mod volumes;
 
 pub use files::*;
@@ -13,6 +16,9 @@ pub use jobs::*;
 pub use kinds::*;
 pub use layout::*;
 pub use mounts::*;
+pub use programs::*;
+pub use threads::*;
+pub use traffic::*;
 pub use volumes::*;
 
 #[cfg(feature = "agent")]
@@ -27,4 +33,5 @@ mod pod {
     }
     plain_data!(Settings, WatchKey, Gate, JobCounters, JobEvent, Process, VolumeKey, VolumeBytes, Layout);
     plain_data!(PayloadCounters, Stripes, CpuTotals, FileKey, FileEvent, MainExit);
+    plain_data!(Traffic, Interface, ProgramTable, ThreadCharge, ListedThread, ListedFile);
 }

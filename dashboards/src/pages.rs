@@ -89,7 +89,14 @@ fn waste() -> Value {
         table(&format!("{title}, now"), "wasted", unit, &format!("sort_desc({})", of_owners(rule)))
     };
     let mut panels = [kinds.map(ranking), kinds.map(|(title, unit, rule)| by_owner(title, unit, rule))].concat();
+    let (causes, peers) = ("cause:slotguard_idle_cpus:rate5m", "peer:slotguard_waiting_cpus:rate5m");
+    let core_hours = |title, cpus| {
+        table(title, "core-hours", "none", &format!("sort_desc(sum_over_time({cpus}[$__range:1m]) / 60)"))
+    };
     panels.extend([
+        core_hours("Idle core-hours by cause, of all owners", causes),
+        graph("Idle CPUs by cause, of all owners", "none", &[(causes, "{{cause}}")]),
+        core_hours("Peers that jobs waited for most, by their names in metrics.peers", peers),
         table("Many idle CPUs, of the jobs with series", "idle", "none", &worst("idle_cpus:worst_rate5m")),
         by_owner("Disk requested and not in use", "bytes", "spare_disk_bytes"),
         graph(
@@ -190,6 +197,8 @@ fn job() -> Value {
         graph("Time stalled", "percentunit", &[(&rate("pressure_stalled_seconds_total"), "{{resource}}")]),
         graph("Operations on shared file systems", "ops", &[(&rate("io_operations_total"), "{{mount}}")]),
         graph("Threads waiting for them", "none", &[(&rate("io_wait_seconds_total"), "{{mount}}")]),
+        graph("Share of its CPUs that is idle", "percentunit", &[(&rate("idle_seconds_total"), "{{cause}}")]),
+        graph("Network", "binBps", &[(&rate("network_bytes_total"), "{{direction}}")]),
         graph("GPU use since its start", "percentunit", &[(&of("gpu_utilization_ratio"), "busy")]),
         graph("OOM kills", "none", &[(&of("oom_kills_total"), "killed")]),
         table("Identity", "runs", "none", &of("info")),

@@ -227,7 +227,7 @@ fn is_a_dependency(name: &str) -> bool {
 
 fn is_pure_item(path: &[String]) -> bool {
     match path.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["std", "sync", "Arc", ..] => true,
+        ["std", "sync", "Arc", ..] | ["std", "net", "IpAddr" | "SocketAddr", ..] => true,
         ["std", module, ..] => PURE_STD.contains(&module),
         [name, ..] => PURE_CRATES.contains(&name),
         [] => true,

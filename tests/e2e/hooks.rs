@@ -91,25 +91,6 @@ fn later_kinds_are_exact_while_the_hooks_change_under_running_calls() {
 }
 
 #[test]
-fn sockets_are_watched_only_for_a_quiet_job_that_still_runs() {
-    let agent = Agent::start(&config("rules.hung.after = '8s'"));
-    let is_watching = || {
-        let links = sh("bpftool -j link show");
-        let attached = |id: &str| links.contains(&format!("\"prog_id\":{id},"));
-        sh("bpftool prog show name sending | grep -oP '^[0-9]+'").lines().any(attached)
-    };
-    let still = Job::shell("job-still");
-    agent.wait_for_job(&still.id, |job| job["verdict"]["rule"] == "hung");
-    drop(still);
-    wait_until("no watch", || !is_watching());
-    let mut polling = Job::start("job-polls", "until read -t 1; do :; done; echo; while :; do :; done");
-    agent.wait_for_job(&polling.id, |job| job["verdict"]["rule"] == "hung");
-    assert!(is_watching());
-    polling.ask("");
-    wait_until("no watch", || !is_watching());
-}
-
-#[test]
 fn a_device_number_that_is_used_again_starts_from_zero_under_its_own_name() {
     let (agent, mut job) = (Agent::start(&config("")), Job::shell("job-remounts"));
     let mut devices = Vec::new();

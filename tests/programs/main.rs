@@ -3,6 +3,7 @@
 //! Each leaves its trace in `/share/out`, from where `make traces` takes it.
 
 mod advised;
+mod traced;
 
 use std::{fs, thread};
 

@@ -8,6 +8,7 @@ pub mod monitoring;
 pub mod mounts;
 pub mod pool;
 pub mod scenario;
+pub mod server;
 pub mod shell;
 pub mod swap;
 

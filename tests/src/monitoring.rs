@@ -76,6 +76,7 @@ impl Monitoring {
             ("$mount", ".*"),
             ("$job", job),
             ("$__rate_interval", "1m"),
+            ("$__range:1m", "10m:5s"),
         ];
         let filled =
             |query: &String| variables.iter().fold(query.clone(), |query, (name, value)| query.replace(name, value));

@@ -1,9 +1,12 @@
 //! The demo: honest jobs, a fork bomb and a disk filler on a real pool. It checks what it shows.
 
+use serde_json::Value;
+
 use crate::{
     agent::Agent,
     mounts::Mount,
     pool::Pool,
+    server::Server,
     shell::{sh, wait_until},
 };
 
@@ -26,10 +29,12 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     say("submitting an I/O job, a fork bomb, a disk filler, a merge sort and a compile with condor_submit");
     sh(&format!("rm -f {FINISH}"));
     let wait = format!("until [ -e {FINISH} ]; do sleep 1; done");
-    let _shared = Mount::fuse("shared");
+    let (_shared, _server) = (Mount::fuse("shared"), Server::keeping_jobs_waiting());
+    let ask = "exec 3<> /dev/tcp/127.0.0.1/8123; echo network 12000 >&3; read -rn 1 -u 3";
     let small_files = "for n in {1..300}; do : > /mnt/shared/$n; done; echo done > /mnt/shared/result";
     let busy_wait = wait.replace("sleep", ": > /mnt/shared/1; sleep");
-    let copy = format!("set -e; {small_files}; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {busy_wait}");
+    let copy =
+        format!("set -e; {small_files}; dd if=/dev/zero of=data bs=1M count=64; md5sum data; {ask}; {busy_wait}");
     let io = pool.submit("io", "request_disk = 2G\nrequest_memory = 1G", &copy);
     let bomb = pool.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
     let filler = pool.submit("filler", "request_disk = 20M", "while :; do head -c 8M /dev/zero >> log; done");
@@ -93,5 +98,11 @@ pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     show("condor_history -json | slotguard usage --by program --ads -");
     let report = show(&format!("condor_history {io} -json | slotguard report {io} --ads -"));
     assert!(report.contains("on /mnt/shared") && report.contains("request_memory = "), "{report}");
+    assert!(["waiting for 127.0.0.1:8123", "Over time", "md5sum"].iter().all(|part| report.contains(part)), "{report}");
+    let time = pool.report(&io)["time"].clone();
+    let is_explained =
+        |time: &Value| !["idle", "unknown"].iter().any(|on| time["on"] == *on) || time["share"].as_f64() < Some(0.15);
+    assert!(time.as_array().unwrap().iter().all(is_explained), "{report}");
+    assert!(!sh("condor_status -long").contains(":8123"), "a slot's ad names a peer");
     [io, filler]
 }

@@ -26,6 +26,8 @@ static JOB: LazyLock<JobView> = LazyLock::new(|| {
         "numa": {"locality": 1.0, "cpu_seconds": [1.0]},
         "memory": {"used_bytes": 1 << 29, "cache_bytes": 1 << 29, "peak_used_bytes": 1 << 29, "oom_kills": 0},
         "pressure": {"cpu_seconds": 0, "memory_seconds": 0, "io_seconds": 0},
+        "network": {"received_bytes": 0, "sent_bytes": 0, "peers": [{"address": "10.0.0.7", "port": 3128, "received_bytes": 0, "sent_bytes": 0}]},
+        "idle": {},
     });
     serde_json::from_value(job).unwrap()
 });
@@ -142,7 +144,7 @@ impl Node {
             node: self.view.clone(),
             jobs: self.running().cloned().map(Arc::new).chain(self.ended.iter().map(|(_, job)| job.clone())).collect(),
             probes: Probe::VARIANTS.iter().map(|&probe| ProbeStatus { probe, failure: None }).collect(),
-            events_lost: zeros(&[Probe::Jobs, Probe::Forks, Probe::Io, Probe::Files]),
+            events_lost: zeros(&[Probe::Jobs, Probe::Forks, Probe::Io, Probe::Files, Probe::Programs]),
             events_skipped: zeros(Probe::VARIANTS),
             actions: Vec::new(),
         }
@@ -157,6 +159,11 @@ impl Job {
         sample.cpu_seconds = Some(0.9 * age as f64);
         sample.numa.cpu_seconds = Some(vec![0.9 * age as f64]);
         sample.pressure.cpu_seconds = Some(0.01 * age as f64);
+        let shares = [("sleep", 0.03), ("network", 0.03), ("pipe", 0.005), ("lock", 0.005)];
+        let seconds: serde_json::Map<_, _> =
+            shares.into_iter().map(|(cause, share)| (cause.into(), json!(share * age as f64))).collect();
+        self.view.idle = serde_json::from_value(json!({"sampled_seconds": age, "seconds": seconds})).unwrap();
+        Arc::make_mut(&mut sample.network.peers)[0].wait_seconds = Some(0.03 * age as f64);
         sample.forks.processes = Some(age / 10);
         sample.io.read_bytes = Some(age * self.bytes_per_second);
         for volume in sample.io.volumes.iter_mut().flatten() {

@@ -102,8 +102,14 @@ impl Prometheus {
     /// The median of three runs of a panel's query.
     fn milliseconds_for(&self, target: &Value) -> f64 {
         let query = target["expr"].as_str().unwrap();
-        let variables =
-            [("$node", "node7"), ("$owner", ".*"), ("$mount", ".*"), ("$job", "2.7"), ("$__rate_interval", "2m")];
+        let variables = [
+            ("$node", "node7"),
+            ("$owner", ".*"),
+            ("$mount", ".*"),
+            ("$job", "2.7"),
+            ("$__rate_interval", "2m"),
+            ("$__range", "10m"),
+        ];
         let query = variables.iter().fold(query.to_owned(), |query, (name, value)| query.replace(name, value));
         let end = UNIX_EPOCH.elapsed().unwrap().as_secs();
         let [start, end] = [end - WINDOW.as_secs(), end].map(|time| time.to_string());

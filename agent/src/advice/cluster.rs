@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use super::{
     fit::Fit,
+    idle_tally::add_idle_time,
     needs::{Basis, Need, Resource, peak_memory, ran_out_of},
 };
-use crate::model::{Change, JobState, JobView, QueueStatus, Topic};
+use crate::model::{Change, IdleHours, JobState, JobView, QueueStatus, Topic};
 
 /// A job stands out with this many times the median.
 const OUTLYING: f64 = 2.0;
@@ -16,6 +17,7 @@ const OUTLYING: f64 = 2.0;
 const NOTABLE: [f64; 4] = [60.0, 0.5, (128 << 20) as f64, (512 << 20) as f64];
 /// A retry costs a run, so it is for a quarter of the jobs at most.
 const USUAL_SHARE: f64 = 0.75;
+const HISTOGRAM_BARS: usize = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,6 +50,8 @@ struct Member {
 pub struct Cluster {
     members: Vec<Member>,
     can_retry: bool,
+    core_hours: f64,
+    idle: IdleHours,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -58,6 +62,10 @@ pub struct Summary {
     pub jobs_that_ran: usize,
     pub final_jobs: usize,
     pub spread: BTreeMap<Figure, Spread>,
+    /// These two are of the runs that have ended with final figures.
+    pub core_hours: f64,
+    #[serde(flatten)]
+    pub idle: IdleHours,
     /// Those that ran out of something come first, and then those that are furthest from the median.
     pub outliers: Vec<Outlier>,
     /// The requests that would fit every job, where they differ enough from the present ones.
@@ -78,6 +86,9 @@ pub struct Spread {
     pub median: f64,
     pub ninetieth_percentile: f64,
     pub most: f64,
+    /// How many jobs lie in each equal part of the range from zero to `most`.
+    #[serde(skip)]
+    pub histogram: [u32; HISTOGRAM_BARS],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -151,6 +162,10 @@ impl Cluster {
             amounts.map(|amount| amount.div_ceil(unit(resource)).try_into().unwrap_or(u32::MAX))
         };
         self.can_retry |= job.from_ad.as_ref().is_some_and(|ad| ad.can_retry);
+        if let Some(seconds) = job.run_seconds.filter(|_| job.has_final_figures() && job.average_cpus().is_some()) {
+            self.core_hours += seconds * f64::from(job.request.cpus.unwrap_or(1).max(1)) / 3600.0;
+            add_idle_time(&mut self.idle, job);
+        }
         self.members.push(Member {
             process,
             rank: rank(job),
@@ -185,6 +200,8 @@ impl Cluster {
             changes: Resource::ALL.into_iter().filter_map(change).collect(),
             is_memory_known: self.fit(Resource::Memory, |_| true).is_known(),
             retry: self.retry().filter(|_| self.can_retry),
+            core_hours: self.core_hours,
+            idle: self.idle,
         }
     }
 
@@ -208,12 +225,17 @@ impl Cluster {
             Figure::DiskBytes => Some(Resource::Disk),
         };
         let asked = || resource.into_iter().flat_map(|resource| self.needs(resource)).map(|need| need.asked);
+        let (most, mut histogram) = (*values.last()?, [0; HISTOGRAM_BARS]);
+        for value in &values {
+            histogram[((value / most * HISTOGRAM_BARS as f64) as usize).min(HISTOGRAM_BARS - 1)] += 1;
+        }
         Some(Spread {
             asked: asked().min().zip(asked().max()).map(|(least, most)| [least as f64, most as f64]),
             least: *values.first()?,
             median: percentile(&values, 0.5)?,
             ninetieth_percentile: percentile(&values, 0.9)?,
-            most: *values.last()?,
+            most,
+            histogram,
         })
     }
 

@@ -7,7 +7,9 @@ pub mod cluster;
 mod cluster_tests;
 mod digest;
 mod fit;
+mod idle_tally;
 mod needs;
+pub mod phases;
 mod recommendation;
 mod requests;
 mod speed;
@@ -16,20 +18,32 @@ mod tests;
 #[cfg(test)]
 mod thresholds;
 mod time;
+#[cfg(test)]
+mod time_tests;
 mod usage;
 mod waste;
 
+pub use idle_tally::main_peers;
 pub use needs::{Basis, Resource, Sizing, lacked_under, peak_memory, ran_out_of, sizing};
 pub use recommendation::{Finding, Recommendation};
 pub use requests::doubt_about_memory;
-pub use time::time_spent;
+pub use time::{idle_cpu_seconds, time_spent};
 pub use usage::{Tally, wasted_cores};
 
 use crate::model::JobView;
 
 /// The job's advice, the most valuable first.
 pub fn of(job: &JobView) -> Vec<Recommendation> {
-    let topics = [requests::memory, requests::cpus, requests::disk, requests::gpus, speed::mounts, speed::locality];
+    let topics = [
+        requests::memory,
+        requests::cpus,
+        requests::disk,
+        requests::gpus,
+        speed::mounts,
+        speed::network,
+        speed::locks,
+        speed::locality,
+    ];
     let mut advice: Vec<_> = topics.iter().filter_map(|topic| topic(job)).collect();
     advice.sort_by(|a, b| b.worth.total_cmp(&a.worth));
     advice

@@ -4,7 +4,7 @@
 
 use super::{
     recommendation::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_DISK_PER_CORE, GIBIBYTES_OF_MEMORY_PER_CORE},
-    time::{share_of, time_spent},
+    time::{share_of, while_runnable},
 };
 use crate::model::{Change, Hold, JobState, JobView, Rule, TimeUse, Topic};
 
@@ -20,6 +20,8 @@ const LARGEST_STEP_BYTES: u64 = 4 << 30;
 const WORTH_LOWERING: f64 = 0.55;
 const LEAST_MEMORY_SAVED: u64 = 256 << 20;
 const LEAST_DISK_SAVED: u64 = 1 << 30;
+/// A job that has waited for others for this share of its time has not shown how many CPUs it can use.
+const MOSTLY_HELD_UP: f64 = 0.3;
 const IDLE_GPU: f64 = 0.05;
 /// The share by which fewer CPUs may lengthen a job that uses many in bursts.
 const MOST_SLOWDOWN: f64 = 0.31;
@@ -255,8 +257,14 @@ fn cpus(job: &JobView) -> Option<Need> {
         return Some(Need::for_lack(asked, in_its_units.ceil() as u64));
     }
     // CPUs that the job was kept from, or that stood idle for want of memory, are not too many.
-    let held_back = cpus * share_of(&time_spent(job), |time| matches!(time, TimeUse::CpuWait | TimeUse::MemoryWait));
-    let wanted = used + held_back;
+    let spent = while_runnable(job);
+    let held_back = cpus * share_of(&spent, |time| matches!(time, TimeUse::CpuWait | TimeUse::MemoryWait));
+    // Nor are those that waited for someone else, who may be quicker next time.
+    let for_others = share_of(&spent, |time| matches!(time, TimeUse::Network { .. } | TimeUse::Lock { file: Some(_) }));
+    if for_others >= MOSTLY_HELD_UP {
+        return Some(Need::within(asked, asked, false));
+    }
+    let wanted = (used + held_back) / (1.0 - for_others);
     // A serial program is at one whole CPU, and needs no second.
     let for_its_average = if wanted <= 1.1 { 1.0 } else { wanted * HEADROOM };
     // On k CPUs, a moment that used u takes u/k - 1 longer, which is at most u²/4k². The mean of u² is `used` × `busy_cpus`.

@@ -1,5 +1,7 @@
 //! A piece of advice as data. Each scheduler puts it into the words of its own submit files.
 
+use std::net::SocketAddr;
+
 use crate::model::{Change, Topic};
 
 pub const GIBIBYTE: f64 = (1 << 30) as f64;
@@ -80,6 +82,16 @@ pub enum Finding {
         operations: u64,
         bytes: u64,
     },
+    /// The peer is given where nearly all of the wait was for one.
+    WaitedForTheNetwork {
+        peer: Option<SocketAddr>,
+        seconds: f64,
+        was_slow_for_others: bool,
+    },
+    WaitedForALock {
+        file: String,
+        seconds: f64,
+    },
     RemoteMemory {
         locality: f64,
     },
@@ -98,6 +110,8 @@ impl Finding {
             Self::TooFewCpus { .. } | Self::TooManyCpus { .. } | Self::TooManyThreads { .. } => Topic::Cpu,
             Self::IdleGpus { .. } => Topic::Gpu,
             Self::WaitedForASlowMount { .. } | Self::WorkedOnAMount { .. } => Topic::Io,
+            Self::WaitedForTheNetwork { .. } => Topic::Network,
+            Self::WaitedForALock { .. } => Topic::Lock,
             Self::RemoteMemory { .. } => Topic::Numa,
         }
     }

@@ -3,9 +3,9 @@
 use super::{
     needs::{SHORTEST_SECONDS, peak_memory},
     recommendation::{Finding, Recommendation},
-    time::{share_of, time_spent},
+    time::{share_of, while_runnable},
 };
-use crate::model::{Change, JobView, TimeUse, VolumeIo};
+use crate::model::{Change, JobView, TimeSpent, TimeUse, VolumeIo};
 
 /// A wait is long from this share of one CPU's time on.
 const LONG_WAIT: f64 = 0.2;
@@ -20,12 +20,12 @@ const LEAST_REMOTE_BYTES: u64 = 256 << 20;
 /// Advice about the mount that cost the job most.
 pub fn mounts(job: &JobView) -> Option<Recommendation> {
     let (seconds, cpus) = (job.runnable_seconds()?, f64::from(job.request.cpus.unwrap_or(1)));
-    let spent = time_spent(job);
+    let spent = while_runnable(job);
     let suggest = |volume: &VolumeIo| {
         let (operations, wait) = (volume.operations?, volume.wait_seconds?);
         let is_storm = operations >= MANY_OPERATIONS && operations as f64 >= HIGH_RATE * seconds;
         let share = share_of(&spent, |time| matches!(time, TimeUse::MountWait { mount } if *mount == volume.mount));
-        if !is_storm && (wait < LEAST_WAIT_SECONDS || share * cpus < LONG_WAIT) {
+        if !is_storm && (wait < LEAST_WAIT_SECONDS || (share * cpus).min(wait / seconds) < LONG_WAIT) {
             return None;
         }
         let (mount, worth) = (volume.mount.clone(), (share * cpus).max(LONG_WAIT));
@@ -43,6 +43,36 @@ pub fn mounts(job: &JobView) -> Option<Recommendation> {
         )
     };
     job.sample.io.volumes.iter().flatten().filter_map(suggest).max_by(|a, b| a.worth.total_cmp(&b.worth))
+}
+
+/// The part of the job's time in which such waits held it up, and its seconds, if that is long.
+fn long_wait(job: &JobView, is_such_a_wait: fn(&TimeUse) -> bool) -> Option<(TimeSpent, f64)> {
+    let time = job.idle.as_ref().map(|_| while_runnable(job))?.into_iter().find(|time| is_such_a_wait(&time.on))?;
+    let seconds = time.share * job.runnable_seconds()?;
+    (time.share >= LONG_WAIT && seconds >= LEAST_WAIT_SECONDS).then_some((time, seconds))
+}
+
+fn without_a_change(job: &JobView, finding: Finding, share: f64) -> Recommendation {
+    Recommendation { finding, change: None, worth: share * f64::from(job.request.cpus.unwrap_or(1)) }
+}
+
+pub fn network(job: &JobView) -> Option<Recommendation> {
+    let (TimeSpent { on: TimeUse::Network { peer }, share }, seconds) =
+        long_wait(job, |on| matches!(on, TimeUse::Network { .. }))?
+    else {
+        return None;
+    };
+    let was_slow_for_others = job.sample.network.peers.iter().any(|known| known.slow && Some(known.socket()) == peer);
+    Some(without_a_change(job, Finding::WaitedForTheNetwork { peer, seconds, was_slow_for_others }, share))
+}
+
+pub fn locks(job: &JobView) -> Option<Recommendation> {
+    let (TimeSpent { on: TimeUse::Lock { file }, share }, seconds) =
+        long_wait(job, |on| matches!(on, TimeUse::Lock { .. }))?
+    else {
+        return None;
+    };
+    Some(without_a_change(job, Finding::WaitedForALock { file: file?, seconds }, share))
 }
 
 pub fn locality(job: &JobView) -> Option<Recommendation> {

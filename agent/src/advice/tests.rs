@@ -45,7 +45,7 @@ fn oversize(job: &mut JobView) {
     job.request.cpus = Some(4);
     job.request.memory_bytes = Some(64 << 30);
     job.request.disk_bytes = Some(50 << 30);
-    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.0), busy_seconds: None });
+    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.0), ..GpuUse::default() });
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn each_piece_of_advice_has_its_figure_and_its_worth_in_cores() {
         of(&job).first().map(|advice| (advice.change, (advice.worth * 1000.0).round() / 1000.0))
     };
     fn gpus(count: u32, utilization: f64) -> Option<GpuUse> {
-        Some(GpuUse { count, utilization: Some(utilization), busy_seconds: None })
+        Some(GpuUse { count, utilization: Some(utilization), ..GpuUse::default() })
     }
     assert_eq!(first(|job| job.sample.gpu = gpus(8, 0.375)), Some((Some(Change::Gpus(4)), 64.0)));
     assert_eq!(first(|job| job.sample.gpu = gpus(2, 0.5)), Some((Some(Change::Gpus(1)), 16.0)));
@@ -178,7 +178,7 @@ fn a_row_adds_up_each_kind_of_waste_in_hours() {
     job.request.memory_bytes = Some(8 << 30);
     job.sample.cpu_seconds = Some(7200.0);
     job.sample.memory.peak_used_bytes = Some(2 << 30);
-    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.25), busy_seconds: None });
+    job.sample.gpu = Some(GpuUse { count: 2, utilization: Some(0.25), ..GpuUse::default() });
     job.sample.io.volumes = on_a_mount(50, 1800.0);
     let mut tally = Tally::new(Grouping::Owner);
     (0..2).for_each(|_| tally.add(&job, &[]));

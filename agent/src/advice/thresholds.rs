@@ -178,7 +178,7 @@ fn cpus_are_raised_from_a_quarter_more_and_lowered_to_what_was_used_or_waited_fo
 #[test]
 fn gpus_are_lowered_to_what_was_busy_with_headroom() {
     let advised = |count, utilization| {
-        first(|job| job.sample.gpu = Some(GpuUse { count, utilization: Some(utilization), busy_seconds: None }))
+        first(|job| job.sample.gpu = Some(GpuUse { count, utilization: Some(utilization), ..GpuUse::default() }))
     };
     assert_eq!(
         [advised(1, 0.049), advised(1, 0.05), advised(4, 0.3), advised(4, 0.5)],

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, hash::BuildHasher};
 
 use foldhash::{HashSet, quality::FixedState};
 
-use super::{digest::Digest, recommendation::Recommendation, waste};
+use super::{digest::Digest, idle_tally::add_idle_time, recommendation::Recommendation, waste};
 use crate::model::{Grouping, JobView, Sign, UsageRow};
 
 /// The jobs of any further key share one row.
@@ -60,6 +60,7 @@ impl Tally {
         row.measured_jobs = row.jobs.min(row.measured_jobs + u64::from(sample.memory.peak_used_bytes.is_some()));
         row.final_jobs = row.jobs.min(row.final_jobs + u64::from(job.has_final_figures()));
         advice.iter().for_each(|piece| *row.advice.entry(piece.finding.topic()).or_default() += 1);
+        add_idle_time(&mut row.idle, job);
         Sign::Plus.merge(&mut row.oom_kills, sample.memory.oom_kills);
         for volume in sample.io.volumes.iter().flatten() {
             Sign::Plus.merge(&mut row.mount_operations, volume.operations);

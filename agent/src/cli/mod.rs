@@ -10,6 +10,7 @@ mod elsewhere;
 mod evict;
 mod explain;
 mod generate;
+mod gpus;
 mod history;
 mod logging;
 mod output;
@@ -54,6 +55,7 @@ enum Command {
     Claim(claim::Arguments),
     Plan(plan::Arguments),
     Doctor(doctor::Arguments),
+    Gpus(gpus::Arguments),
     CheckConfig(check_config::Arguments),
     Release(release::Arguments),
     /// Connect HTCondor to the agent
@@ -113,6 +115,7 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::RestartPending(arguments) => restart_pending::execute(arguments),
             Command::Claim(arguments) => claim::execute(arguments).await,
             Command::Plan(arguments) => plan::execute(arguments),
+            Command::Gpus(_) => gpus::execute(),
             Command::Release(_) => release::execute().await,
             Command::Generate(arguments) => generate::execute(arguments, Command::command()),
             Command::Doctor(arguments) => doctor::execute(arguments).await,

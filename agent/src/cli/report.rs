@@ -1,5 +1,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -17,7 +18,8 @@ use crate::{
         cluster::{self, Cluster},
     },
     control,
-    model::{EntryFilter, Event, JobView, TimeSpent},
+    model::{Answer, EntryFilter, Event, JobState, JobView, TimeSpent},
+    paths::Output,
     scheduler,
 };
 
@@ -30,17 +32,21 @@ const MOST_MATCHES: usize = 10;
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  slotguard report 812.0\n  condor_history 812.0 -json | slotguard report 812.0 --ads -\n  \
- condor_history 812 -json | slotguard report 812 --ads -"
+ condor_history 812 -json | slotguard report 812 --ads - --html 812.html"
 )]
 pub struct Arguments {
     /// A job id, a global job id or a slot name; or a cluster, such as 812 or ap.example.org#812
-    job: String,
+    #[arg(required_unless_present = "html")]
+    job: Option<String>,
     /// Read job ads from here, or from - for the standard input: a history file, or -json, -jsonl or -long output
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
     /// Print the job object, with "time"; or the cluster object
     #[arg(long)]
     json: bool,
+    /// Write one web page with plots, to this file or else to the standard output
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-", conflicts_with = "json")]
+    html: Option<String>,
 }
 
 #[derive(serde::Serialize)]
@@ -50,24 +56,52 @@ struct Report {
     time: Vec<TimeSpent>,
 }
 
-pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
+pub async fn execute(Arguments { job, ads, json, html }: Arguments) -> Result<ExitCode> {
+    let (name, html) = match (job, html) {
+        (Some(name), html) => (name, html),
+        // In `report --html 812.0`, the option has taken the job for its file.
+        (None, name) => (name.filter(|name| name != "-").context("name a job or a cluster")?, Some("-".into())),
+    };
     // A job that a pattern has found can have a bare number for its id.
-    let is_a_job = async || arguments.ads.is_none() && explain::running_or_ended(&arguments.job).await.is_ok();
-    if let Some(name) = ClusterName::parse(&arguments.job)
+    let is_a_job = async || ads.is_none() && explain::running_or_ended(&name).await.is_ok();
+    if let Some(cluster) = ClusterName::parse(&name)
         && !is_a_job().await
     {
-        let report = of_cluster(name, arguments.ads.as_deref()).await?;
-        return if arguments.json { print_json(&report) } else { print(&report.text()) };
+        let report = of_cluster(cluster, ads.as_deref()).await?;
+        return match html {
+            Some(file) => write_page(&file, &report.web_page()),
+            None if json => print_json(&report),
+            None => print(&report.text()),
+        };
     }
-    let job = scheduler::with_advice(match &arguments.ads {
-        Some(path) => from_ads(path, &arguments.job)?,
-        None => explain::running_or_ended(&arguments.job).await?,
+    let job = scheduler::with_advice(match &ads {
+        Some(path) => from_ads(path, &name)?,
+        None => with_its_timeline(explain::running_or_ended(&name).await?).await,
     });
-    if arguments.json {
-        print_json(&Report { time: advice::time_spent(&job), job })
-    } else {
-        print(&report::text(&job))
+    match html {
+        Some(file) => write_page(&file, &report::web_page(&job)),
+        None if json => print_json(&Report { time: advice::time_spent(&job), job }),
+        None => print(&report::text(&job)),
     }
+}
+
+fn write_page(file: &str, page: &str) -> Result<ExitCode> {
+    if file == "-" {
+        return print(page);
+    }
+    Output::create(file.as_ref())?.file.write_all(page.as_bytes()).with_context(|| format!("cannot write {file}"))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A running job's timeline is too large to be in every list of jobs. A job that has just ended goes without.
+async fn with_its_timeline(job: JobView) -> JobView {
+    if job.state != JobState::Ended
+        && let Ok(Answer::Timeline(timeline)) =
+            control::call(&control::Request::Timeline { job: job.identity.clone() }).await
+    {
+        return JobView { timeline, ..job };
+    }
+    job
 }
 
 fn from_ads(path: &Path, name: &str) -> Result<JobView> {

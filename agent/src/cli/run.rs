@@ -44,6 +44,9 @@ pub struct Arguments {
     /// The directory whose contents count as the job's; made if missing [default with --disk: the current one]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
+    /// A GPU whose use counts as the job's, by its UUID or PCI address; may be repeated
+    #[arg(long, value_name = "ID")]
+    gpu: Vec<String>,
     /// Run the command as this user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
@@ -81,7 +84,8 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         paths::make_directory(&path, owner).with_context(|| format!("cannot use {} as scratch", path.display()))
     });
     let program = Path::new(&arguments.command[0]).file_name().map(|name| name.to_string_lossy().into_owned());
-    let job = JobSpec { request, program, scratch: scratch.transpose()?.map(Scratch::Path), ..JobSpec::default() };
+    let scratch = scratch.transpose()?.map(Scratch::Path);
+    let job = JobSpec { request, program, scratch, gpus: arguments.gpu, ..JobSpec::default() };
 
     let trace_file = trace.as_ref().map(|trace| trace.file.try_clone()).transpose()?;
     let (outcome, job) = single::run(config, job, user, &arguments.command, trace_file).await?;

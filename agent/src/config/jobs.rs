@@ -20,6 +20,8 @@ pub struct Htcondor {
     pub ads_per_minute: Option<NonZeroU32>,
     /// Whether a starter waits at its job's end for the job's final figures.
     pub final_figures: bool,
+    /// Whether those figures and the advice name the job's peers. Most pools let any user read any job's ad.
+    pub peers_in_ads: bool,
 }
 
 impl Default for Htcondor {
@@ -30,6 +32,7 @@ impl Default for Htcondor {
             poll_interval: Duration::from_secs(15),
             ads_per_minute: None,
             final_figures: true,
+            peers_in_ads: true,
         }
     }
 }

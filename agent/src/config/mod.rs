@@ -6,6 +6,7 @@ mod jobs;
 mod listen;
 mod node;
 mod overrides;
+mod peer;
 mod placement;
 mod pool;
 mod resources;

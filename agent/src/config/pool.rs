@@ -1,6 +1,6 @@
 //! The tables by which a node is seen and ordered from elsewhere in its pool.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
 use data_encoding::BASE64;
 use serde::{Deserialize, Deserializer, de::Error};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 use super::{
     glob::{Glob, names_host},
     listen::Listen,
+    peer::PeerRange,
     storage::AbsolutePath,
 };
 use crate::units;
@@ -28,11 +29,20 @@ pub struct Metrics {
     /// A younger job has no series, unless it has a verdict.
     #[serde(deserialize_with = "units::delay")]
     pub min_job_age: Duration,
+    /// The names under which waits for peers are counted. An address never becomes a label.
+    pub peers: BTreeMap<String, Vec<PeerRange>>,
+}
+
+impl Metrics {
+    /// Of several, the first in the order of the alphabet.
+    pub fn name_of(&self, peer: SocketAddr) -> Option<&str> {
+        self.peers.iter().find(|(_, ranges)| ranges.iter().any(|range| range.contains(peer))).map(|(name, _)| &**name)
+    }
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        Self { job_series: 100, min_job_age: Duration::from_secs(300) }
+        Self { job_series: 100, min_job_age: Duration::from_secs(300), peers: BTreeMap::new() }
     }
 }
 

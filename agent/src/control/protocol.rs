@@ -37,6 +37,9 @@ pub enum Request {
     Checks {
         job: Identity,
     },
+    Timeline {
+        job: Identity,
+    },
     Evict {
         job: Identity,
         reason: String,

@@ -152,11 +152,19 @@ impl Server {
         if matches!(request, Request::Node | Request::Prompt { .. }) && self.scheduler_uid.get() == Some(&caller.uid) {
             self.link.relays.note_call(caller.pid);
         }
+        let visible = async |job: Identity| {
+            let visibility = self.visibility(caller).await?;
+            let is_visible = snapshot.jobs.iter().any(|known| known.identity == job) && visibility.covers(&job);
+            ensure!(is_visible, "the job has ended, or is not yours");
+            Ok(job)
+        };
         let order = match request {
             Request::Node => {
                 let (version, listen) = (env!("CARGO_PKG_VERSION").into(), self.listen.to_string());
                 let agent = Some(AgentView { version, listen, has_tls: self.web.has_tls() });
-                return reply(NodeView { agent, ..snapshot.node.clone() });
+                let mut node = NodeView { agent, ..snapshot.node.clone() };
+                node.slow_peers.retain(|_| caller.uid == 0);
+                return reply(node);
             }
             Request::Prompt { is_important } => {
                 let daemon = self.link.relays.daemon_of(caller.pid).context("only a relay may ask that")?;
@@ -197,12 +205,8 @@ impl Server {
                 };
                 return self.read_journal(caller, read).await;
             }
-            Request::Checks { job } => {
-                let visibility = self.visibility(caller).await?;
-                let is_visible = snapshot.jobs.iter().any(|known| known.identity == job) && visibility.covers(&job);
-                ensure!(is_visible, "the job has ended, or is not yours");
-                Order::Checks { job }
-            }
+            Request::Checks { job } => Order::Checks { job: visible(job).await? },
+            Request::Timeline { job } => Order::Timeline { job: visible(job).await? },
             Request::Evict { job, reason, action, at_once } => {
                 ensure!(action.evicts(), "an eviction requeues or holds");
                 Order::Evict { job, by: admin().await?, reason, action, at_once, is_remote: remote_admin.is_some() }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::model::{Losses, NodeReadings, Probe, ProbeStatus, Problem, Watch};
+use crate::model::{Losses, NodeReadings, Probe, ProbeStatus, Problem, SlowPeer, Watch};
 
 #[derive(Default)]
 pub struct Node {
@@ -11,6 +11,7 @@ pub struct Node {
     pub watches: BTreeSet<Watch>,
     pub readings: NodeReadings,
     pub losses: Losses,
+    pub slow_peers: Vec<SlowPeer>,
     /// The problems that the schedulers see, or `None` until they have been asked.
     pub problems: Option<Vec<Problem>>,
     /// Every event of the probes up to this time has come, or has been counted as lost.

@@ -9,7 +9,7 @@ use super::{
     limits::claims,
     messages::{Effect, Input, Need, Now},
     record::{Record, RecordName},
-    shown::{job_view, snapshot},
+    shown::{gpus, job_view, profiles, snapshot},
     state::State,
     tick::{self, tick},
     verdicts::{
@@ -51,7 +51,8 @@ fn take(state: &mut State, input: Input) {
         Input::Reload(config) => tick::reload(state, config),
         Input::Stop => {
             node.is_stopping = true;
-            for job in jobs.iter().filter(|job| job.assessment.storm_cap().is_some()) {
+            // This lifts the caps of `io_storm`, and saves the profiles.
+            for job in jobs.with_cgroups() {
                 out.need(job.key, Need::Review);
             }
             discovery::write_watches(node, config, out);
@@ -89,6 +90,7 @@ fn take(state: &mut State, input: Input) {
         Input::LastDisk(job) => {
             jobs.get_mut(job).into_iter().for_each(|job| last_look::end_wait_for_disk(job, LastDisk::Read, out));
         }
+        Input::Gpus { at, devices } => gpus::take_readings(&devices, at, jobs),
         Input::Mounts(watched) => state.mounts.set_watched(watched),
         Input::Census { job, waits } => {
             if let Some(job) = jobs.get_mut(job) {
@@ -182,12 +184,15 @@ fn review_jobs(state: &mut State) -> BTreeSet<JobKey> {
 fn review_job(state: &mut State, key: JobKey, has_new_reading: bool) {
     let has_ended = state.lives().change(key, phases::advance) == Some(phases::Progress::Ends);
     let State { config, jobs, node, listings, cgroups, arrangement, tally, mounts, out, .. } = state;
-    let Some(job) = jobs.get_mut(key) else { return };
+    let Some(job) = jobs.get_mut(key) else {
+        return out.push(Effect::SampleThreads { job: key, cgroups: Vec::new(), cpus: 0 });
+    };
     if has_ended {
         phases::end(job, listings, &mut tally.hangs, out);
     }
     let around = Surroundings { config, node, listings, arrangement, mounts };
     let takes_its_gang = review::review(job, has_new_reading, &around, tally, cgroups, out);
+    profiles::follow(job, node.is_stopping, out);
     let has_exited = job.has_exited();
     if takes_its_gang {
         judging::evict_gang_of(key, jobs, tally, config, out);
@@ -250,6 +255,8 @@ fn gather(state: &mut State, reviewed: BTreeSet<JobKey>) -> Vec<Effect> {
             Some(job) if job.is_journalled() => store.forget(RecordName::Job(key)),
             job => effects.extend(store.save(RecordName::Job(key), job.map(|job| Record::Job(job.record().into())))),
         }
+        let profile = jobs.get(key).filter(|job| !job.is_journalled()).and_then(|job| job.profile.checkpoint.clone());
+        effects.extend(store.save(RecordName::Profile(key), profile.map(Record::Profile)));
     }
     if is_tick || has_news || !effects.is_empty() {
         effects.extend(store.save(RecordName::Node, Some(Record::Node(tally.record(arrangement.moves).into()))));

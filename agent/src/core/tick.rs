@@ -4,12 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     cpus::lending,
-    job::{Job, LastDisk, Phase},
+    job::{LastDisk, Phase},
     life::{
         discovery, last_look, leaving,
         turns::{self, TICK},
     },
     messages::{Alarm, Effect, Need},
+    shown::{gpus, profiles},
     state::State,
     verdicts::judging,
 };
@@ -65,8 +66,8 @@ pub fn tick(state: &mut State) {
         volumes.make_room(jobs, config, out);
     }
     lending::read_loads(jobs, arrangement, node, config, out);
-    let needs_sockets = |job: &Job| job.phase == Phase::Running && job.assessment.needs_sockets;
-    out.push(Effect::WatchSockets(jobs.iter().any(needs_sockets)));
+    profiles::find_slow_peers(jobs, &mut node.slow_peers, out);
+    out.push(Effect::ReadGpus(gpus::are_wanted(jobs)));
     out.push(Effect::MeasureScratch(config.clone()));
     out.is_tick = true;
 }
@@ -117,11 +118,11 @@ mod tests {
     }
 
     #[test]
-    fn a_tick_reviews_only_jobs_with_a_time_limit_and_watches_sockets_only_for_a_running_job() {
+    fn a_tick_reviews_only_jobs_with_a_time_limit_and_reads_gpus_only_for_a_job_that_has_cgroups() {
         let ended = |number, second| job_in(number, Phase::Ended { at: at(second) });
-        for (needs_sockets, is_watched) in [(1, true), (2, false)] {
+        for (holder, is_read) in [(1, true), (3, false)] {
             let mut state = node_with("scrape_interval = '5s'", 20, [job(1), unnamed(2), ended(3, 15), ended(4, 14)]);
-            state.jobs.get_mut(JobKey(needs_sockets)).unwrap().assessment.needs_sockets = true;
+            state.jobs.get_mut(JobKey(holder)).unwrap().spec.gpus = vec!["gpu".into()];
             tick(&mut state);
             assert_eq!(take_needs(&mut state.out), [(2, Need::Review), (4, Need::Review)]);
             assert!(
@@ -129,7 +130,7 @@ mod tests {
                     .out
                     .effects
                     .iter()
-                    .any(|effect| matches!(effect, Effect::WatchSockets(watched) if *watched == is_watched))
+                    .any(|effect| matches!(effect, Effect::ReadGpus(is_wanted) if *is_wanted == is_read))
             );
         }
     }

@@ -9,11 +9,13 @@ use std::{
 use super::schedulers::Schedulers;
 use crate::{
     model::{CgroupId, Depth, Found, Load, Occupancy, Reading, Watch},
-    sensors::{Cgroup, CgroupTree, HostMounts, Meter, Probes},
+    sensors::{Cgroup, CgroupTree, HostMounts, IdleSampler, Meter, Probes},
 };
 
 pub struct Cgroups {
     pub tree: CgroupTree,
+    /// `None` while the `waits` probe is down.
+    pub sampler: Option<IdleSampler>,
     open: BTreeMap<CgroupId, Box<Open>>,
 }
 
@@ -28,8 +30,8 @@ struct Open {
 }
 
 impl Cgroups {
-    pub fn new(tree: CgroupTree) -> Self {
-        Self { tree, open: BTreeMap::new() }
+    pub fn new(tree: CgroupTree, sampler: Option<IdleSampler>) -> Self {
+        Self { tree, sampler, open: BTreeMap::new() }
     }
 
     pub fn open(&mut self, id: CgroupId, path: &str) {
@@ -76,7 +78,13 @@ impl Cgroups {
         now: Duration,
     ) -> Option<Box<Reading>> {
         let Open { handle, meter, .. } = &mut **self.open.get_mut(&id)?;
-        Some(meter.read(probes, host, id, handle.as_ref(), depth, now))
+        let news = self.sampler.as_ref().filter(|_| depth >= Depth::Usage).and_then(|sampler| sampler.take_news(id));
+        if news.as_ref().is_some_and(|news| news.has_used_a_local_service) {
+            meter.note_local_socket_use();
+        }
+        let mut reading = meter.read(probes, host, id, handle.as_ref(), depth, now);
+        reading.holdups = news.map(|news| news.holdups);
+        Some(reading)
     }
 
     /// Sets each job's counts aside for a file system that has gone, since the kernel will reuse its device number.

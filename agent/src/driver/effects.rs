@@ -32,10 +32,11 @@ use crate::{
     },
     export::journal::Journal,
     model::{
-        Answer, CgroupId, Depth, Entry, JobKey, JobView, KernelEvent, Originals, Pinning, Scratch, Setting, Watch,
+        Answer, CgroupId, Depth, Entry, JobKey, JobView, KernelEvent, Occupancy, Originals, Pinning, Scratch, Setting,
+        Watch,
     },
     scheduler,
-    sensors::{DiskMeter, JobEvent, Location, Probes, census, clock, payloads},
+    sensors::{DiskMeter, JobEvent, Location, Probes, census, clock, gpus::GpuMeter, payloads},
 };
 
 /// Everything outside the core that an effect can reach.
@@ -46,6 +47,7 @@ pub struct Outside {
     pub schedulers: Schedulers,
     pub scratches: Scratches,
     pub machine: MachineMeter,
+    pub gpus: GpuMeter,
     pub mount_table: MountTable,
     pub workers: Workers,
     pub migrations: Migrations,
@@ -175,16 +177,7 @@ impl Outside {
             Effect::Describe { cgroup, path } => self.describe(cgroup, path),
             Effect::Open { cgroup, path } => self.cgroups.open(cgroup, &path),
             Effect::Close(cgroup) => self.cgroups.close(cgroup),
-            Effect::Register { cgroup, from_birth } => {
-                self.cgroups.set_registered(cgroup, true, &self.probes);
-                if let Err(error) = self.probes.register(cgroup, from_birth) {
-                    let (cgroup, most) = (self.cgroups.handle(cgroup).map(|cgroup| &cgroup.path), self.probes.max_jobs);
-                    warn!(
-                        cgroup,
-                        "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}"
-                    );
-                }
-            }
+            Effect::Register { cgroup, from_birth } => self.register(cgroup, from_birth),
             Effect::Unregister(cgroup) => {
                 self.cgroups.set_registered(cgroup, false, &self.probes);
                 if self.probes.unregister(cgroup) {
@@ -212,7 +205,12 @@ impl Outside {
                     Some(Input::Census { job, waits: census::take(&cgroups, alarms) })
                 });
             }
-            Effect::WatchSockets(is_wanted) => self.probes.watch_sockets(is_wanted),
+            Effect::SampleThreads { job, cgroups, cpus } => {
+                self.cgroups.sampler.as_ref().inspect(|sampler| sampler.follow(job, cgroups, cpus));
+            }
+            Effect::ReadGpus(is_wanted) => {
+                self.queue.inputs.extend(self.gpus.read(is_wanted).map(|(at, devices)| Input::Gpus { at, devices }));
+            }
             Effect::Inspect { job, cgroups } => {
                 let has_called = cgroups
                     .iter()
@@ -307,6 +305,21 @@ impl Outside {
                 }
             }
             Effect::Log { level, job, cgroup, text } => log::line(level, job.as_deref(), cgroup.as_deref(), &text),
+        }
+    }
+
+    fn register(&mut self, id: CgroupId, from_birth: bool) {
+        self.cgroups.set_registered(id, true, &self.probes);
+        let handle = self.cgroups.handle(id);
+        let cgroup = handle.map(|cgroup| &cgroup.path);
+        if let Err(error) = self.probes.register(id, from_birth) {
+            let most = self.probes.max_jobs;
+            warn!(cgroup, "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}");
+        } else if let Some(handle) = handle
+            && let Err(error) = self.probes.count_traffic(handle)
+            && handle.occupancy() != Occupancy::Removed
+        {
+            warn!(cgroup, "this job's network bytes are null, and it is never found hung or spinning: {error:#}");
         }
     }
 

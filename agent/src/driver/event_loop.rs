@@ -28,7 +28,7 @@ use crate::{
     export::journal::Journal,
     model::{CgroupId, IdSet, JobView, Order, Probe},
     scheduler::{News, Scheduler},
-    sensors::{self, CgroupTree, Probes, clock},
+    sensors::{self, CgroupTree, IdleSampler, Probes, clock, gpus::GpuMeter},
 };
 
 /// A write that takes longer is shown as failed by then.
@@ -57,8 +57,9 @@ pub struct Driver {
 
 impl Driver {
     pub fn new(Parts { config, mut schedulers, news, probes, records, trace }: Parts) -> Result<Self> {
-        let cgroups = Cgroups::new(CgroupTree::find()?);
+        let tree = CgroupTree::find()?;
         let mut probes = Probes::load(&probes, &config.probes, records.is_some());
+        let cgroups = Cgroups::new(tree, probes.thread_lister().map(IdleSampler::start).transpose()?);
         for status in &probes.statuses {
             if let Some(cause) = &status.failure {
                 warn!(probe = status.probe.name(), "{}: {cause}", status.probe.loss());
@@ -84,6 +85,7 @@ impl Driver {
             schedulers: Schedulers(schedulers),
             scratches: Scratches::default(),
             machine,
+            gpus: GpuMeter::start(),
             mount_table,
             workers: Workers::default(),
             migrations: Migrations::default(),

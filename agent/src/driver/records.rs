@@ -64,6 +64,7 @@ impl RecordFiles {
     fn file(&self, name: RecordName) -> PathBuf {
         self.directory.join(match name {
             RecordName::Job(key) => format!("job-{}.json", key.0),
+            RecordName::Profile(key) => format!("profile-{}.json", key.0),
             RecordName::Cgroup(id) => format!("{}.json", id.0),
             RecordName::Node => "node.json".into(),
         })
@@ -72,8 +73,10 @@ impl RecordFiles {
     fn names(&self) -> Vec<RecordName> {
         let name = |file: &str| match file.strip_suffix(".json")? {
             "node" => Some(RecordName::Node),
-            stem => match stem.strip_prefix("job-") {
-                Some(key) => key.parse().ok().map(JobKey).map(RecordName::Job),
+            stem => match stem.split_once('-') {
+                Some(("job", key)) => key.parse().ok().map(JobKey).map(RecordName::Job),
+                Some(("profile", key)) => key.parse().ok().map(JobKey).map(RecordName::Profile),
+                Some(_) => None,
                 None => stem.parse().ok().map(CgroupId).map(RecordName::Cgroup),
             },
         };
@@ -139,6 +142,7 @@ impl RecordFiles {
     fn load_into(records: &mut Records, name: RecordName, bytes: &[u8]) -> Result<()> {
         match (from_slice::<Header>(bytes)?.version, name) {
             (VERSION, RecordName::Job(key)) => _ = records.jobs.insert(key, from_slice(bytes)?),
+            (VERSION, RecordName::Profile(key)) => _ = records.profiles.insert(key, from_slice(bytes)?),
             (VERSION, RecordName::Cgroup(id)) => _ = records.cgroups.insert(id, from_slice(bytes)?),
             (VERSION, RecordName::Node) => records.node = from_slice(bytes)?,
             (other, _) => bail!(

@@ -1,3 +1,5 @@
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 /// Something that a job's owner can change.
@@ -19,6 +21,8 @@ pub enum Topic {
     Io,
     Gpu,
     Numa,
+    Network,
+    Lock,
 }
 
 /// A part of the time for which a job had its CPUs.
@@ -29,8 +33,9 @@ pub struct TimeSpent {
     pub share: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, strum::IntoStaticStr)]
 #[serde(tag = "on", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum TimeUse {
     Computing,
     CpuWait,
@@ -39,9 +44,28 @@ pub enum TimeUse {
     MountWait {
         mount: String,
     },
+    Sleep,
+    /// The peer and the file are given where nearly all of the wait was for one.
+    Network {
+        peer: Option<SocketAddr>,
+    },
+    Lock {
+        file: Option<String>,
+    },
+    Pipe,
+    Suspended,
+    /// Part of the job worked, and had nothing for its other CPUs to do.
+    Unused,
+    /// What is left where the job's threads were not sampled.
     Idle,
-    /// What is left where the waits are not known.
+    /// What is left that no reading explains.
     Unknown,
+}
+
+impl TimeUse {
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
 }
 
 /// What a job should ask for. Sizes are in bytes, and are whole mebibytes.

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failed, IdSet, JobSpec, Sample};
+use super::{Failed, Holdups, IdSet, JobSpec, Sample};
 
 /// The kernel's. A path passes to the slot's next cgroup, but an id never does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -82,6 +82,8 @@ pub struct Reading {
     /// The CPUs that the cgroups above this one allow.
     pub allowed_cpus: Option<IdSet>,
     pub cpu_weight: Option<u64>,
+    /// What has held the whole job up since the last reading. Only that of its oldest cgroup has this.
+    pub holdups: Option<Holdups>,
 }
 
 /// The totals that lending reads, several times a second.

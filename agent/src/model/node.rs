@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, IdSet, Mode, MountView, Problem, Topology};
+use super::{Failure, IdSet, Mode, MountView, Problem, SlowPeer, Topology};
 
 /// The machine as a whole. `None` is unknown.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +15,8 @@ pub struct NodeView {
     pub agent: Option<AgentView>,
     pub domains: Vec<DomainView>,
     pub mounts: Vec<MountView>,
+    /// Only for admins.
+    pub slow_peers: Vec<SlowPeer>,
     #[serde(flatten)]
     pub readings: NodeReadings,
     /// Free scratch space, less what running jobs have requested and not yet used.

@@ -23,8 +23,6 @@ pub struct Observation {
     pub read: Option<f64>,
     pub written: Option<f64>,
     pub socket_mark: Option<f64>,
-    /// Changes whenever it may have used a socket unseen.
-    pub unwatched_runs: Option<f64>,
     pub processes: Option<f64>,
     pub failed_exits: Option<f64>,
     pub crashes: Option<f64>,
@@ -100,7 +98,6 @@ impl Observation {
             read: with_block(sample.io.read_bytes, sample.block.read_bytes),
             written: with_block(sample.io.write_bytes, sample.block.write_bytes),
             socket_mark: number(details.socket_mark),
-            unwatched_runs: number(details.unwatched_runs),
             processes: number(forks.processes),
             failed_exits: number(details.failed_exits),
             crashes: number(details.crashes),

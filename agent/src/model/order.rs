@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Action, CgroupId, Check, Identity, JobView, Permit, PermitState};
+use super::{Action, CgroupId, Check, Identity, JobView, Permit, PermitState, Timeline};
 
 /// What someone asks of the core. Whoever passes it on has checked that they may.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub enum Order {
         by: String,
     },
     Checks {
+        job: Identity,
+    },
+    Timeline {
         job: Identity,
     },
     Alert(Alert),
@@ -50,6 +53,7 @@ pub enum Answer {
     Done(String),
     Checks(Vec<Check>),
     Job(Box<JobView>),
+    Timeline(Option<Box<Timeline>>),
     #[serde(rename = "claim")]
     Permit(PermitState),
     /// The orders that wait for the `slotguard run` that reported.

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 #[strum(serialize_all = "snake_case")]
 pub enum Probe {
     Jobs,
+    /// Before `forks`, so that a process's time is added before its exit is reported.
+    Programs,
     Forks,
     ForkGate,
     MemoryGate,
@@ -24,6 +26,7 @@ pub enum Probe {
     Oom,
     Mounts,
     Starts,
+    Waits,
 }
 
 impl Probe {
@@ -33,7 +36,7 @@ impl Probe {
 
     /// Without one that only explains, or only makes a figure prompt, a node is still fit for jobs.
     pub fn guards(self) -> bool {
-        !matches!(self, Self::KernelWrites | Self::MemoryPeak | Self::Oom | Self::Mounts)
+        !matches!(self, Self::KernelWrites | Self::MemoryPeak | Self::Oom | Self::Mounts | Self::Programs | Self::Waits)
     }
 
     /// What an admin loses while the probe is down.
@@ -53,7 +56,9 @@ impl Probe {
             Self::Mmap => "space taken through mmap shows only after the slow check",
             Self::Growth => "growth on shared volumes is null",
             Self::Numa => "NUMA locality is null",
-            Self::Sockets => "no job is found hung or spinning",
+            Self::Sockets => "network bytes are null, and no job is found hung or spinning",
+            Self::Programs => "a job's use is not split by program",
+            Self::Waits => "idle time is not split by cause",
             Self::Affinity => "a job that pins itself to exactly its own CPUs may still be moved",
             Self::Alarms => "a hung job is only reported, since a timer may yet wake it",
             Self::MemoryPeak => {

@@ -1,8 +1,8 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{IdSet, Memory, Sign, VolumeIo};
+use super::{GpuUse, IdSet, Memory, Network, Program, Sign, VolumeIo, merge_programs};
 
 /// One reading of a job. `None` is unknown, never zero.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub struct Sample {
     pub memory_bytes: Option<u64>,
     pub memory: Memory,
     pub pressure: Pressure,
+    pub network: Network,
+    /// Ordered by CPU time.
+    pub programs: Option<Arc<[Program]>>,
     /// `None` for a job that has none.
     pub gpu: Option<GpuUse>,
     /// Kept in records, and left out of a job's view.
@@ -54,6 +57,10 @@ impl Sample {
         if let Some(others) = &other.numa.cpu_seconds {
             sign.merge_each(self.numa.cpu_seconds.get_or_insert_default(), others);
         }
+        self.network.merge(&other.network, sign);
+        if let Some(others) = other.programs.as_ref().filter(|_| self.programs.is_some() || sign == Sign::Plus) {
+            self.programs = Some(merge_programs(self.programs.as_deref().unwrap_or_default(), others, sign));
+        }
         for (volume, bytes) in &other.growth {
             *self.growth.entry(volume.clone()).or_default() += bytes * sign as i64;
         }
@@ -84,7 +91,6 @@ impl Sample {
         let (details, others) = (&mut self.details, &other.details);
         Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
         Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);
-        Sign::Plus.merge(&mut details.unwatched_runs, others.unwatched_runs);
         Sign::Plus.merge_each(&mut details.anonymous_by_node, &others.anonymous_by_node);
         details.memory_max = details.memory_max.zip(others.memory_max).map(|(own, other)| own.saturating_add(other));
         details.file_bytes = details.file_bytes.max(others.file_bytes);
@@ -159,10 +165,8 @@ pub struct Details {
     pub cgroup_oom_kills: Option<u64>,
     /// Forks that a `pids.max` refused. A `ulimit` refuses others.
     pub refused_at_a_cap: Option<u64>,
-    /// Changes whenever the job is seen to use a socket.
+    /// Changes whenever the job has used the network, or is seen to use a local socket to the outside.
     pub socket_mark: Option<u64>,
-    /// Grows whenever it has run while sockets were not watched.
-    pub unwatched_runs: Option<u64>,
     pub has_set_affinity: bool,
     /// The cgroup is frozen, by slotguard or by anyone else.
     pub is_frozen: bool,
@@ -197,17 +201,6 @@ pub struct Chain {
     pub may_be_longer: bool,
     /// The name of the last process, which chooses that name itself.
     pub name: String,
-}
-
-/// A job's use of its GPUs, as the scheduler's own monitor gives it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GpuUse {
-    pub count: u32,
-    /// The share of the job's time in which a GPU of its was busy, on average.
-    pub utilization: Option<f64>,
-    /// A running total over its GPUs, from any start.
-    #[serde(skip)]
-    pub busy_seconds: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,8 +6,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, IdSet, Identity, Mode, NodeView, Payload, Permit,
-    ProbeStatus, Request, Rule, Sample, Source, Verdict,
+    Action, AdFacts, Advice, EvictionOrder, Failed, Failure, Gap, IdSet, Identity, Idle, Mode, NodeView, Payload,
+    Permit, ProbeStatus, Request, Rule, Sample, Source, Timeline, Verdict,
 };
 
 /// Everything that the agent publishes, at one moment.
@@ -111,6 +111,10 @@ pub struct JobView {
     pub gaps: Vec<Gap>,
     /// The mounts that were slow for most of the node's jobs at some time when this job waited for them.
     pub slow_mounts: BTreeSet<String>,
+    pub idle: Option<Idle>,
+    /// Only in a report, and at the job's end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Box<Timeline>>,
     /// The most valuable first.
     pub advice: Vec<Advice>,
     #[serde(skip_serializing_if = "Option::is_none")]

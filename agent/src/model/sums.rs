@@ -36,7 +36,7 @@ impl Amount for u64 {}
 impl Amount for f64 {}
 
 impl Sign {
-    fn apply<T: Amount>(self, own: T, other: T) -> T {
+    pub(super) fn apply<T: Amount>(self, own: T, other: T) -> T {
         match self {
             Self::Plus => own + other,
             Self::Minus if own > other => own - other,

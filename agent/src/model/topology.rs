@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use super::IdSet;
+use super::{IdSet, is_gpu_called};
 
 /// The CPUs, memory and GPUs that jobs may use.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,13 +63,8 @@ impl Topology {
         self.domains_of(cpus).map(|domain| &domain.mems).collect()
     }
 
-    /// HTCondor names a GPU by the start of its UUID. Older drivers name a MIG slice `MIG-<its GPU>/1/0`.
     pub fn cpus_near(&self, gpus: &[String]) -> IdSet {
-        let is_called = |gpu: &Gpu, name: &str| {
-            let name = name.strip_prefix("mig-").and_then(|slice| slice.split('/').next()).unwrap_or(name);
-            gpu.names.iter().any(|own| own == name || (name.starts_with("gpu-") && own.starts_with(name)))
-        };
-        let assigned = |gpu: &&Gpu| gpus.iter().any(|name| is_called(gpu, &name.to_lowercase()));
+        let assigned = |gpu: &&Gpu| gpus.iter().any(|name| is_gpu_called(&gpu.names, name));
         self.gpus.iter().filter(assigned).map(|gpu| &gpu.near).collect()
     }
 }

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,11 +32,30 @@ pub struct UsageRow {
     pub mount_operations: Option<u64>,
     pub mount_wait_hours: Option<f64>,
     pub oom_kills: Option<u64>,
+    #[serde(flatten)]
+    pub idle: IdleHours,
     /// How many of the jobs get advice on each topic.
     pub advice: BTreeMap<Topic, u64>,
     /// Only in a digest: the clusters whose requests should change, the most wasteful first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clusters: Vec<ClusterRow>,
+}
+
+/// The time in which some jobs held CPUs and did not compute.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct IdleHours {
+    /// By what the time was spent on, as a report names it.
+    pub idle_core_hours: BTreeMap<String, f64>,
+    /// The longest wait first.
+    pub peers: Vec<PeerHours>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PeerHours {
+    pub peer: SocketAddr,
+    pub jobs: u64,
+    pub wait_core_hours: f64,
 }
 
 /// The jobs that were submitted together.

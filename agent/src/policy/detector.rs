@@ -57,11 +57,6 @@ pub trait Detector: Default {
         None
     }
 
-    /// Whether the rule needs to see the job's calls on sockets now.
-    fn needs_sockets(&self, _settings: &Self::Settings, _case: &Case) -> bool {
-        false
-    }
-
     /// Whether the job breaks the rule now.
     fn judge(&self, settings: &Self::Settings, case: &Case) -> Option<Verdict>;
 

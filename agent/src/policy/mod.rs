@@ -10,7 +10,6 @@ pub mod permits;
 #[cfg(test)]
 mod replay;
 mod rules;
-mod silence;
 mod streak;
 #[cfg(test)]
 mod thresholds;

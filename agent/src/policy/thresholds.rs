@@ -75,10 +75,6 @@ impl Trial {
             checks.iter().find(|check| check.rule.name() == self.rule).unwrap();
         format!("{}: {reading} / {threshold}", action.name())
     }
-
-    fn needs_sockets(&self) -> bool {
-        self.history.needs_sockets(&self.config.rules, &self.case())
-    }
 }
 
 fn exempt(trial: &mut Trial) {
@@ -139,19 +135,13 @@ fn hung_takes_any_output_and_work_past_its_floors_for_progress() {
 }
 
 #[test]
-fn a_quiet_job_costs_a_census_and_a_watch_on_sockets_only_from_a_quarter_of_the_time() {
-    let polling = |trial: Trial, seconds| trial.lasting(seconds, |seen, t| seen.unwatched_runs = Some(t));
+fn a_quiet_job_costs_a_census_only_from_a_quarter_of_the_time() {
     let costs = [9, 10].map(|seconds| {
-        let trial = polling(Trial::of("hung", ""), seconds);
-        (trial.history.census_interval(&trial.config.rules, &trial.case()), trial.needs_sockets())
+        let trial = Trial::of("hung", "").lasting(seconds, |_, _| {});
+        trial.history.census_interval(&trial.config.rules, &trial.case())
     });
-    assert_eq!(costs, [(None, false), (Some(3.9), true)]);
-    let (off, exempt) =
-        (polling(Trial::of("hung", "action = 'off'"), 10), polling(Trial::of("hung", "").with(exempt), 10));
-    assert_eq!(
-        (off.needs_sockets(), exempt.needs_sockets(), exempt.check()),
-        (false, false, "off: no progress for 10s / 40s".into())
-    );
+    assert_eq!(costs, [None, Some(3.9)]);
+    assert_eq!(Trial::of("hung", "").with(exempt).lasting(10, |_, _| {}).check(), "off: no progress for 10s / 40s");
 }
 
 fn spinning(keys: &str, change: impl Fn(&mut Observation, f64)) -> Trial {
@@ -180,13 +170,6 @@ fn spinning_in_the_kernel_needs_a_quarter_of_a_cpu_and_no_reading() {
     ] {
         assert_eq!(trial.action(), None);
     }
-    let watches = |keys, unwatched: f64| {
-        let change = |seen: &mut Observation, t| {
-            *seen = Observation { cpu: Some(t), system_cpu: Some(t), unwatched_runs: Some(unwatched * t), ..*seen }
-        };
-        spinning(keys, change).needs_sockets()
-    };
-    assert_eq!([watches("", 1.0), watches("", 0.0), watches("action = 'off'", 1.0)], [true, false, false]);
 }
 
 #[test]
@@ -411,22 +394,12 @@ fn stalled_needs_a_trickle_of_output_and_two_threads_that_stay_on_their_locks_fo
 }
 
 #[test]
-fn stalled_costs_a_census_only_with_three_threads_and_a_watch_only_for_a_silent_job_that_runs() {
-    let costs = |trial: Trial| {
-        let (state, settings) = (&trial.history.stalled, &trial.config.rules.stalled);
-        [state.census_interval(settings, &trial.case()) == Some(3.9), state.needs_sockets(settings, &trial.case())]
-    };
+fn stalled_costs_a_census_only_with_three_threads() {
+    let interval = |trial: Trial| trial.history.stalled.census_interval(&trial.config.rules.stalled, &trial.case());
     let silent = |trial| blocked(trial, 0.0, |_, _| {});
     let trial = || Trial::of("stalled", "");
-    assert_eq!([silent(trial()), silent(trial().with(exempt))].map(costs), [[true; 2], [false; 2]]);
-    assert_eq!(costs(silent(trial()).with(|trial| trial.sample.forks.live = Some(2))), [false, true]);
-    for trial in [
-        blocked(trial(), 1.0, |_, _| {}),
-        blocked(trial(), 0.0, |seen, _| seen.cpu = Some(1.0)),
-        silent(Trial::of("stalled", "action = 'off'")),
-    ] {
-        assert_eq!(costs(trial), [true, false]);
-    }
+    let with_two = silent(trial()).with(|trial| trial.sample.forks.live = Some(2));
+    assert_eq!([silent(trial()), silent(trial().with(exempt)), with_two].map(interval), [Some(3.9), None, None]);
 }
 
 #[test]

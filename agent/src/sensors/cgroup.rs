@@ -3,7 +3,10 @@
 use std::{
     fs::{self, File},
     io::{self, Read},
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -19,6 +22,12 @@ pub struct Cgroup {
     directory: File,
     pub id: CgroupId,
     pub path: String,
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
+    }
 }
 
 impl Cgroup {

@@ -13,8 +13,10 @@ use super::{
     host_mounts::HostMounts,
     locality::RecentCpu,
     memory::{self, MemoryFiles, MemoryMeter},
+    network,
     pace::Pace,
     probes::SAMPLES_PER_SECOND,
+    programs,
     volumes::VolumeMeter,
     working_files::WorkingFiles,
 };
@@ -25,7 +27,6 @@ use crate::model::{Bomb, BombLimit, CgroupId, Chain, Depth, Occupancy, Probe, Re
 pub struct Meter {
     /// Totals keep their last value once the cgroup is gone.
     reading: Box<Reading>,
-    cpu_read_at: Duration,
     stacks: Stacks,
     recent_cpu: RecentCpu,
     pace: Pace,
@@ -69,11 +70,13 @@ impl Meter {
             // A cgroup that has been removed does not tell whether it has run.
             let may_have_run = has_run || (has_lapsed && cgroup.occupancy() == Occupancy::Removed);
             self.reading.sample.io.lower_bound |= has_lapsed && may_have_run;
-            let was_watched = probes.has_watched_sockets_since(std::mem::replace(&mut self.cpu_read_at, now));
-            *self.reading.sample.details.unwatched_runs.get_or_insert(0) += u64::from(has_run && !was_watched);
+            self.read_traffic(probes, id, has_run);
             memory_files = self.read_levels(cgroup, depth, has_run);
             self.pace.take(&mut self.reading.sample, now);
             self.working_files.follow(cgroup, self.memory.is_refaulting, &mut self.reading.sample, now);
+        }
+        if depth >= Depth::Everything {
+            self.read_programs(probes, id);
         }
         let counters = probes.counters(id);
         self.reading.is_registered = counters.is_some();
@@ -86,7 +89,6 @@ impl Meter {
         self.read_memory(memory_files, counters.as_ref().filter(|_| probes.is_up(Probe::MemoryPeak)), is_removed);
         if let Some(counters) = counters {
             let sample = &mut self.reading.sample;
-            sample.details.socket_mark = probes.is_up(Probe::Sockets).then_some(counters.socket_mark.into());
             sample.details.has_set_affinity = counters.has_set_affinity == 1;
 
             if probes.is_up(Probe::Oom) {
@@ -102,6 +104,27 @@ impl Meter {
             }
         }
         self.reading.clone()
+    }
+
+    /// The kernel answers a peer's keep-alive packets by itself, so traffic is a sign of life only if the job has run.
+    fn read_traffic(&mut self, probes: &Probes, id: CgroupId, has_run: bool) {
+        let sample = &mut self.reading.sample;
+        let is_due = has_run || self.reading.depth >= Depth::Everything;
+        if let Some(counts) = is_due.then(|| probes.traffic(id)).flatten() {
+            let has_traffic = network::take_counts(&mut sample.network, &counts);
+            *sample.details.socket_mark.get_or_insert(0) += u64::from(has_traffic && has_run);
+        }
+    }
+
+    fn read_programs(&mut self, probes: &Probes, id: CgroupId) {
+        if let Some(table) = probes.programs(id) {
+            self.reading.sample.programs = Some(programs::list(&table, probes.is_up(Probe::MemoryPeak)));
+        }
+    }
+
+    /// Notes a sign of life that no packet shows.
+    pub fn note_local_socket_use(&mut self) {
+        self.reading.sample.details.socket_mark.iter_mut().for_each(|mark| *mark += 1);
     }
 
     fn read_memory(&mut self, files: Option<MemoryFiles>, counters: Option<&JobCounters>, is_removed: bool) {

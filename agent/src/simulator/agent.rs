@@ -140,6 +140,7 @@ impl World {
             let text = serde_json::to_string(record).unwrap();
             match *name {
                 RecordName::Job(key) => _ = records.jobs.insert(key, serde_json::from_str(&text).unwrap()),
+                RecordName::Profile(key) => _ = records.profiles.insert(key, serde_json::from_str(&text).unwrap()),
                 RecordName::Cgroup(id) => _ = records.cgroups.insert(id, serde_json::from_str(&text).unwrap()),
                 RecordName::Node => records.node = serde_json::from_str(&text).unwrap(),
             }
@@ -369,7 +370,7 @@ impl Agent {
                 self.scratches.extend(of_a_unit.map(|run| (job, run)));
             }
             Effect::ForgetScratch(job) => _ = self.scratches.remove(&job),
-            Effect::WatchSockets(_) => {}
+            Effect::SampleThreads { .. } | Effect::ReadGpus(_) => {}
             Effect::MeasureScratchLast(job) => self.send("disk", Input::LastDisk(job), world),
             Effect::MeasureScratch(_) => {
                 let on_the_node = world.pool.runs.iter().filter(|run| run.stage != Stage::Done);

@@ -391,7 +391,7 @@ impl Checks {
             assert!(!cgroup.is_frozen && !cgroup.has_limits(), "a cgroup outlives its job with limits: {cgroup:?}");
         }
         let is_needed = |name: &RecordName| match name {
-            RecordName::Job(_) => false,
+            RecordName::Job(_) | RecordName::Profile(_) => false,
             RecordName::Cgroup(id) => world.kernel.cgroups.contains_key(id),
             RecordName::Node => true,
         };

@@ -100,7 +100,7 @@ fn gpu_use_comes_with_each_listing_and_its_last_known_value_stays() {
     let mut node = node("");
     let job = start(&mut node, Program::Computes, 1, 0);
     for (listed, shown) in [(Some(0.4), 0.4), (Some(0.6), 0.6), (None, 0.6)] {
-        node.run(job).gpu = Some(GpuUse { count: 2, utilization: listed, busy_seconds: None });
+        node.run(job).gpu = Some(GpuUse { count: 2, utilization: listed, ..GpuUse::default() });
         node.pass(17);
         assert_eq!(node.view(job).sample.gpu.map(|gpu| (gpu.count, gpu.utilization)), Some((2, Some(shown))));
     }

@@ -111,9 +111,15 @@ impl Typed {
 pub const SIGKILL: u32 = 9;
 pub const SIGSTOP: u32 = 19;
 
+pub const INTERRUPTIBLE: u32 = 1;
+pub const UNINTERRUPTIBLE: u32 = 2;
+/// In a task's `jobctl`: it is on its way into the freezer, with the number of its last call still in its registers.
+pub const FREEZING: u64 = 1 << 23;
+
 pub const REGULAR_FILE: u16 = 0o100_000;
 pub const DIRECTORY: u16 = 0o040_000;
 pub const PIPE: u16 = 0o010_000;
+pub const SOCKET: u16 = 0o140_000;
 pub const CHARACTER_DEVICE: u16 = 0o020_000;
 
 /// The magic number of its superblock.
@@ -163,7 +169,16 @@ pub fn registers() -> Address {
 /// The file behind one of the current task's descriptors.
 #[inline(always)]
 pub fn open_file(descriptor: u32) -> Address {
-    let table = current_task().follow(offset!(file.task_files)).follow(offset!(file.files_table));
+    file_in(file_table(current_task()), descriptor)
+}
+
+#[inline(always)]
+pub fn file_table(task: Address) -> Address {
+    task.follow(offset!(file.task_files)).follow(offset!(file.files_table))
+}
+
+#[inline(always)]
+pub fn file_in(table: Address, descriptor: u32) -> Address {
     if descriptor >= table.get(offset!(file.table_len)) {
         return Address(0);
     }

@@ -4,6 +4,7 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "core has no atomic add for the BPF target")]
 
+mod affinity;
 mod alarms;
 mod bursts;
 mod exits;
@@ -13,19 +14,23 @@ mod forks;
 mod fuse;
 mod gate;
 mod growth;
-mod habits;
 mod handover;
 mod io;
+mod iterator;
 mod jobs;
 mod kernel;
 mod kinds;
 mod memory;
 mod mounts;
 mod numa;
+mod open_files;
 mod own_io;
 mod payloads;
 mod processes;
+mod programs;
 mod starts;
+mod threads;
+mod traffic;
 mod volumes;
 
 #[panic_handler]

@@ -15,6 +15,7 @@ use slotguard_common::{ABSENT, JobCounters, job_event};
 use crate::{
     jobs::{JOBS, Job, current_job, job_of_task, tell_agent},
     kernel::{Address, Struct, atomic_add, copy_name, current_task, entry, now, offset},
+    programs,
 };
 
 /// A rise matters from this many pages on, and from one part in `1 << RISE_SHIFT`.
@@ -112,6 +113,9 @@ fn sample(Job { id, counters }: Job, freeing: i64) {
         atomic_add(&mut sampled.pages, rise);
         add_to_the_sum(counters, id, rise);
     }
+    if rise > 0 {
+        programs::note_memory(id, pages - freed_lazily);
+    }
 }
 
 #[inline(always)]
@@ -175,7 +179,8 @@ fn memory_freed(ctx: FEntryContext) -> i32 {
         && let Some(job) = current_job()
         && !is_the_launcher(job.counters, current_task())
     {
-        let (_, mapped) = measure(job.counters, space, freed_lazily);
+        let (pages, mapped) = measure(job.counters, space, freed_lazily);
+        programs::note_memory(job.id, pages - freed_lazily);
         // It may have given back most of its memory on the way out.
         raise(&mut job.counters.largest_before_exit, space.get::<i64>(offset!(memory.most_pages)) - mapped);
     }

@@ -15,8 +15,8 @@ use slotguard_common::{MOUNT_SLOTS, VolumeKey, WaitSum, mount_slot};
 use crate::{
     jobs::likely_job_id,
     kernel::{
-        Address, DIRECTORY, REGULAR_FILE, Struct, Typed, atomic_add, current_task, current_thread, device_of,
-        file_type, lists, now, offset, open_file, registers,
+        Address, DIRECTORY, FREEZING, INTERRUPTIBLE, REGULAR_FILE, Struct, Typed, UNINTERRUPTIBLE, atomic_add,
+        current_task, current_thread, device_of, file_type, lists, now, offset, open_file, registers,
     },
     volumes::{self, Total},
 };
@@ -24,10 +24,6 @@ use crate::{
 const THREAD_SLOTS: u32 = 8192;
 const NO_CALL: u32 = u32::MAX;
 const IN_A_FAULT: u32 = NO_CALL - 1;
-const INTERRUPTIBLE: u32 = 1;
-const UNINTERRUPTIBLE: u32 = 2;
-/// In a task's `jobctl`: it is on its way into the freezer, with the number of its last call still in its registers.
-const FREEZING: u64 = 1 << 23;
 
 /// Each watched device, at its [`mount_slot`]. An empty slot makes device 0 pass, which is that of no inode at all.
 #[map]

@@ -3,16 +3,19 @@
 use serde::Serialize;
 
 use super::{
-    prose::{jobs, page, paragraph, submit_lines, time_in_words},
-    table,
+    document::{Bar, Block, Histogram, Section},
+    html,
+    prose::{hours, jobs},
+    terminal, time_use,
 };
 use crate::{
     advice::cluster::{Figure, Outlier, Spread, Summary},
     model::{Change, JobView},
     scheduler::submit_line,
-    units::round_size,
+    units::{round_size, time_in_words},
 };
 
+const LABELS: [&str; 4] = ["Time", "CPUs", "Memory", "Disk"];
 const OUTLIERS_SHOWN: usize = 5;
 const OUTLIERS_LISTED: usize = 1000;
 
@@ -61,7 +64,25 @@ impl Report {
     }
 
     pub fn text(&self) -> String {
-        page([self.heading(), self.spread(), self.outliers(), self.advice(), self.retry()])
+        terminal::text(&self.sections())
+    }
+
+    pub fn web_page(&self) -> String {
+        html::page(&format!("Cluster {}", self.cluster), &self.sections())
+    }
+
+    fn sections(&self) -> Vec<Section> {
+        let sections = [
+            Section::of([Block::Paragraph(self.heading())]),
+            self.spread(),
+            self.time(),
+            time_use::main_peers(&self.summary.idle.peers),
+            self.outliers(),
+            Section::of(self.doubt().map(|doubt| Block::Paragraph(doubt.into()))),
+            Section::titled("One request that fits them all", [Block::Lines(self.submit.clone())]),
+            self.retry(),
+        ];
+        sections.into_iter().flatten().collect()
     }
 
     fn heading(&self) -> String {
@@ -74,14 +95,10 @@ impl Report {
             count => format!(" The figures of {} are not final.", jobs(count as u64)),
         };
         let count = jobs(summary.jobs as u64);
-        paragraph(
-            &format!("Cluster {}{program} of {owner} has {count}: {}.{partial}", self.cluster, statuses.join(", ")),
-            "",
-            "",
-        )
+        format!("Cluster {}{program} of {owner} has {count}: {}.{partial}", self.cluster, statuses.join(", "))
     }
 
-    fn spread(&self) -> String {
+    fn spread(&self) -> Option<Section> {
         let row = |(&figure, spread): (&Figure, &Spread)| {
             let request = |amount: f64| if figure == Figure::Cpus { amount.to_string() } else { value(figure, amount) };
             let asked = match spread.asked {
@@ -92,18 +109,38 @@ impl Report {
             let [least, median, ninetieth, most] =
                 [spread.least, spread.median, spread.ninetieth_percentile, spread.most]
                     .map(|amount| value(figure, amount));
-            [["Time", "CPUs", "Memory", "Disk"][figure as usize].into(), asked, least, median, ninetieth, most]
+            [LABELS[figure as usize].into(), asked, least, median, ninetieth, most]
         };
-        match self.summary.spread.is_empty() {
-            true => String::new(),
-            false => table::plain(
+        let histogram = |(&figure, spread): (&Figure, &Spread)| Histogram {
+            label: LABELS[figure as usize],
+            most: value(figure, spread.most),
+            counts: spread.histogram.into(),
+        };
+        Section::of([
+            Block::table(
                 ["", "Asked for", "Least", "Median", "90% up to", "Most"],
                 self.summary.spread.iter().map(row),
             ),
-        }
+            Block::Histograms(self.summary.spread.iter().map(histogram).collect()),
+        ])
     }
 
-    fn outliers(&self) -> String {
+    fn time(&self) -> Option<Section> {
+        let (all, idle) = (Some(self.summary.core_hours).filter(|&all| all > 0.0)?, &self.summary.idle.idle_core_hours);
+        let computing = ("computing", (all - idle.values().sum::<f64>()).max(0.0));
+        let mut idle: Vec<_> =
+            idle.iter().map(|(kind, &hours)| (&**kind, hours)).filter(|it| it.1 >= all / 200.0).collect();
+        idle.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let bar = |(kind, hours): (&str, f64)| Bar {
+            kind: kind.into(),
+            label: time_use::label(kind).into(),
+            share: hours / all,
+        };
+        let title = format!("Where the {} core-hours with final figures went", hours(all));
+        Section::titled(title, [Block::Bars([computing].into_iter().chain(idle).map(bar).collect())])
+    }
+
+    fn outliers(&self) -> Option<Section> {
         let line = |&Outlier { process, figure, value: amount }: &Outlier| {
             let amount = amount.map(|amount| value(figure, amount));
             let what = match (figure, amount) {
@@ -114,36 +151,29 @@ impl Report {
                 (Figure::MemoryBytes, Some(size)) => format!("used {size} of memory"),
                 (Figure::DiskBytes, Some(size)) => format!("used {size} of disk"),
             };
-            format!("  {}.{process} {what}\n", self.cluster)
+            format!("{}.{process} {what}", self.cluster)
         };
-        let lines: String = self.summary.outliers.iter().take(OUTLIERS_SHOWN).map(line).collect();
-        match self.outlier_count {
-            0 => lines,
-            1..=OUTLIERS_SHOWN => format!("Outliers\n{lines}"),
-            count => format!("Outliers\n{lines}  and {} more\n", count - OUTLIERS_SHOWN),
+        let more =
+            (self.outlier_count > OUTLIERS_SHOWN).then(|| format!("and {} more", self.outlier_count - OUTLIERS_SHOWN));
+        let lines = self.summary.outliers.iter().take(OUTLIERS_SHOWN).map(line).chain(more);
+        Section::titled("Outliers", [Block::Lines(lines.collect())])
+    }
+
+    fn doubt(&self) -> Option<&'static str> {
+        match (self.summary.jobs_that_ran, self.summary.is_memory_known) {
+            (0, _) => Some("No job has run yet, so there is no advice."),
+            (_, false) => Some("Too few jobs have finished with final figures to tell whether less memory would do."),
+            _ => self.submit.is_empty().then_some("Nothing shows that one request for all the jobs should change."),
         }
     }
 
-    fn advice(&self) -> String {
-        let summary = &self.summary;
-        let doubt = match (summary.jobs_that_ran, summary.is_memory_known) {
-            (0, _) => "No job has run yet, so there is no advice.",
-            (_, false) => "Too few jobs have finished with final figures to tell whether less memory would do.",
-            _ if self.submit.is_empty() => "Nothing shows that one request for all the jobs should change.",
-            _ => "",
-        };
-        let lines = (!self.submit.is_empty())
-            .then(|| format!("One request that fits them all\n{}", submit_lines(&self.submit)));
-        page([(!doubt.is_empty()).then(|| paragraph(doubt, "", "")), lines].into_iter().flatten())
-    }
-
-    fn retry(&self) -> String {
-        let Some(retry) = self.summary.retry else { return String::new() };
-        let (count, verb) = (jobs(retry.larger_jobs as u64), if retry.larger_jobs == 1 { "needs" } else { "need" });
+    fn retry(&self) -> Option<Section> {
+        let larger_jobs = self.summary.retry?.larger_jobs;
+        let (count, verb) = (jobs(larger_jobs as u64), if larger_jobs == 1 { "needs" } else { "need" });
         let sentence = format!(
             "Only {count} {verb} that much memory. With these lines the rest ask for less, and a job that runs out starts again with more:"
         );
-        paragraph(&sentence, "", "") + &submit_lines(&self.submit_with_retry)
+        Section::of([Block::Paragraph(sentence), Block::Lines(self.submit_with_retry.clone())])
     }
 }
 
@@ -160,6 +190,7 @@ mod tests {
             let text = format!(
                 r#"{{"source": "htcondor", "owner": "ada", "program": "fit", "state": "ended", "run_seconds": {seconds},
                 "cpu_seconds": {}, "request": {{"cpus": 4, "memory_bytes": 8589934592}},
+                "idle": {{"seconds": {{"sleep": 1800, "unused": 4300}}}},
                 "memory": {{"peak_used_bytes": {bytes}, "peak_possible_bytes": {bytes}}}}}"#,
                 5000 + 12 * process,
                 seconds = 7000 + 10 * process,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::table;
+use super::{table, time_use};
 use crate::{
     model::{Check, Entry, Event, GapKind, JobState, JobView, Mode, PermitState, Rule, Source, printable},
     scheduler::htcondor,
@@ -39,6 +39,7 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
         text += &format!("\n{}", table::plain(["RULE", "ACTION", "READING", "THRESHOLD"], checks.iter().map(row)));
     }
     text.extend([table::mounts(job), table::payloads(job)].into_iter().flatten().map(|table| format!("\n{table}")));
+    text += &time_use::text(job);
     if !entries.is_empty() {
         let row = |entry: &Entry| [time(entry.time), entry.actor.clone(), summary(entry)];
         text += &format!("\n{}", table::plain(["TIME", "BY", "WHAT"], entries.iter().map(row)));

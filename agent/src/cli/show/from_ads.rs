@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{explanation, table};
+use super::{explanation, table, time_use};
 use crate::{
     model::{Action, JobView, Mode, QueueStatus, Rule, printable},
     scheduler::htcondor::{
@@ -71,7 +71,7 @@ pub fn of_job(job: &JobView) -> String {
     }
     lines.extend(table::oom_kills(job));
     lines.extend(job.advice.iter().map(|advice| format!("Advice: {}", advice.text)));
-    lines.iter().map(|line| printable(line) + "\n").collect()
+    lines.iter().map(|line| printable(line) + "\n").chain([time_use::text(job)]).collect()
 }
 
 #[derive(Serialize)]

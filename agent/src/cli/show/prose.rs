@@ -1,7 +1,5 @@
 //! Sentences for a job's owner, in 80 columns.
 
-use std::time::Duration;
-
 use crate::model::printable;
 
 pub const WIDTH: usize = 79;
@@ -14,12 +12,6 @@ pub fn paragraph(text: &str, first: &str, rest: &str) -> String {
 /// Joins the parts that are not empty, with a blank line between them.
 pub fn page(parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
-}
-
-pub fn time_in_words(seconds: f64) -> String {
-    let seconds = seconds.min(1e10) as u64;
-    humantime::format_duration(Duration::from_secs(if seconds < 3600 { seconds } else { seconds / 60 * 60 }))
-        .to_string()
 }
 
 pub fn hours(hours: f64) -> String {

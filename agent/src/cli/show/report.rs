@@ -1,19 +1,37 @@
-//! What `slotguard report` tells a job's owner, in 80 columns.
+//! What `slotguard report` tells a job's owner.
 
 use super::{
-    prose::{page, paragraph, submit_lines, time_in_words},
-    table,
+    document::{Block, Section},
+    html, table, terminal, time_use,
 };
 use crate::{
     advice::{self, Basis, Resource, Sizing},
-    model::{AdFacts, Failed, JobState, JobView, QueueStatus, TimeSpent, TimeUse, Topic, in_brief, printable},
-    units::round_size,
+    model::{AdFacts, Failed, GpuUse, JobState, JobView, QueueStatus, Topic, in_brief},
+    units::{round_size, time_in_words},
 };
 
-const BAR: f64 = 30.0;
-
 pub fn text(job: &JobView) -> String {
-    page([heading(job), requests(job), time(job), writes(job), verdicts(job), advice(job)])
+    terminal::text(&sections(job))
+}
+
+pub fn web_page(job: &JobView) -> String {
+    html::page(&format!("Job {}", job.identity.id.as_deref().unwrap_or("unknown")), &sections(job))
+}
+
+fn sections(job: &JobView) -> Vec<Section> {
+    let verdicts = job.verdicts.iter().map(|verdict| Block::Note(format!("Verdict {}", verdict.reason)));
+    let findings = [
+        Section::of([Block::Paragraph(heading(job))]),
+        requests(job),
+        time_use::by_cause(job),
+        time_use::over_time(job),
+        time_use::by_program(job),
+        time_use::by_peer(job),
+        time_use::by_lock(job),
+        writes(job),
+        Section::of(verdicts),
+    ];
+    findings.into_iter().chain(advice(job)).flatten().collect()
 }
 
 fn heading(job: &JobView) -> String {
@@ -43,7 +61,7 @@ fn heading(job: &JobView) -> String {
         outcome(job),
         ad.filter(|_| job.run_seconds > Some(0.0)).and_then(coverage),
     ];
-    paragraph(&sentences.into_iter().flatten().collect::<Vec<_>>().join(" "), "", "")
+    sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 fn outcome(job: &JobView) -> Option<String> {
@@ -91,7 +109,16 @@ fn memory_used(job: &JobView) -> Option<String> {
     })
 }
 
-fn requests(job: &JobView) -> String {
+fn gpu_used(gpu: GpuUse) -> Option<String> {
+    let parts = [
+        gpu.utilization.map(|share| format!("busy for {:.0}% of the time", 100.0 * share)),
+        gpu.peak_memory_bytes.map(|bytes| format!("{} of memory", round_size(bytes))),
+        gpu.energy_joules.map(|joules| format!("{:.1} Wh", joules / 3600.0)),
+    ];
+    Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+}
+
+fn requests(job: &JobView) -> Option<Section> {
     let (sample, request) = (&job.sample, &job.request);
     let disk_bound = if job.has_final_figures() && !sample.disk.lower_bound { "at most" } else { "at least" };
     let rows = [
@@ -115,58 +142,21 @@ fn requests(job: &JobView) -> String {
             request.disk_bytes.map(round_size),
             sample.disk.peak_bytes.map(|peak| format!("{} {disk_bound}", round_size(peak))),
         ),
-        (
-            "GPUs",
-            sample.gpu.map(|gpu| gpu.count.to_string()),
-            sample
-                .gpu
-                .and_then(|gpu| gpu.utilization)
-                .map(|share| format!("busy for {:.0}% of the time", 100.0 * share)),
-        ),
+        ("GPUs", sample.gpu.map(|gpu| gpu.count.to_string()), sample.gpu.and_then(gpu_used)),
     ];
     let rows = rows.into_iter().filter(|(_, asked, used)| asked.is_some() || used.is_some());
     let row = |(name, asked, used): (&str, Option<_>, Option<_>)| {
         [name.into(), asked.unwrap_or("-".into()), used.unwrap_or("unknown".into())]
     };
-    table::plain(["", "Asked for", "Used"], rows.map(row))
-        + &table::oom_kills(job).map(|line| paragraph(&line, "", "")).unwrap_or_default()
+    let requests = Block::table(["", "Asked for", "Used"], rows.map(row));
+    Section::of([requests].into_iter().chain(table::oom_kills(job).map(Block::Paragraph)))
 }
 
-fn time(job: &JobView) -> String {
-    let line = |TimeSpent { on, share }: &TimeSpent| {
-        let label = match on {
-            TimeUse::Computing => "computing".into(),
-            TimeUse::CpuWait => "waiting for a CPU".into(),
-            TimeUse::MemoryWait => "waiting for memory".into(),
-            TimeUse::DiskWait => "waiting for a local disk".into(),
-            TimeUse::MountWait { mount } => format!("waiting for {}", printable(mount)),
-            TimeUse::Idle => "idle".into(),
-            TimeUse::Unknown => "waiting or idle".into(),
-        };
-        format!("  {:3.0}%  {label:32}  {}", 100.0 * share, "#".repeat((share * BAR).round() as usize))
-            .trim_end()
-            .to_owned()
-            + "\n"
-    };
-    let spent = advice::time_spent(job);
-    let lines: String =
-        spent.iter().filter(|time| time.share >= 0.005 || time.on == TimeUse::Computing).map(line).collect();
-    match job.request.cpus {
-        _ if lines.is_empty() => lines,
-        Some(cpus @ 2..) => format!("Where the time of its {cpus} CPUs went\n{lines}"),
-        _ => format!("Where its time went\n{lines}"),
-    }
-}
-
-fn writes(job: &JobView) -> String {
+fn writes(job: &JobView) -> Option<Section> {
     let volumes = || job.sample.io.volumes.iter().flatten();
-    let list = |title: &str, items: Vec<String>| match items.is_empty() {
-        true => String::new(),
-        false => paragraph(
-            &format!("{title}: {}.", in_brief(&items.iter().map(String::as_str).collect::<Vec<_>>())),
-            "",
-            "  ",
-        ),
+    let list = |(title, items): (&str, Vec<String>)| {
+        let items: Vec<_> = items.iter().map(String::as_str).collect();
+        (!items.is_empty()).then(|| Block::Note(format!("{title}: {}.", in_brief(&items))))
     };
     let operations = volumes().filter_map(|volume| {
         Some(format!("{} on {} (at least {:.1} s of waiting)", volume.operations?, volume.mount, volume.wait_seconds?))
@@ -178,13 +168,12 @@ fn writes(job: &JobView) -> String {
             .map(|volume| format!("{} ({at_least}{} written there)", volume.mount, round_size(volume.write_bytes)))
             .collect()
     };
-    list("File operations", operations.collect())
-        + &list("It wrote outside scratch on", written(Some(true)))
-        + &list("It wrote on", written(None))
-}
-
-fn verdicts(job: &JobView) -> String {
-    job.verdicts.iter().map(|verdict| paragraph(&verdict.reason, "Verdict ", "  ")).collect()
+    let lists = [
+        ("File operations", operations.collect()),
+        ("It wrote outside scratch on", written(Some(true))),
+        ("It wrote on", written(None)),
+    ];
+    Section::of(lists.into_iter().filter_map(list))
 }
 
 /// Says which requests fit, and which cannot be judged, for a job that has run to its end.
@@ -207,7 +196,7 @@ fn fit(job: &JobView) -> Option<String> {
     Some(format!("{}{unknown}", if has_right_cpus { "Its request for CPUs is well sized. " } else { "" }))
 }
 
-fn advice(job: &JobView) -> String {
+fn advice(job: &JobView) -> [Option<Section>; 3] {
     let size = match advice::sizing(job) {
         Sizing::Possible => fit(job),
         Sizing::TooShort if job.runnable_seconds() >= Some(Resource::Memory.shortest_seconds()) => {
@@ -221,19 +210,20 @@ fn advice(job: &JobView) -> String {
         Sizing::Unfinished => Some("Advice on its size comes when it has ended.".into()),
         Sizing::Unknown => Some("Too little is known of it for advice on its size.".into()),
     };
-    let pieces =
-        job.advice.iter().zip(1..).map(|(advice, number)| paragraph(&advice.text, &format!("  {number}. "), "     "));
     let so_far = if job.state == JobState::Ended { "" } else { " so far" };
-    let titled = |title: &str, body: String| if body.is_empty() { body } else { format!("{title}\n{body}") };
-    page([
-        size.map(|sentence| paragraph(&sentence, "", "")).unwrap_or_default(),
-        titled(&format!("Advice{so_far}, the most valuable first"), pieces.collect()),
-        titled("For the submit file", submit_lines(job.advice.iter().filter_map(|advice| advice.submit.as_ref()))),
-    ])
+    let pieces = Block::Numbered(job.advice.iter().map(|advice| advice.text.clone()).collect());
+    let lines = Block::Lines(job.advice.iter().filter_map(|advice| advice.submit.clone()).collect());
+    [
+        Section::of(size.map(Block::Paragraph)),
+        Section::titled(format!("Advice{so_far}, the most valuable first"), [pieces]),
+        Section::titled("For the submit file", [lines]),
+    ]
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     fn report(job: &str) -> String {
@@ -244,12 +234,20 @@ mod tests {
 
     #[test]
     fn the_manual_shows_a_report_as_it_is_printed() {
+        let steps = |early: Value, late: Value| [vec![early; 10], vec![late; 19]].concat();
+        let tracks =
+            json!({"cpus": steps(0.1.into(), 1.into()), "memory_bytes": steps(1.2e8.into(), (200 << 20).into())});
+        let timeline =
+            json!({"step_seconds": 256, "tracks": tracks, "waiting": steps("storage".into(), "unused".into())});
         let text = report(
-            r#"{"id": "812.0", "owner": "ada", "program": "fit", "state": "ended", "final": true, "run_seconds": 7380, "cpu_seconds": 5000,
+            &r#"{"timeline": @, "id": "812.0", "owner": "ada", "program": "fit", "state": "ended", "final": true, "run_seconds": 7380, "cpu_seconds": 5000,
+            "idle": {"sampled_seconds": 7380, "seconds": {"sleep": 80, "storage": 2300, "unused": 3750}},
+            "programs": [{"name": "fit", "runs": 1, "cpu_seconds": 4100, "peak_memory_bytes": 205520896, "peak_run_seconds": 6480},
+                {"name": "gzip", "runs": 240, "cpu_seconds": 900, "peak_memory_bytes": 1048576}],
             "request": {"cpus": 4, "memory_bytes": 4294967296, "disk_bytes": 1073741824}, "disk": {"peak_bytes": 52428800},
             "memory": {"peak_used_bytes": 209715200, "peak_possible_bytes": 209715200}, "pressure": {"cpu_seconds": 20, "memory_seconds": 0, "io_seconds": 0},
             "io": {"volumes": [{"mount": "/home", "read_bytes": 0, "write_bytes": 3145728, "operations": 4100000,
-            "wait_seconds": 2300, "outside_scratch": true}]}}"#,
+            "wait_seconds": 2300, "outside_scratch": true}]}}"#.replace('@', &timeline.to_string()),
         );
         assert!(include_str!("../../../../docs/owners.md").contains(&text), "{text}");
         assert!(text.lines().all(|line| line.chars().count() <= super::super::prose::WIDTH));
@@ -279,9 +277,11 @@ mod tests {
     #[test]
     fn no_name_can_steer_the_terminal() {
         let job = r#"{"program": "@", "run_seconds": 60, "cpu_seconds": 1, "request": {"memory_bytes": 9},
+            "programs": [{"name": "@", "runs": 1, "cpu_seconds": 1}],
+            "idle": {"seconds": {"lock": 5}, "locks": [{"file": "@", "wait_seconds": 5}]},
             "memory": {"oom_kills": 1, "oom_victim": {"pid": 1, "name": "@"}},
             "io": {"volumes": [{"mount": "@", "read_bytes": 0, "write_bytes": 1, "operations": 1, "wait_seconds": 50}]}}"#;
         let text = report(&job.replace('@', r"\u001b[2J"));
-        assert!(!text.contains('\x1b') && text.matches("?[2J").count() == 7, "{text}");
+        assert!(!text.contains('\x1b') && text.matches("?[2J").count() == 10, "{text}");
     }
 }

@@ -11,10 +11,10 @@ use ratatui::{
     widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap},
 };
 
-use super::{cpu_map::mark, table};
-use crate::model::{JobView, NodeView, printable};
+use super::{cpu_map::mark, table, terminal};
+use crate::model::{Cause, JobView, NodeView, printable};
 
-const COLUMNS: [(&str, u16); 12] = [
+const COLUMNS: [(&str, u16); 14] = [
     ("JOB", 9),
     ("OWNER", 7),
     ("CPU", 5),
@@ -23,13 +23,15 @@ const COLUMNS: [(&str, u16); 12] = [
     ("FORK/s", 6),
     ("IO/s", 6),
     ("OPS/s", 6),
+    ("NET/s", 6),
     ("DISK", 6),
     ("GPU", 4),
     ("LOCAL", 5),
+    ("WAITS", 9),
     ("VERDICT", 12),
 ];
 /// What a terminal that is too narrow for all goes without, in turn. The first is the sparkline.
-const SPARED: [&str; 4] = ["", "GPU", "LOCAL", "FORK/s"];
+const SPARED: [&str; 6] = ["", "GPU", "LOCAL", "FORK/s", "NET/s", "TASKS"];
 const SPARKLINE: usize = 8;
 const COLOURS: [Color; 6] =
     [Color::Cyan, Color::Green, Color::Yellow, Color::Magenta, Color::LightBlue, Color::LightGreen];
@@ -38,9 +40,9 @@ const COLOURS: [Color; 6] =
 #[derive(Default)]
 struct Trend {
     mark: usize,
-    /// CPU seconds, forks, bytes and operations, and when they were seen.
-    totals: [Option<(f64, f64)>; 4],
-    rates: [Option<f64>; 4],
+    /// CPU seconds, forks, file bytes, operations and network bytes, and when they were seen.
+    totals: [Option<(f64, f64)>; 5],
+    rates: [Option<f64>; 5],
     cpu: VecDeque<f64>,
 }
 
@@ -59,14 +61,18 @@ pub struct Screen {
     rows: TableState,
 }
 
+fn cause_now(job: &JobView) -> Option<Cause> {
+    job.idle.as_ref()?.now
+}
+
 impl Trend {
     /// A full node reads each job only now and then, so a total that stands still for a while is no rate of 0 yet.
     fn observe(&mut self, job: &JobView, now: f64, patience: f64) {
         let sample = &job.sample;
         let bytes = sample.io.read_bytes.zip(sample.io.write_bytes).map(|(read, written)| (read + written) as f64);
-        let [forks, operations] =
-            [sample.forks.processes, sample.operations()].map(|count| count.map(|count| count as f64));
-        for (index, total) in [sample.cpu_seconds, forks, bytes, operations].into_iter().enumerate() {
+        let [forks, operations, network] = [sample.forks.processes, sample.operations(), sample.network.bytes()]
+            .map(|count| count.map(|count| count as f64));
+        for (index, total) in [sample.cpu_seconds, forks, bytes, operations, network].into_iter().enumerate() {
             match (self.totals[index], total) {
                 (Some((old, then)), Some(total)) if total == old && now - then < patience => continue,
                 (Some((old, then)), Some(total)) => self.rates[index] = Some((total - old).max(0.0) / (now - then)),
@@ -79,10 +85,7 @@ impl Trend {
     }
 
     fn sparkline(&self) -> String {
-        self.cpu
-            .iter()
-            .map(|share| ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][(share * 7.0).round().min(7.0) as usize])
-            .collect()
+        self.cpu.iter().map(|&share| terminal::height(share)).collect()
     }
 }
 
@@ -145,8 +148,8 @@ impl Screen {
     }
 
     /// The columns from CPU on.
-    fn numbers(&self, job: &JobView) -> [Option<f64>; 10] {
-        let ([cpu, forks, io, operations], sample) = (self.trends[&job.identity.global_id].rates, &job.sample);
+    fn numbers(&self, job: &JobView) -> [Option<f64>; 12] {
+        let ([cpu, forks, io, operations, network], sample) = (self.trends[&job.identity.global_id].rates, &job.sample);
         let counts = [sample.memory.used_bytes, sample.forks.live, sample.disk.bytes];
         let [memory, tasks, disk] = counts.map(|count| count.map(|count| count as f64));
         [
@@ -156,9 +159,11 @@ impl Screen {
             forks,
             io,
             operations,
+            network,
             disk,
             sample.gpu.and_then(|gpu| gpu.utilization),
             sample.numa.locality,
+            cause_now(job).map(|cause| cause as u8 as f64),
             job.verdict.as_ref().map(|verdict| verdict.action as u8 as f64),
         ]
     }
@@ -230,7 +235,7 @@ impl Screen {
                 name,
                 if name == COLUMNS[self.sorted_by].0 { Style::new().underlined() } else { Style::new() },
             );
-            if COLUMNS[2..COLUMNS.len() - 1].iter().any(|(number, _)| *number == name) {
+            if COLUMNS[2..COLUMNS.len() - 2].iter().any(|(number, _)| *number == name) {
                 line.right_aligned()
             } else {
                 line
@@ -254,7 +259,7 @@ impl Screen {
     }
 
     fn row(&self, job: &JobView, is_shown: impl Fn(usize) -> bool) -> Row<'static> {
-        let [cpu, memory, tasks, forks, io, operations, disk, gpu, locality, _] = self.numbers(job);
+        let [cpu, memory, tasks, forks, io, operations, network, disk, gpu, locality, ..] = self.numbers(job);
         let cell = |text: Option<String>| Line::from(text.unwrap_or("-".into())).right_aligned();
         let fixed = |number: Option<f64>, digits: usize| cell(number.map(|number| format!("{number:.digits$}")));
         let size =
@@ -272,9 +277,11 @@ impl Screen {
             fixed(forks, 0),
             size(io),
             fixed(operations, 0),
+            size(network),
             size(disk),
             fixed(gpu, 2),
             fixed(locality, 2),
+            cause_now(job).map_or("", Cause::name).into(),
             verdict.map(|verdict| verdict.rule.name().to_uppercase()).unwrap_or_default().into(),
         ];
         let colour = verdict.map(|verdict| if verdict.action.evicts() { Color::LightRed } else { Color::Yellow });
@@ -308,7 +315,7 @@ mod tests {
         screen.node.domains =
             vec![DomainView { mems: "0".parse().unwrap(), cpus: "0-3".parse().unwrap(), free_cpus: None }];
         [0.0, 1.0].into_iter().for_each(|now| screen.update(vec![job("1.0", "0", now), job("2.0", "2-3", 0.0)], now));
-        for (width, height) in [(100, 24), (80, 24), (3, 2)] {
+        for (width, height) in [(120, 24), (80, 24), (3, 2)] {
             let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
             terminal.draw(|frame| screen.draw(frame)).unwrap();
             let text = terminal.backend().to_string();
@@ -316,7 +323,7 @@ mod tests {
             assert!(
                 width < 80
                     || (text.contains("node 0 A·BB")
-                        && text.contains("1.0 █") == (width == 100)
+                        && text.contains("1.0 █") == (width == 120)
                         && text.contains("OPS/s")
                         && text.contains("MEMORY_LIMIT")),
                 "{text}"

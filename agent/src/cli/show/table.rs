@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::model::{Gap, JobView, NodeView, Payload, VolumeIo, in_one_line, printable};
+use crate::model::{Gap, JobView, NodeView, Payload, SlowPeer, VolumeIo, in_one_line, printable};
 
 const HEADER: [&str; 13] = [
     "JOB", "SLOT", "OWNER", "STATE", "FORKS", "TASKS", "PEAK", "READ", "WRITTEN", "DISK", "CPUS", "LOCALITY", "VERDICT",
@@ -65,8 +65,16 @@ pub fn payloads(job: &JobView) -> Option<String> {
 }
 
 pub fn plain<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    of_rows([header.map(String::from)].into_iter().chain(rows))
+}
+
+/// The first row is the header, which may have several lines.
+pub fn of_rows(mut rows: impl Iterator<Item = impl AsRef<[String]>>) -> String {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table
+        .load_preset(presets::NOTHING)
+        .set_header(rows.next().map(|header| header.as_ref().to_vec()).unwrap_or_default());
+    table.add_rows(rows.map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
 }
@@ -87,6 +95,7 @@ pub fn notices(node: &NodeView) -> Vec<String> {
         .map(|(_, notice)| notice.into())
         .chain(problems)
         .chain(slow_mounts)
+        .chain(node.slow_peers.iter().map(SlowPeer::slowness))
         .collect()
 }
 

@@ -1,7 +1,31 @@
 //! The table of `slotguard usage`. A dash is an unknown value.
 
-use super::{prose::hours, table};
-use crate::model::{Grouping, UsageRow};
+use std::collections::BTreeMap;
+
+use super::{
+    document::{Block, Section},
+    prose::hours,
+    table, terminal, time_use,
+};
+use crate::{
+    advice,
+    model::{Grouping, UsageRow},
+};
+
+/// The idle time of all the rows together, by cause and by peer.
+fn idle_time(rows: &[UsageRow]) -> String {
+    let mut by_cause = BTreeMap::<&str, f64>::new();
+    for (cause, hours) in rows.iter().flat_map(|row| &row.idle.idle_core_hours) {
+        *by_cause.entry(cause).or_default() += hours;
+    }
+    let all: f64 = by_cause.values().sum();
+    let mut causes: Vec<_> = by_cause.into_iter().filter(|(_, hours)| *hours >= all / 200.0).collect();
+    causes.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let row = |(cause, amount)| [time_use::label(cause).into(), hours(amount), format!("{:.0}%", 100.0 * amount / all)];
+    let causes = Section::of([Block::table(["Not computing", "Core-hours", "Share"], causes.into_iter().map(row))]);
+    let peers = time_use::main_peers(&advice::main_peers(rows.iter().map(|row| &row.idle)));
+    [causes, peers].into_iter().flatten().map(|section| format!("\n{}", terminal::text(&[section]))).collect()
+}
 
 pub fn text(by: Grouping, rows: &[UsageRow]) -> String {
     if rows.is_empty() {
@@ -37,7 +61,7 @@ pub fn text(by: Grouping, rows: &[UsageRow]) -> String {
         "OOM\nKILLS",
         "JOBS WITH\nADVICE ON",
     ];
-    let mut text = table::plain(header, rows.iter().map(row));
+    let mut text = table::plain(header, rows.iter().map(row)) + &idle_time(rows);
     let sum = |count: fn(&UsageRow) -> u64| rows.iter().map(count).sum::<u64>();
     let (jobs, measured, with_their_end) =
         (sum(|row| row.jobs), sum(|row| row.measured_jobs), sum(|row| row.final_jobs));

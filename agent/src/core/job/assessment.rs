@@ -20,8 +20,6 @@ pub struct Assessment {
     /// What the job's threads were waiting on, while some rule wants to know.
     pub census: Option<Waits>,
     pub census_asked_at: Option<Duration>,
-    /// Some rule needs the probes to watch sockets.
-    pub needs_sockets: bool,
     /// The verdicts that have been journalled, so that one which comes and goes is journalled and counted once.
     pub announced: BTreeSet<(Rule, Action)>,
 }

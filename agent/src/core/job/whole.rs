@@ -12,6 +12,7 @@ use super::{
     mount_loads::MountLoad,
     phase::Phase,
     pilot::Pilot,
+    profile::Profile,
     scratch::FollowedScratch,
 };
 use crate::{
@@ -48,6 +49,7 @@ pub struct Job {
     pub read_at: Option<Duration>,
     pub gpu_read_at: Option<Duration>,
     gpu_monitor: GpuMonitor,
+    pub profile: Box<Profile>,
     pub scratch: Option<FollowedScratch>,
     pub last_look: Option<LastLook>,
     /// The job's recent load on each watched mount, by mount point.
@@ -90,6 +92,7 @@ impl Job {
             read_at: None,
             gpu_read_at: None,
             gpu_monitor: GpuMonitor::default(),
+            profile: Box::default(),
             scratch: None,
             last_look: None,
             mount_loads: BTreeMap::new(),
@@ -257,14 +260,31 @@ impl Job {
         }
     }
 
-    /// The scheduler drops the monitor's figures as the job ends, so the last known utilization is kept.
+    /// Takes what the scheduler says of the job's GPUs.
     pub fn take_gpu_use(&mut self, gpu: Option<GpuUse>, at: Duration) {
-        let Some(gpu) = gpu else { return };
-        self.gpu_monitor.take_average(gpu.utilization, at);
-        let utilization = gpu.utilization.or(self.sample.gpu.and_then(|last| last.utilization));
-        let busy_seconds = gpu.busy_seconds.filter(|_| self.gpu_monitor.is_alive(at));
-        self.sample.gpu = Some(GpuUse { utilization, busy_seconds, ..gpu });
-        self.gpu_read_at = Some(at);
+        gpu.into_iter().for_each(|gpu| self.gpu_monitor.take(gpu, at));
+        self.show_gpu_use(self.profile.record.seconds());
+    }
+
+    /// The devices' own figures count, and the scheduler's only where those are lacking.
+    pub fn show_gpu_use(&mut self, run_seconds: f64) {
+        let given =
+            (!self.spec.gpus.is_empty()).then(|| GpuUse { count: self.spec.gpus.len() as u32, ..GpuUse::default() });
+        let Some(listed) = self.gpu_monitor.latest.or(given) else { return };
+        let (own, at) = (&self.profile.record.gpus, self.read_at.unwrap_or_default());
+        // The two totals have different starts, so a job's is always the same one.
+        let (busy_seconds, read_at) = match own.read_at {
+            Some(_) => (own.busy_seconds(at).map(|seconds| seconds * f64::from(listed.count)), own.read_at),
+            None => (listed.busy_seconds, self.gpu_monitor.listed_at),
+        };
+        self.gpu_read_at = read_at;
+        self.sample.gpu = Some(GpuUse {
+            count: listed.count,
+            utilization: own.utilization(run_seconds).or(listed.utilization),
+            peak_memory_bytes: own.peak_memory_bytes,
+            energy_joules: own.energy_joules(at),
+            busy_seconds,
+        });
     }
 }
 
@@ -452,7 +472,10 @@ mod tests {
     fn the_busy_time_of_gpus_is_unknown_once_their_monitor_has_fallen_silent() {
         let mut job = job(1);
         let busy = [10, 69, 70].map(|second| {
-            job.take_gpu_use(Some(GpuUse { count: 1, utilization: Some(0.5), busy_seconds: Some(5.0) }), at(second));
+            job.take_gpu_use(
+                Some(GpuUse { count: 1, utilization: Some(0.5), busy_seconds: Some(5.0), ..GpuUse::default() }),
+                at(second),
+            );
             job.sample.gpu.unwrap().busy_seconds
         });
         assert_eq!((busy, job.gpu_read_at), ([Some(5.0), Some(5.0), None], Some(at(70))));

@@ -152,9 +152,13 @@ fn doubt(job: &mut Job, out: &mut Outbox) {
     out.need(job.key, Need::Review);
 }
 
-pub fn take_reading(cgroup: CgroupId, reading: Box<Reading>, lives: &mut Lives) {
+pub fn take_reading(cgroup: CgroupId, mut reading: Box<Reading>, lives: &mut Lives) {
     let Lives { jobs, cgroups, listings, config, out } = lives;
     cgroups.repeat_undone_writes(cgroup, &reading);
+    // A process that has come from outside may be another owner's, and so may its peers.
+    if let Some((holdups, job)) = reading.holdups.take().zip(jobs.owner_mut(cgroup).filter(|job| !job.has_arrivals())) {
+        job.profile.take_holdups(&holdups);
+    }
     if let Some((key, member)) = jobs.owner_mut(cgroup).and_then(|job| Some((job.key, job.member_mut(cgroup)?))) {
         if reading.depth >= Depth::Usage {
             out.need(key, Need::Observe);

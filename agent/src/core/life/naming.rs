@@ -172,6 +172,7 @@ fn join(mut newcomer: Job, run: &mut Job, out: &mut Outbox) {
         // The run starts again, in a cgroup that was placed before it was named.
         run.cpus = std::mem::take(&mut newcomer.cpus);
         run.past.first_pid = newcomer.past.first_pid;
+        run.profile.take_holdups_of(&newcomer.profile);
     }
     newcomer.members.drain(..).for_each(|member| run.attach(member));
     run.permits.append(&mut newcomer.permits);

@@ -19,6 +19,11 @@ pub fn recover(records: Records, lives: &mut Lives) {
         recover_job(key, record, lives);
     }
     let Lives { jobs, cgroups, listings, config, out } = lives;
+    for (key, profile) in records.profiles {
+        jobs.get_mut(key).into_iter().for_each(|job| job.profile.recover(profile.clone()));
+        // The review removes a profile whose job has gone.
+        out.need(key, Need::Review);
+    }
     for (id, record) in records.cgroups.into_iter().filter(|(id, _)| jobs.owner(*id).is_none()) {
         cgroups.set_vacancy(id, Some(record.vacancy.unwrap_or_default()));
         leaving::review_vacant(id, cgroups, listings, config.mode, out.now.uptime);

@@ -64,8 +64,14 @@ pub enum Effect {
         job: JobKey,
         cgroups: Vec<CgroupId>,
     },
-    /// Whether the probes are to see calls on sockets from now on.
-    WatchSockets(bool),
+    /// Samples the threads of these cgroups as one job from now on, or with none stops. `Readings` have the results.
+    SampleThreads {
+        job: JobKey,
+        cgroups: Vec<CgroupId>,
+        cpus: u32,
+    },
+    /// Whether the GPUs are to be read from now on. Answered by `Gpus` if there is a new reading.
+    ReadGpus(bool),
     /// Checks the job's threads for pinning. Answered by `Inspected`.
     Inspect {
         job: JobKey,

@@ -7,9 +7,9 @@ use crate::{
     config::Config,
     core::record::{RecordName, Records},
     model::{
-        CgroupId, Disk, EvictionOrder, Finished, Found, JobKey, KernelEvent, Listing, Load, Losses, Machine,
-        NodeReadings, Order, Payload, Permit, Pinning, PoolCount, ProbeStatus, Problem, Reading, Setting, Waits, Watch,
-        WatchedMount,
+        CgroupId, Disk, EvictionOrder, Finished, Found, GpuReading, JobKey, KernelEvent, Listing, Load, Losses,
+        Machine, NodeReadings, Order, Payload, Permit, Pinning, PoolCount, ProbeStatus, Problem, Reading, Setting,
+        Waits, Watch, WatchedMount,
     },
 };
 
@@ -70,6 +70,10 @@ pub enum Input {
         job: JobKey,
         at: Duration,
         payloads: Vec<Payload>,
+    },
+    Gpus {
+        at: Duration,
+        devices: Vec<GpuReading>,
     },
     /// The watched mounts, whenever they change.
     Mounts(Vec<WatchedMount>),

@@ -2,13 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    core::verdicts::breaker::{Breaker, Hangs},
+    core::{
+        job::ProfileRecord,
+        verdicts::breaker::{Breaker, Hangs},
+    },
     model::{
         Action, ActionCount, CgroupId, Control, Cpuset, GivenVerdict, Identity, JobKey, Memory, Mode, Originals,
         Permit, Sample, Setting, Source, Verdict,
@@ -19,6 +23,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Records {
     pub jobs: BTreeMap<JobKey, JobRecord>,
+    pub profiles: BTreeMap<JobKey, Arc<ProfileRecord>>,
     pub cgroups: BTreeMap<CgroupId, CgroupRecord>,
     pub node: NodeRecord,
 }
@@ -26,6 +31,7 @@ pub struct Records {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RecordName {
     Job(JobKey),
+    Profile(JobKey),
     Cgroup(CgroupId),
     Node,
 }
@@ -34,6 +40,7 @@ pub enum RecordName {
 #[serde(untagged)]
 pub enum Record {
     Job(Box<JobRecord>),
+    Profile(Arc<ProfileRecord>),
     Cgroup(Box<CgroupRecord>),
     Node(Box<NodeRecord>),
 }

@@ -16,10 +16,13 @@ pub struct Store {
 
 impl Store {
     /// Notes what an earlier agent has saved.
-    pub fn recover(&mut self, Records { jobs, cgroups, node }: &Records) {
+    pub fn recover(&mut self, Records { jobs, profiles, cgroups, node }: &Records) {
         self.saved.extend(jobs.iter().map(|(&key, job)| (RecordName::Job(key), Record::Job(job.clone().into()))));
         self.saved.extend(
             cgroups.iter().map(|(&id, cgroup)| (RecordName::Cgroup(id), Record::Cgroup(cgroup.clone().into()))),
+        );
+        self.saved.extend(
+            profiles.iter().map(|(&key, profile)| (RecordName::Profile(key), Record::Profile(profile.clone()))),
         );
         self.saved.insert(RecordName::Node, Record::Node(node.clone().into()));
     }

@@ -1,14 +1,11 @@
 //! What is shown of one job, in a snapshot or in the journal.
 
-use std::time::Duration;
-
-use super::gaps;
+use super::{gaps, profiles};
 use crate::{
     core::{
         cpus::arrangement,
         job::{Job, LastDisk, Phase},
-        life::turns::TICK,
-        messages::{Note, Now},
+        messages::Note,
         state::State,
         verdicts::judging,
     },
@@ -30,6 +27,7 @@ pub fn at_its_end(state: &State, job: &Job) -> JobView {
         // The other hosts of a parallel job may need more than this one.
         is_final: job.last_look.is_some() && !job.past.is_adopted && !job.spec.parallel,
         failed: job.last_look.and_then(|look| look.failed),
+        timeline: job.profile.timeline(),
         ..so_far(state, job)
     };
     let disk = &mut view.sample.disk;
@@ -51,10 +49,11 @@ fn so_far(state: &State, job: &Job) -> JobView {
     let payloads = job.pilot.as_ref().map_or(&[][..], |pilot| &pilot.payloads);
     let mut sample = Sample { details: Details::default(), ..Sample::clone(&job.sample) };
     sample.io.lower_bound |= job.past.is_adopted;
+    job.profile.add_waits_to(&mut sample.network);
     JobView {
         identity: job.spec.identity.clone(),
         program: job.spec.program.clone(),
-        run_seconds: run_seconds(job, out.now),
+        run_seconds: profiles::run_seconds(job, out.now),
         suspended_seconds: details.frozen_seconds,
         busy_cpus: details
             .weighted_cpu_seconds
@@ -92,22 +91,12 @@ fn so_far(state: &State, job: &Job) -> JobView {
         gaps: gaps::of_job(state, job, &failures),
         failures,
         slow_mounts: job.past.slow_mounts.clone(),
+        idle: job.profile.idle(),
+        timeline: None,
         // The job's scheduler words its advice, when someone asks for it.
         advice: Vec::new(),
         from_ad: None,
     }
-}
-
-/// The time over which the job's totals have added up.
-fn run_seconds(job: &Job, now: Now) -> Option<f64> {
-    let start = if job.past.is_adopted {
-        let age = now.epoch_seconds.saturating_sub(job.spec.identity.started_at?);
-        now.uptime.saturating_sub(Duration::from_secs(age))
-    } else {
-        // The job's first process is seen up to a tick late.
-        job.past.began?.saturating_sub(TICK).max(job.past.found_at)
-    };
-    Some(job.read_at?.saturating_sub(start).as_millis() as f64 / 1000.0)
 }
 
 /// Completes a note for the journal. Returns `None` if its job has been forgotten.

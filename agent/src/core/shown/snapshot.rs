@@ -75,6 +75,7 @@ fn of_node(state: &State, views: &[Arc<JobView>]) -> NodeView {
         agent: None,
         domains: domains.collect(),
         mounts: state.mounts.views.clone(),
+        slow_peers: node.slow_peers.clone(),
         readings: node.readings.clone(),
         unreserved_scratch_bytes: node.readings.scratch_free_bytes.map(unreserved),
         healthy: problems.is_empty(),

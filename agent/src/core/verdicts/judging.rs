@@ -85,8 +85,7 @@ pub fn switch_mode(job: &mut Job, mode: Mode, cgroups: &mut Cgroups, out: &mut O
 /// Shows an observation to the rules, and asks for the next census if they want one. Returns the observation as the rules
 /// saw it, with the last census.
 pub fn observe(job: &mut Job, mut seen: Observation, config: &Config, out: &mut Outbox) -> Arc<Observation> {
-    let Assessment { limits: Some(limits), history, census, census_asked_at, needs_sockets, .. } = &mut job.assessment
-    else {
+    let Assessment { limits: Some(limits), history, census, census_asked_at, .. } = &mut job.assessment else {
         return seen.into();
     };
     let (rules, now) = (config.for_job(&job.spec.identity).rules, out.now.uptime);
@@ -103,7 +102,6 @@ pub fn observe(job: &mut Job, mut seen: Observation, config: &Config, out: &mut 
     seen.waits = *census;
     let seen = Arc::new(seen);
     history.observe(&seen, rules, limits);
-    *needs_sockets = history.needs_sockets(rules, &case);
     seen
 }
 

@@ -70,6 +70,7 @@ pub fn carry_out(
         }
         Order::Pardon { job, by } => Ok(pardon(running(jobs, &job)?, &by, listings, out)),
         Order::Checks { job } => Ok(Outcome::Answer(Answer::Checks(judging::checks(running(jobs, &job)?, config)))),
+        Order::Timeline { job } => Ok(Outcome::Answer(Answer::Timeline(running(jobs, &job)?.profile.timeline()))),
         Order::Alert(alert) => answer_alert(&alert, jobs, tally, config, out),
         Order::Wrap { .. } if !watch_mode::changes_jobs(config.mode) => {
             Ok(Outcome::Answer(Answer::Done("watch mode".into())))

@@ -1,10 +1,13 @@
 //! What each job has used since the last snapshot that was looked at.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use foldhash::HashMap;
 
-use crate::model::{Identity, JobState, JobView, Snapshot};
+use crate::{
+    advice,
+    model::{Identity, JobState, JobView, Snapshot},
+};
 
 /// A running job can be left out of a few snapshots, and must not then be counted from its start again.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
@@ -21,6 +24,9 @@ pub enum Total {
     Forks,
     IoBytes,
     IdleGpuSeconds,
+    /// By what the time was spent on.
+    IdleCpuSeconds(&'static str),
+    PeerWaitSeconds(SocketAddr),
     MountBytes(String),
     MountOperations(String),
     MountWaitSeconds(String),
@@ -47,7 +53,16 @@ fn totals(job: &JobView) -> impl Iterator<Item = (Total, f64)> {
             (Total::MountWaitSeconds(volume.mount.clone()), volume.wait_seconds),
         ]
     });
-    plain.into_iter().chain(of_mounts).filter_map(|(total, value)| Some((total, value?)))
+    let mut idle = Totals::new();
+    for (on, seconds) in advice::idle_cpu_seconds(job) {
+        *idle.entry(Total::IdleCpuSeconds(on.name())).or_default() += seconds;
+    }
+    let of_peers = sample
+        .network
+        .peers
+        .iter()
+        .map(|peer| (Total::PeerWaitSeconds(peer.socket()), peer.wait_seconds.filter(|&seconds| seconds > 0.0)));
+    plain.into_iter().chain(of_mounts).chain(of_peers).filter_map(|(total, value)| Some((total, value?))).chain(idle)
 }
 
 pub type RunKey = (Option<String>, Option<String>, Option<String>, Option<u64>);
@@ -89,6 +104,11 @@ impl Run {
             *self.recent.entry(total.clone()).or_default() += growth;
             growths.insert(total, growth);
         }
+        // A job can have ever new peers.
+        let is_current =
+            |total: &Total, _: &mut f64| !matches!(total, Total::PeerWaitSeconds(_)) || growths.contains_key(total);
+        self.counted.retain(is_current);
+        self.recent.retain(is_current);
         growths
     }
 }

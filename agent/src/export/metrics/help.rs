@@ -10,6 +10,7 @@ pub const HELP: &[(&str, &str)] = &[
     ("events_lost_total", "Events and map entries that a probe had to drop."),
     ("events_skipped_total", "Calls that the kernel withheld from a probe while it was preempted."),
     ("healthy", "1 while the agent hears from its scheduler, has its probes, and could have a job evicted."),
+    ("idle_cpu_seconds_total", "CPU time that the node's jobs have held and not used, by what it was spent on."),
     ("job_block_io_bytes_total", "Bytes that reached block devices."),
     ("job_cpu_seconds_total", "CPU time used."),
     ("job_cpus", "CPUs that the job requested, and that it borrows."),
@@ -27,9 +28,12 @@ pub const HELP: &[(&str, &str)] = &[
     ("job_forks_refused_total", "Forks refused at a task limit or turned back by the fork gate."),
     ("job_forks_total", "Processes and threads created."),
     ("job_gap", "1 while the job lacks this part of its guard."),
+    ("job_gpu_energy_joules_total", "Energy that the job's GPUs have used, while it has had them to itself."),
+    ("job_gpu_memory_peak_bytes", "The most memory that the job has had on one GPU."),
     ("job_gpu_utilization_ratio", "The share of the job's time in which a GPU of its was busy, on average."),
     ("job_gpus", "GPUs that the job holds."),
     ("job_guarded", "0 if the job has no cgroup that slotguard can guard."),
+    ("job_idle_seconds_total", "Sampled time in which the job's CPUs stood idle, as a mean over its CPUs."),
     ("job_info", "Who the job is."),
     ("job_io_bytes_total", "Bytes moved to and from regular files, page cache included."),
     (
@@ -46,6 +50,7 @@ pub const HELP: &[(&str, &str)] = &[
     ("job_memory_used_bytes", "The job's memory that the kernel cannot drop."),
     ("job_memory_swap_bytes", "The job's memory that is swapped out, or compressed by zswap."),
     ("job_memory_bytes", "Memory charged to the job, page cache included."),
+    ("job_network_bytes_total", "Bytes of the job's IP packets, as a network interface counts them."),
     ("job_numa_cpu_seconds_total", "Sampled CPU time on each NUMA node."),
     ("job_numa_locality_ratio", "Overlap of the job's recent CPU time and its resident memory across NUMA nodes."),
     ("job_oom_kills_total", "Processes that the OOM killer ended."),
@@ -82,10 +87,12 @@ pub const HELP: &[(&str, &str)] = &[
     ("owner_requested_cpu_seconds_total", "CPU time that the owner's jobs have held, while they were not suspended."),
     ("owner_spare_disk_byte_seconds_total", "Scratch that the owner's jobs were given and did not use, over time."),
     ("owner_spare_memory_byte_seconds_total", "Memory that the owner's jobs requested beyond their peaks, over time."),
+    ("peer_wait_cpu_seconds_total", "CPU time that has stood idle for a peer, by the name that the config gives it."),
     ("pool_collector_up", "1 if the collector answered the last question of `pool serve`."),
     ("pool_nodes", "Nodes in the collector, by what their ads say of slotguard."),
     ("probe_up", "1 if the probe is attached."),
     ("problem", "1 for each kind of cause that keeps the node from being healthy."),
+    ("slow_peers", "Peers for which several of the node's jobs are waiting."),
 ];
 
 #[cfg(test)]

@@ -65,6 +65,8 @@ pub fn each_series(job: &JobView, node: &NodeView, detail: Detail, mut visit: im
     add("job_io_lower_bound", &[], sample.io.lower_bound.then_some(1.0));
     add("job_block_io_bytes_total", &[("direction", "read")], count(sample.block.read_bytes));
     add("job_block_io_bytes_total", &[("direction", "write")], count(sample.block.write_bytes));
+    add("job_network_bytes_total", &[("direction", "received")], count(sample.network.received_bytes));
+    add("job_network_bytes_total", &[("direction", "sent")], count(sample.network.sent_bytes));
     add("job_disk_usage_bytes", &[], count(sample.disk.bytes));
     add("job_disk_limit_bytes", &[], count(sample.disk.limit_bytes));
     add("job_disk_files", &[], count(sample.disk.files));
@@ -90,6 +92,11 @@ pub fn each_series(job: &JobView, node: &NodeView, detail: Detail, mut visit: im
     add("job_oom_kills_total", &[], count(sample.memory.oom_kills));
     add("job_gpus", &[], sample.gpu.map(|gpu| gpu.count.into()));
     add("job_gpu_utilization_ratio", &[], sample.gpu.and_then(|gpu| gpu.utilization));
+    add("job_gpu_memory_peak_bytes", &[], count(sample.gpu.and_then(|gpu| gpu.peak_memory_bytes)));
+    add("job_gpu_energy_joules_total", &[], sample.gpu.and_then(|gpu| gpu.energy_joules));
+    for (cause, &seconds) in job.idle.iter().flat_map(|idle| &idle.seconds).filter(|(_, seconds)| **seconds >= 1.0) {
+        add("job_idle_seconds_total", &[("cause", cause.name())], Some(seconds));
+    }
     let stalls = &sample.pressure;
     for (resource, seconds) in
         [("cpu", stalls.cpu_seconds), ("memory", stalls.memory_seconds), ("io", stalls.io_seconds)]
@@ -114,7 +121,11 @@ mod tests {
     use strum::EnumCount;
 
     use super::*;
-    use crate::{export::metrics::help::HELP, model::Control, policy::RULES};
+    use crate::{
+        export::metrics::help::HELP,
+        model::{Cause, Control},
+        policy::RULES,
+    };
 
     #[test]
     fn the_manual_states_a_bound_on_a_jobs_series() {
@@ -122,13 +133,14 @@ mod tests {
             4 * (MAX_VOLUMES_PER_JOB as usize + 1),
             MAX_SHARED_VOLUMES,
             RULES.len(),
+            Cause::COUNT,
             GapKind::VARIANTS.len(),
             // The changes that can fail, with an eviction.
             Control::COUNT + 1,
         ];
-        // Forks, CPUs and block I/O have two series, and pressure has three.
-        let others = HELP.iter().filter(|(name, _)| name.starts_with("job_")).count() + 5;
-        assert!(labelled.iter().sum::<usize>() + others <= 360, "{labelled:?} {others}");
-        assert!(include_str!("../../../../docs/reference/metrics.md").contains("more than 360 series"));
+        // Forks, CPUs, block I/O and the network have two series, and pressure has three.
+        let others = HELP.iter().filter(|(name, _)| name.starts_with("job_")).count() + 6;
+        assert!(labelled.iter().sum::<usize>() + others <= 375, "{labelled:?} {others}");
+        assert!(include_str!("../../../../docs/reference/metrics.md").contains("more than 375 series"));
     }
 }

@@ -4,6 +4,7 @@ mod choice;
 mod families;
 mod growth;
 mod help;
+mod idle;
 mod job;
 mod node;
 mod owners;
@@ -12,7 +13,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 pub use families::Families;
 
-use self::{choice::Choice, growth::Runs, owners::Owners};
+use self::{choice::Choice, growth::Runs, idle::IdleCounters, owners::Owners};
 use crate::{
     config::{self, Config},
     model::{Action, JobState, Mode, Rule, Snapshot},
@@ -32,6 +33,7 @@ pub struct Exporter {
     ended_jobs_stay: Duration,
     runs: Runs,
     owners: Owners,
+    idle: IdleCounters,
     choice: Choice,
 }
 
@@ -47,7 +49,10 @@ impl Exporter {
     }
 
     pub fn observe(&mut self, snapshot: &Snapshot, now: Duration) {
-        self.runs.observe(snapshot, now, |job, growths| self.owners.add(job, growths, now));
+        self.runs.observe(snapshot, now, |job, growths| {
+            self.owners.add(job, growths, now);
+            self.idle.add(job, growths, &self.settings);
+        });
         self.owners.drop_idle_counters(now);
     }
 
@@ -57,6 +62,7 @@ impl Exporter {
             (Families::default(), self.choice.choose(snapshot, &self.runs, &self.settings, self.owners.series(), now));
         node::add(&mut families, snapshot, &self.expected_verdicts);
         self.owners.add_series(&mut families);
+        self.idle.add_series(&mut families);
         let running = snapshot.jobs.iter().filter(|job| job.state != JobState::Ended).count();
         let with_series = chosen.iter().filter(|(job, _)| job.state != JobState::Ended).count();
         families.add("jobs_without_series", &[], Some((running - with_series) as f64));

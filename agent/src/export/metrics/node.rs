@@ -57,6 +57,7 @@ fn add_readings(families: &mut Families, node: &NodeView) {
         let labels = [("mount", &*watched.mount), ("source", &watched.source), ("type", &watched.kind)];
         families.add("mount_slow", &labels, Some((*slow).into()));
     }
+    families.add("slow_peers", &[], Some(node.slow_peers.len() as f64).filter(|&peers| peers > 0.0));
     for domain in &node.domains {
         families.add("node_free_cpus", &[("node", &domain.name())], domain.free_cpus.map(|cpus| cpus as f64));
     }

@@ -13,7 +13,7 @@ const KEPT_FOR: Duration = Duration::from_secs(420);
 const MOST_OWNERS: usize = 64;
 const MOST_MOUNTS: usize = 8;
 /// The label for those beyond either number. No user and no mount point has this name.
-const OTHERS: &str = "(others)";
+pub const OTHERS: &str = "(others)";
 
 struct Counter {
     value: f64,

@@ -1,4 +1,4 @@
-//! `hung`: no file write, no socket traffic, and next to no CPU time or reading.
+//! `hung`: no file write, no network traffic, and next to no CPU time or reading.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +8,6 @@ use crate::{
     model::{Action, Check, Kind, Limits, Observation, Rule, Verdict, Waits},
     policy::{
         detector::{Case, Detector, Throttle},
-        silence::SilentStreak,
         streak::{Span, Streak, in_words, step},
     },
     units,
@@ -44,7 +43,7 @@ impl Default for Settings {
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
-    idle: SilentStreak,
+    idle: Streak,
     /// The job is idle, and none of its tasks has even woken.
     still: Streak,
     /// A job on a slow mount gets no verdict, but its time counts towards closing the node.
@@ -71,16 +70,12 @@ impl Detector for State {
         self.on_slow_mount = seen.on_slow_mount;
         let seen =
             &if seen.on_slow_mount { Arc::new(Observation { on_slow_mount: false, ..**seen }) } else { seen.clone() };
-        self.idle.observe(seen, settings.after, step(settings.after, 4), |span| is_idle(span, settings));
+        self.idle.observe(seen, step(settings.after, 4), |span| is_idle(span, settings));
         self.still.observe(seen, step(settings.after, 10), is_still);
     }
 
     fn census_interval(&self, settings: &Settings, _: &Case) -> Option<f64> {
-        self.idle.seeming.lasting(settings.after / 4).map(|_| step(settings.after, 10))
-    }
-
-    fn needs_sockets(&self, settings: &Settings, case: &Case) -> bool {
-        self.idle.needs_sockets && settings.action != Action::Off && !case.limits.may_look_hung
+        self.idle.lasting(settings.after / 4).map(|_| step(settings.after, 10))
     }
 
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
@@ -99,7 +94,7 @@ impl Detector for State {
             None => idle.to.waits.map(|_| (Action::Report, "It sleeps or polls, so it is left to run".into()))?,
         };
         let reason = format!(
-            "hung: no file write, socket traffic or work for {}; the limit is {}. {finding}.",
+            "hung: no file write, network traffic or work for {}; the limit is {}. {finding}.",
             in_words(self.idle.seconds()),
             in_words(settings.after.as_secs_f64())
         );
@@ -108,7 +103,7 @@ impl Detector for State {
 
     fn check(&self, settings: &Settings, case: &Case) -> Check {
         let action = if case.limits.may_look_hung { Action::Off } else { settings.action };
-        self.idle.seeming.check(RULE, action, "no progress", settings.after)
+        self.idle.check(RULE, action, "no progress", settings.after)
     }
 }
 

@@ -70,10 +70,6 @@ macro_rules! rules {
                 [$(self.$name.census_interval(&rules.$name, case),)*].into_iter().flatten().reduce(f64::min)
             }
 
-            pub fn needs_sockets(&self, rules: &Rules, case: &Case) -> bool {
-                $(self.$name.needs_sockets(&rules.$name, case))||*
-            }
-
             pub(super) fn verdicts(&self, rules: &Rules, case: &Case) -> impl Iterator<Item = Verdict> {
                 [$(self.$name.judge(&rules.$name, case),)*].into_iter().flatten()
             }

@@ -9,8 +9,7 @@ use crate::{
     model::{Action, Check, Limits, Observation, Rule, Verdict},
     policy::{
         detector::{Case, Detector, Throttle},
-        silence::SilentStreak,
-        streak::{Span, in_words, step},
+        streak::{Span, Streak, in_words, step},
     },
     units,
 };
@@ -37,7 +36,7 @@ impl Default for Settings {
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
-    spinning: SilentStreak,
+    spinning: Streak,
 }
 
 impl Detector for State {
@@ -48,11 +47,7 @@ impl Detector for State {
     const THROTTLE: Throttle = Throttle::HalfACpu;
 
     fn observe(&mut self, seen: &Arc<Observation>, settings: &Settings, limits: &Limits) {
-        self.spinning.observe(seen, settings.after, step(settings.after, 10), |span| holds(span, settings, limits));
-    }
-
-    fn needs_sockets(&self, settings: &Settings, _: &Case) -> bool {
-        self.spinning.needs_sockets && settings.action != Action::Off
+        self.spinning.observe(seen, step(settings.after, 10), |span| holds(span, settings, limits));
     }
 
     /// Only crashes evict. A search with `grep -q` exits with 1 time after time, and `find` lives in system calls.
@@ -81,7 +76,7 @@ impl Detector for State {
     }
 
     fn check(&self, settings: &Settings, _: &Case) -> Check {
-        self.spinning.seeming.check(RULE, settings.action, "futile work", settings.after)
+        self.spinning.check(RULE, settings.action, "futile work", settings.after)
     }
 }
 

@@ -57,14 +57,6 @@ impl Detector for State {
         self.quiet.lasting(settings.after / 4).filter(|_| has_threads).map(|_| step(settings.after, 10))
     }
 
-    /// The job's only sign of life may be on a socket.
-    fn needs_sockets(&self, settings: &Settings, case: &Case) -> bool {
-        let is_silent = self.quiet.lasting(settings.after / 4).is_some_and(|span| span.has_output() == Some(false));
-        let runs =
-            self.blocked.lasting(settings.after / 4).is_some_and(|span| span.change(|seen| seen.cpu) > Some(0.0));
-        is_silent && runs && settings.action != Action::Off && !case.limits.may_look_hung
-    }
-
     /// An idle pool of workers beside a thread that polls looks the same, so this only ever reports.
     fn judge(&self, settings: &Settings, case: &Case) -> Option<Verdict> {
         // With no output at all, the job is `hung`.

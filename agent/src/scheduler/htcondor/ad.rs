@@ -106,7 +106,7 @@ impl Ad {
     pub fn gpu_use(&self, count: Option<u64>) -> Option<GpuUse> {
         let count = u32::try_from(count?).ok().filter(|&count| count > 0)?;
         let average = self.real("GPUsAverageUsage").or(self.real("GPUsUsage"));
-        Some(GpuUse { count, utilization: average.map(|sum| (sum / f64::from(count)).min(1.0)), busy_seconds: None })
+        Some(GpuUse { count, utilization: average.map(|sum| (sum / f64::from(count)).min(1.0)), ..GpuUse::default() })
     }
 }
 

@@ -2,9 +2,12 @@
 //!
 //! It is JSON with single quotes, since the relay's ClassAd syntax has no safe escapes.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::model::{GivenVerdict, JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo, printable};
+use super::final_details::{Details, plain, round, sound_seconds};
+use crate::model::{Cause, GivenVerdict, Idle, JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo};
 
 /// The starter copies only attributes that are named after a metric of some cron job.
 pub const ATTRIBUTE: &str = "SlotguardJobUsage";
@@ -13,7 +16,6 @@ pub const FINAL_ATTRIBUTE: &str = "SlotguardFinalUsage";
 const VERSION: u32 = 1;
 const MOST_MOUNTS: usize = 6;
 const MOST_VERDICTS: usize = 4;
-const LONGEST_TEXT: usize = 400;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,6 +38,12 @@ struct Figures {
     /// The hardest of the run, whether or not they still stand. Left out by release 6552acd.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     given: Vec<GivenVerdict>,
+    /// The seconds for which its threads were sampled, and its idle seconds by cause. Left out by release 6552acd.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    idle: Option<(f64, BTreeMap<Cause, f64>)>,
+    /// Only in [`FINAL_ATTRIBUTE`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    details: Option<Details>,
     /// Left out by release 6552acd, and while the job runs.
     #[serde(rename = "final", skip_serializing_if = "Option::is_none")]
     at_the_end: Option<End>,
@@ -75,14 +83,18 @@ struct Mount {
     slow: bool,
 }
 
-fn plain(text: &str) -> String {
-    printable(text).replace(['"', '\''], "`").replace('\\', "/").chars().take(LONGEST_TEXT).collect()
-}
-
 /// The value of the job's attribute, without the quotes around it. `ended_run` makes the figures final.
 pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
+    encode_with(job, ended_run, None)
+}
+
+/// The value of [`FINAL_ATTRIBUTE`].
+pub fn encode_in_full(job: &JobView, ended_run: u64) -> Option<String> {
+    encode_with(job, Some(ended_run), Some(Details::of(job)))
+}
+
+fn encode_with(job: &JobView, ended_run: Option<u64>, details: Option<Details>) -> Option<String> {
     let (sample, memory) = (&job.sample, &job.sample.memory);
-    let round = |number: f64| (number * 100.0).round() / 100.0;
     let tells = |volume: &&VolumeIo| volume.operations.is_some() || volume.outside_scratch == Some(true);
     let mut volumes: Vec<_> = sample.io.volumes.iter().flatten().filter(tells).collect();
     volumes.sort_by_key(|volume| std::cmp::Reverse((volume.wait_seconds.unwrap_or(0.0) as u64, volume.write_bytes)));
@@ -115,6 +127,8 @@ pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
         locality: sample.numa.locality.map(round),
         mounts: volumes.into_iter().take(MOST_MOUNTS).map(mount).collect(),
         verdict: job.verdict.as_ref().map(in_plain_text),
+        idle: job.idle.as_ref().map(|idle| (idle.sampled_seconds, idle.seconds.clone())),
+        details,
         at_the_end: ended_run.map(|run| End {
             run,
             peak_possible: memory.peak_possible_bytes,
@@ -167,6 +181,14 @@ pub fn decode(text: &str, job: &mut JobView) -> Option<Coverage> {
     job.verdicts = figures.verdict.iter().cloned().collect();
     job.verdict = figures.verdict;
     job.verdicts_given = figures.given.into_iter().take(MOST_VERDICTS).collect();
+    job.idle = figures.idle.map(|(sampled, seconds)| Idle {
+        sampled_seconds: sound_seconds(sampled),
+        seconds: seconds.into_iter().map(|(cause, seconds)| (cause, sound_seconds(seconds))).collect(),
+        ..Idle::default()
+    });
+    if let Some(details) = figures.details {
+        details.add_to(job);
+    }
     if let Some(end) = &figures.at_the_end {
         job.sample.memory.peak_possible_bytes = end.peak_possible;
         job.sample.memory.peak_huge_bytes = end.peak_huge;
@@ -181,8 +203,10 @@ pub fn decode(text: &str, job: &mut JobView) -> Option<Coverage> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use serde_json::json;
 
     use super::*;
+    use crate::model::Program;
 
     const VERSION_1: &str = "{'version':1,'job':'8.0','seconds':90.5,'cpu_wait':1.5,'memory_wait':0.0,'io_wait':null,\
         'peak':209719296,'peak_used':209715200,'peak_reused_cache':4096,'needed':null,'oom_kills':1,'oom_victim':{'pid':7,'name':'sim'},\
@@ -224,15 +248,59 @@ mod tests {
         assert_eq!(read(2000), None);
     }
 
+    fn busy_job(name: &str) -> JobView {
+        let (peer, program) = (
+            |port| {
+                json!({"address": "fd00:1111:2222:3333:4444:5555:6666:7777", "port": port, "wait_seconds": 12_345.67,
+            "received_bytes": 1_u64 << 50, "sent_bytes": 1_u64 << 50})
+            },
+            |number| json!({"name": format!("{number:015}"), "runs": 1_000_000, "cpu_seconds": 1_234_567.89, "peak_memory_bytes": 1_u64 << 40, "peak_run_seconds": 604_800}),
+        );
+        let (lock, track) = (json!({"file": name, "wait_seconds": 5.0}), vec![123_456_789_012.0; 60]);
+        let job = json!({
+            "source": "htcondor", "id": "8.0", "started_at": 1000, "run_seconds": 604_800,
+            "idle": {"sampled_seconds": 604_800, "seconds": {"network": 49_382.68, "lock": 20, "unused": 7}, "locks": [lock, lock, lock]},
+            "network": {"received_bytes": 1_u64 << 53, "sent_bytes": 9, "peers": (60_000..60_008).map(peer).collect::<Vec<_>>()},
+            "programs": (0..16).map(program).collect::<Vec<_>>(),
+            "gpu": {"count": 2, "utilization": 0.5, "peak_memory_bytes": 1_u64 << 36, "energy_joules": 1e9},
+            "timeline": {"step_seconds": 16_384, "waiting": vec!["network"; 60], "tracks": {"cpus": track, "memory_bytes": track,
+                "disk_bytes": track, "io_bytes_per_second": track, "network_bytes_per_second": track, "gpu_utilization": track}},
+        });
+        serde_json::from_value(job).unwrap()
+    }
+
+    #[test]
+    fn only_the_final_attribute_names_peers_files_and_programs_within_the_size_in_the_manual() {
+        let whole = busy_job(&"/".repeat(256));
+        let [running, brief, full] =
+            [encode(&whole, None), encode(&whole, Some(1000)), encode_in_full(&whole, 1000)].map(Option::unwrap);
+        assert!(
+            [&running, &brief]
+                .iter()
+                .all(|text| !text.contains("fd00") && !text.contains("//") && text.contains("49382.68"))
+        );
+        assert!(full.len() - brief.len() <= 3000, "{}", full.len() - brief.len());
+
+        let mut read = JobView { identity: whole.identity.clone(), ..JobView::default() };
+        decode(&full, &mut read).unwrap();
+        let cpu_seconds =
+            |job: &JobView| job.sample.programs.as_ref().unwrap().iter().map(|it| it.cpu_seconds).sum::<f64>().round();
+        assert_eq!((cpu_seconds(&read), read.sample.gpu), (cpu_seconds(&whole), whole.sample.gpu));
+        assert_eq!(read.sample.network.peers[..], whole.sample.network.peers[..4]);
+        let [idle, all] = [read.idle, whole.idle].map(Option::unwrap);
+        assert_eq!((idle.seconds, &idle.locks[..], read.timeline.unwrap().steps()), (all.seconds, &all.locks[..2], 30));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
         fn any_name_stays_one_string(name in r#"[a\\"'\n\x00é{},:]*"#) {
-            let mut named = JobView { run_seconds: Some(1.0), ..job("8.0") };
+            let mut named = JobView { run_seconds: Some(1.0), ..busy_job(&name) };
+            named.sample.programs = Some([Program { name: name.clone(), runs: 1, ..Program::default() }].into());
             named.sample.memory.oom_victim = Some(Victim { pid: 1, name });
-            let text = encode(&named, None).unwrap();
+            let text = encode_in_full(&named, 1000).unwrap();
             prop_assert!(!text.contains(['"', '\\', '\n', '\0']));
-            prop_assert_eq!(decode(&text, &mut job("8.0")).map(|coverage| coverage.seconds), Some(1.0));
+            prop_assert_eq!(decode(&text, &mut named).map(|coverage| coverage.seconds), Some(1.0));
         }
     }
 }

@@ -25,6 +25,7 @@ use super::{
     wording,
 };
 use crate::{
+    config,
     control::Link,
     model::{AdFacts, Answer, CgroupId, Failed, JobView, Order, Request, printable},
     sensors::{MainExits, clock},
@@ -45,7 +46,7 @@ pub struct Reporter {
     pub link: Link,
     pub settings: watch::Receiver<Settings>,
     pub containers: Containers,
-    pub is_wanted: watch::Receiver<bool>,
+    pub config: watch::Receiver<config::Htcondor>,
 }
 
 impl Reporter {
@@ -74,7 +75,7 @@ impl Reporter {
     /// Makes the job's starter wait, if the process was the main one of an HTCondor job.
     fn begin(&self, exit: MainExit) -> io::Result<()> {
         let has_the_drop_in = || self.settings.borrow().startds.iter().any(|startd| startd.reads_unrelayed);
-        if !*self.is_wanted.borrow() || !has_the_drop_in() {
+        if !self.config.borrow().final_figures || !has_the_drop_in() {
             return Ok(());
         }
         let starter =
@@ -113,7 +114,11 @@ impl Reporter {
         };
         let Answer::Job(job) = answer else { return Ok(()) };
         let ad = job_ad_of(starter, is_read);
-        let job = JobView { failed: Failed::with_status(exit.status), interrupted: self.was_interrupted(&job), ..*job };
+        let mut job =
+            JobView { failed: Failed::with_status(exit.status), interrupted: self.was_interrupted(&job), ..*job };
+        if !self.config.borrow().peers_in_ads {
+            job.sample.network.peers = Default::default();
+        }
         let Some(lines) = lines(job, &ad) else { return Ok(()) };
         let milliseconds = clock::monotonic_nanoseconds().saturating_sub(exit.at) / 1_000_000;
         debug!(process = exit.pid, milliseconds, "a job's final figures are ready");
@@ -169,12 +174,12 @@ fn lines(job: JobView, ad: &Ad) -> Option<String> {
     };
     job.identity.id = ad.job_id();
 
-    let figures = format!("\"{}\"", figures::encode(&job, Some(run))?);
+    let quoted = |figures: Option<String>| Some(format!("\"{}\"", figures?));
     // This syntax has an escape for a quote, and none for a backslash.
     let advice = wording::in_one_line(&job).map(|text| printable(&text).replace('\\', "/").replace('"', "\\\""));
     let attributes = [
-        (figures::ATTRIBUTE, Some(figures.clone())),
-        (figures::FINAL_ATTRIBUTE, Some(figures)),
+        (figures::ATTRIBUTE, Some(quoted(figures::encode(&job, Some(run)))?)),
+        (figures::FINAL_ATTRIBUTE, quoted(figures::encode_in_full(&job, run))),
         (PEAK_SCRATCH, job.sample.disk.peak_bytes.map(|bytes| format!("{}.0", kibibytes(bytes)))),
         (ADVICE_RUN, advice.as_ref().map(|_| run.to_string())),
         (ADVICE, advice.map(|text| format!("\"{text}\"")).or(ad.get(ADVICE).map(|_| "undefined".into()))),

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use foldhash::HashSet;
 
 use super::{ad::Ad, figures, holds, job_times};
-use crate::model::{AdFacts, Failed, Identity, JobState, JobView, QueueStatus, Request};
+use crate::model::{AdFacts, Failed, GpuUse, Identity, JobState, JobView, QueueStatus, Request};
 
 const ATTRIBUTES: &str = "AccountingGroup AcctGroup ClusterId Cmd CommittedSuspensionTime CompletionDate CondorVersion \
     CpusProvisioned CumulativeRemoteSysCpu CumulativeRemoteUserCpu CumulativeSuspensionTime \
@@ -139,7 +139,11 @@ pub fn view(ad: &Ad) -> JobView {
         .find_map(|name| figures::decode(&ad.text(name)?, &mut job));
     let sample = &mut job.sample;
     sample.cpu_seconds = times.cpu_seconds.map(|seconds| seconds / f64::from(facts.hosts.unwrap_or(1)));
-    sample.gpu = ad.gpu_use(ad.number("RequestGPUs").or(ad.number("GPUsProvisioned")));
+    let listed = ad.gpu_use(ad.number("RequestGPUs").or(ad.number("GPUsProvisioned")));
+    sample.gpu = match sample.gpu {
+        Some(own) => Some(GpuUse { utilization: own.utilization.or(listed.and_then(|gpu| gpu.utilization)), ..own }),
+        None => listed,
+    };
     sample.memory.limit_bytes = ad.bytes("MemoryProvisioned", 1 << 20);
     let (final_peak, of_scheduler) = (sample.disk.peak_bytes, unrounded(ad, "DiskUsage"));
     sample.disk.peak_bytes = final_peak.or(ad.bytes("SlotguardScratchUsage", 1024)).or(of_scheduler);

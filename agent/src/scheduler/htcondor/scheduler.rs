@@ -19,7 +19,7 @@ use super::{
     start_log, tools, unrelayed,
 };
 use crate::{
-    config::Config,
+    config::{self, Config},
     control::Link,
     model::{
         Abilities, Description, EvictionOrder, Identity, JobSpec, PoolCount, Problem, ProblemKind, Request, Source,
@@ -40,7 +40,7 @@ pub struct Htcondor {
     link: Option<Link>,
     keeper: KeeperProcess,
     keeper_failure: Option<String>,
-    wants_final_figures: watch::Sender<bool>,
+    config: watch::Sender<config::Htcondor>,
 }
 
 impl Htcondor {
@@ -57,8 +57,8 @@ impl Htcondor {
             // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
             tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
         }
-        let wants_final_figures = watch::Sender::new(config.htcondor.final_figures);
-        Self { settings, requests, containers, link: None, keeper, keeper_failure: None, wants_final_figures }
+        let config = watch::Sender::new(config.htcondor.clone());
+        Self { settings, requests, containers, link: None, keeper, keeper_failure: None, config }
     }
 
     fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
@@ -145,7 +145,7 @@ impl Scheduler for Htcondor {
             link: link.clone(),
             settings: self.settings.clone(),
             containers: self.containers.clone(),
-            is_wanted: self.wants_final_figures.subscribe(),
+            config: self.config.subscribe(),
         };
         if let Some(exits) = probes.main_exits() {
             std::thread::spawn(move || reporter.run(exits));
@@ -172,7 +172,7 @@ impl Scheduler for Htcondor {
     }
 
     fn reconfigure(&mut self, config: &Config) {
-        self.wants_final_figures.send_replace(config.htcondor.final_figures);
+        self.config.send_replace(config.htcondor.clone());
         self.keeper.reconfigure(config);
     }
 

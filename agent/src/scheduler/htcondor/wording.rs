@@ -3,7 +3,7 @@
 use crate::{
     advice::{self, Finding, Recommendation},
     model::{Advice, Change, JobView, Verdict, printable},
-    units::round_size,
+    units::{round_size, time_in_words},
 };
 
 pub fn in_words(Recommendation { finding, change, .. }: &Recommendation) -> Advice {
@@ -66,6 +66,21 @@ pub fn in_words(Recommendation { finding, change, .. }: &Recommendation) -> Advi
              with {line} and its inputs in transfer_input_files, small ones packed into one archive.",
             printable(mount),
             round_size(bytes)
+        ),
+        Finding::WaitedForTheNetwork { peer, seconds, was_slow_for_others } => {
+            let peer = peer.map_or("the network".into(), |peer| peer.to_string());
+            let remedy = match was_slow_for_others {
+                true => ", as other jobs on the node did: tell whoever runs it, or the pool's admins",
+                false => {
+                    ": its CPUs stood idle meanwhile, so fetch or send its data in fewer steps, or beside its computing"
+                }
+            };
+            format!("It waited {} for {peer}{remedy}.", time_in_words(seconds))
+        }
+        Finding::WaitedForALock { ref file, seconds } => format!(
+            "It waited {} for the lock on {}: hold that lock for less time, or give each job a file of its own.",
+            time_in_words(seconds),
+            printable(file)
         ),
         Finding::RemoteMemory { locality } => {
             format!("Only {:.0}% of its memory was near the CPUs that it ran on: try {line}.", 100.0 * locality)

@@ -8,6 +8,7 @@ use crate::model::Probe;
 /// Prime, so that sampling does not fall in step with periodic work.
 pub const SAMPLES_PER_SECOND: u64 = 19;
 pub const ALARM_LISTER: &str = "alarm_listed";
+pub const THREAD_LISTER: &str = "thread_listed";
 pub const START_HOLDER: &str = "start_held";
 
 #[derive(Clone, Copy)]
@@ -21,8 +22,10 @@ pub enum Hook {
     CpuClock,
     /// Runs when the agent asks.
     EachTask,
+    /// The packets of a job's cgroup, in the direction that the program's section names.
+    Packets,
 }
-use Hook::{CpuClock, EachTask, Entry, Exit, Tracepoint, Trap};
+use Hook::{CpuClock, EachTask, Entry, Exit, Packets, Tracepoint, Trap};
 
 /// Each stands in for a program of its probe on a kernel that preempts programs and skips their other calls meanwhile,
 /// which would hide a bomb's forks and let them through. Neither hook can be preempted. Old kernels cannot safely allocate
@@ -55,6 +58,7 @@ impl fmt::Display for Hook {
             Trap(function) => write!(f, "kprobe/{function}"),
             CpuClock => write!(f, "perf_event/cpu-clock"),
             EachTask => write!(f, "iter/task"),
+            Packets => write!(f, "cgroup_skb"),
         }
     }
 }
@@ -69,7 +73,7 @@ pub const GENERAL_IO: Programs = &[
     ("vector_written", Exit("vfs_writev", 5)),
 ];
 
-/// Every process on the node pays for these, so they are attached only while they are needed.
+/// These are attached only while and where they are needed.
 pub fn is_on_demand(probe: Probe) -> bool {
     matches!(probe, Probe::Mounts | Probe::Sockets | Probe::Starts)
 }
@@ -79,6 +83,7 @@ pub fn clocks(probe: Probe) -> Programs {
     match probe {
         Probe::Numa => &[("cpu_sampled", CpuClock)],
         Probe::MemoryPeak => &[("memory_sampled", CpuClock)],
+        Probe::Programs => &[("program_sampled", CpuClock)],
         _ => &[],
     }
 }
@@ -134,9 +139,14 @@ pub fn programs(probe: Probe) -> Programs {
         }
         Probe::Growth => &[("opening", Entry("security_file_open", 1))],
         Probe::Numa => &[],
-        Probe::Sockets => {
-            &[("sending", Entry("security_socket_sendmsg", 3)), ("receiving", Entry("security_socket_recvmsg", 4))]
-        }
+        Probe::Sockets => &[("packet_received", Packets), ("packet_sent", Packets)],
+        Probe::Programs => &[
+            // First, so that no thread's entry is made that nothing would remove.
+            ("program_freed", Tracepoint("sched_process_free")),
+            ("program_exited", Tracepoint("sched_process_exit")),
+            ("program_started", Tracepoint("sched_process_exec")),
+        ],
+        Probe::Waits => &[(THREAD_LISTER, EachTask)],
         Probe::Affinity => &[("pinning", Entry("sched_setaffinity", 2))],
         Probe::MemoryPeak => &[
             ("memory_freed", Entry("exit_mmap", 1)),
@@ -158,9 +168,18 @@ pub fn programs(probe: Probe) -> Programs {
 
 pub fn prerequisite(probe: Probe) -> Option<Probe> {
     match probe {
-        Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom | Probe::Starts => Some(Probe::Forks),
+        Probe::ForkGate | Probe::MemoryGate | Probe::MemoryPeak | Probe::Oom | Probe::Starts | Probe::Waits => {
+            Some(Probe::Forks)
+        }
         Probe::Aio | Probe::IoUring | Probe::KernelWrites | Probe::Files | Probe::Mounts => Some(Probe::Io),
         Probe::Mmap | Probe::Growth => Some(Probe::Files),
-        Probe::Jobs | Probe::Forks | Probe::Io | Probe::Numa | Probe::Sockets | Probe::Affinity | Probe::Alarms => None,
+        Probe::Jobs
+        | Probe::Forks
+        | Probe::Io
+        | Probe::Numa
+        | Probe::Sockets
+        | Probe::Affinity
+        | Probe::Alarms
+        | Probe::Programs => None,
     }
 }

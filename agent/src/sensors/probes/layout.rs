@@ -1,9 +1,9 @@
 //! Which kernel fields each probe reads.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use slotguard_common::{
     ABSENT, AioLayout, AlarmLayout, CallLayout, CgroupLayout, FaultLayout, FileLayout, KindLayout, Layout, NameLayout,
-    PidsLayout, RequestLayout, TaskLayout, UringLayout,
+    PidsLayout, RequestLayout, SocketLayout, TaskLayout, UringLayout, WaitLayout,
 };
 
 use super::btf::Btf;
@@ -18,6 +18,15 @@ pub fn resolve(layout: &mut Layout, probe: Probe, btf: &Btf) -> Result<()> {
             layout.task = task(btf)?;
             layout.file = file(btf)?;
             layout.pids = pids(btf).unwrap_or(PidsLayout { css_set_state: ABSENT, ..PidsLayout::default() });
+        }
+        // An older kernel cannot safely make a map entry in an interrupt.
+        Probe::Programs => layout.task = btf.size("bpf_mem_alloc").context("it needs Linux 6.1").and(task(btf))?,
+        Probe::Waits => {
+            layout.names.dentry_inode = btf.offset("dentry", "d_inode")?;
+            layout.names.dentry_name = btf.offset("dentry", "d_name.name")?;
+            layout.calls = calls(btf)?;
+            layout.waits = waits(btf)?;
+            layout.sockets = sockets(btf)?;
         }
         Probe::Alarms => {
             let timer = |field| btf.offset("signal_struct", &format!("real_timer.{field}"));
@@ -125,6 +134,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         parent: btf.offset("task_struct", "real_parent")?,
         name: btf.offset("task_struct", "comm")?,
         start_time: btf.offset("task_struct", "start_time")?,
+        cpu_time: btf.offset("task_struct", "se.sum_exec_runtime")?,
         minor_faults: btf.offset("task_struct", "min_flt")?,
         execs: btf.offset("task_struct", "self_exec_id")?,
         exit_code: btf.offset("task_struct", "exit_code")?,
@@ -262,5 +272,69 @@ fn calls(btf: &Btf) -> Result<CallLayout> {
         closing_files: [SYS_close, dup2, SYS_exit_group].map(|call| call as u32),
         with_two_paths: [SYS_renameat2, SYS_linkat, rename, renameat, link].map(|call| call as u32),
         with_a_descriptor: with_a_descriptor.map(|call| call as u32),
+    })
+}
+
+fn waits(btf: &Btf) -> Result<WaitLayout> {
+    use libc::*;
+    let register = |name| btf.offset("pt_regs", name);
+    #[cfg(target_arch = "x86_64")]
+    let (regs_arguments, [poll, select, epoll_wait]) =
+        ([register("si")?, register("dx")?, register("r10")?, register("r8")?], [SYS_poll, SYS_select, SYS_epoll_wait]);
+    #[cfg(not(target_arch = "x86_64"))]
+    let (regs_arguments, [poll, select, epoll_wait]) =
+        (register("regs").map(|first| [1, 2, 3, 4].map(|index| first + 8 * index))?, [SYS_ppoll; 3]);
+    let polling_calls =
+        [poll, select, epoll_wait, SYS_ppoll, SYS_pselect6, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_restart_syscall];
+    let waiting_calls = [
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_recvmmsg,
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_sendmmsg,
+        SYS_accept,
+        SYS_accept4,
+        SYS_connect,
+        SYS_splice,
+        SYS_flock,
+        SYS_fcntl,
+    ];
+    Ok(WaitLayout {
+        regs_arguments,
+        regs_code_segment: register("cs").unwrap_or(ABSENT),
+        lookup_dentry: btf.offset("nameidata", "path.dentry")?,
+        table_open_bits: btf.offset("fdtable", "open_fds")?,
+        file_private: btf.offset("file", "private_data")?,
+        file_epoll_items: btf.offset("file", "f_ep")?,
+        pipe_readers: btf.offset("pipe_inode_info", "rd_wait.head")?,
+        pipe_writers: btf.offset("pipe_inode_info", "wr_wait.head")?,
+        socket_waiters: btf.offset("socket", "wq.wait.head")?,
+        waiter_link: btf.offset("wait_queue_entry", "entry")?,
+        waiter_private: btf.offset("wait_queue_entry", "private")?,
+        poll_task: btf.offset("poll_wqueues", "polling_task")?,
+        polling_calls: polling_calls.map(|call| call as u32),
+        waiting_calls: waiting_calls.map(|call| call as u32),
+    })
+}
+
+fn sockets(btf: &Btf) -> Result<SocketLayout> {
+    // Each kind of socket starts with the more general kind.
+    let common = |field| btf.offset("sock_common", field);
+    Ok(SocketLayout {
+        sock: btf.offset("socket", "sk")?,
+        family: common("skc_family")?,
+        protocol: btf.offset("sock", "sk_protocol")?,
+        state: common("skc_state")?,
+        own_port: common("skc_num")?,
+        peer_port: common("skc_dport")?,
+        own_address: common("skc_rcv_saddr")?,
+        peer_address: common("skc_daddr")?,
+        own_address_6: common("skc_v6_rcv_saddr").unwrap_or(ABSENT),
+        peer_address_6: common("skc_v6_daddr").unwrap_or(ABSENT),
+        queued_bytes: btf.offset("sock", "sk_wmem_queued")?,
+        last_sent_at: btf.offset("tcp_sock", "lsndtime")?,
+        last_received_at: btf.offset("inet_connection_sock", "icsk_ack.lrcvtime")?,
+        local_peer: btf.offset("unix_sock", "peer")?,
     })
 }

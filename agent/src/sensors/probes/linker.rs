@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     ffi::{CStr, CString},
+    fs::File,
     io,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
@@ -15,7 +16,9 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
     Object,
-    generated::{bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type},
+    generated::{
+        BPF_F_ALLOW_OVERRIDE, bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type,
+    },
 };
 use slotguard_common::{Layout, PLACEHOLDERS};
 
@@ -104,6 +107,31 @@ pub fn attach_loaded(program: BorrowedFd) -> io::Result<OwnedFd> {
     call_for_descriptor(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |attributes| {
         attributes.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
     })
+}
+
+/// Each call of [`start_listing`] on the link runs the program over all tasks.
+pub fn link_lister(program: BorrowedFd) -> io::Result<OwnedFd> {
+    call_for_descriptor(bpf_cmd::BPF_LINK_CREATE, |attributes| {
+        attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+        attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+    })
+}
+
+pub fn start_listing(link: BorrowedFd) -> io::Result<File> {
+    let listing = call_for_descriptor(bpf_cmd::BPF_ITER_CREATE, |attributes| {
+        attributes.iter_create.link_fd = link.as_raw_fd() as u32;
+    });
+    listing.map(File::from)
+}
+
+/// Whether the cgroup has a program of this type that one in a cgroup below it would put out of force.
+pub fn has_an_overridable_program(cgroup: BorrowedFd, kind: bpf_attach_type) -> io::Result<bool> {
+    let (_, answer) = call(bpf_cmd::BPF_PROG_QUERY, |attributes| {
+        attributes.query.__bindgen_anon_1.target_fd = cgroup.as_raw_fd() as u32;
+        attributes.query.attach_type = kind as u32;
+    })?;
+    // SAFETY: every member of the union is plain integers.
+    Ok(unsafe { answer.query.attach_flags } & BPF_F_ALLOW_OVERRIDE != 0)
 }
 
 /// How often the kernel has not run a program because it was running on that CPU already. aya does not pass this on.

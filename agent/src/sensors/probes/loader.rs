@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     programs::{
-        BtfTracePoint, FEntry, FExit, Iter, KProbe, PerfEvent, Program, ProgramError,
+        BtfTracePoint, CgroupSkb, FEntry, FExit, Iter, KProbe, PerfEvent, Program, ProgramError,
         links::FdLink,
         perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent},
     },
@@ -32,7 +32,7 @@ pub static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("SLOTGUARD_PROBES"))
 /// Dropping one detaches its program.
 pub type Links = Vec<FdLink>;
 
-const MAPS: [&str; 25] = [
+const MAPS: [&str; 29] = [
     "SETTINGS",
     "WATCHES",
     "JOBS",
@@ -57,10 +57,14 @@ const MAPS: [&str; 25] = [
     "FILLED",
     "ADDRESS_SPACES",
     "WATCHED_MOUNTS",
+    "PROGRAMS",
+    "THREAD_CHARGES",
+    "TRAFFIC",
+    "INTERFACES",
     "AYA_LOGS",
 ];
 
-fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 11]> {
+fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 13]> {
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count the CPUs")?;
     Ok(sizes::of_maps(cpus as u32, config.max_jobs.get(), wanted.contains(&Probe::Growth)))
 }
@@ -161,7 +165,7 @@ pub fn attach_all(ebpf: &mut Ebpf, group: &str, programs: &[(&str, Hook)], pins:
     }
 }
 
-fn built_in<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+pub fn built_in<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| format!("the program {name} was not built in"))
 }
 
@@ -181,6 +185,7 @@ fn load_one(program: &mut Program, hook: Hook, btf: &aya::Btf) -> Result<(), Pro
         Hook::Exit(function, _) => <&mut FExit>::try_from(program)?.load(function, btf),
         Hook::Trap(_) => <&mut KProbe>::try_from(program)?.load(),
         Hook::EachTask => <&mut Iter>::try_from(program)?.load("task", btf),
+        Hook::Packets => <&mut CgroupSkb>::try_from(program)?.load(),
         Hook::CpuClock => <&mut PerfEvent>::try_from(program)?.load(),
     }
 }
@@ -203,7 +208,7 @@ fn attach(program: &mut Program, hook: Hook, links: &mut Links) -> Result<(), Pr
             let link = program.attach(function, 0)?;
             links.push(program.take_link(link)?.try_into().map_err(std::io::Error::other)?);
         }
-        Hook::EachTask => {}
+        Hook::EachTask | Hook::Packets => {}
         Hook::CpuClock => {
             let program: &mut PerfEvent = program.try_into()?;
             for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {

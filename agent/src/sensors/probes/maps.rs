@@ -12,8 +12,8 @@ use aya::{
     maps::{Array, HashMap, IterableMap, LpmTrie, Map, MapData, MapError, PerCpuArray, RingBuf, lpm_trie::Key},
 };
 use slotguard_common::{
-    Gate, JobCounters, MAX_LEVELS, OTHER_DEVICES, PayloadCounters, Process, Settings, Stripes, VolumeBytes,
-    VolumeCalls, VolumeKey, WATCH_PREFIX_LEN, WatchKey, job_event, payloads,
+    Gate, JobCounters, MAX_LEVELS, OTHER_DEVICES, PayloadCounters, Process, ProgramTable, Settings, Stripes,
+    VolumeBytes, VolumeCalls, VolumeKey, WATCH_PREFIX_LEN, WatchKey, job_event, payloads,
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -72,6 +72,7 @@ pub struct Maps {
     gates: HashMap<MapData, u64, Gate>,
     processes: HashMap<MapData, u64, Process>,
     payloads: HashMap<MapData, u64, PayloadCounters>,
+    programs: HashMap<MapData, u64, ProgramTable>,
     volumes: HashMap<MapData, VolumeKey, Stripes>,
     slots: Slots,
     lost: PerCpuArray<MapData, u64>,
@@ -100,6 +101,7 @@ impl Maps {
             gates: take(ebpf, "GATES")?,
             processes: take(ebpf, "PROCESSES")?,
             payloads: take(ebpf, "PAYLOADS")?,
+            programs: take(ebpf, "PROGRAMS")?,
             volumes: take(ebpf, "VOLUMES")?,
             slots: Slots { totals: take(ebpf, "CPU_TOTALS")?, owners: take(ebpf, "SLOT_OWNERS")? },
             lost: take(ebpf, "LOST")?,
@@ -198,6 +200,10 @@ impl Maps {
         self.jobs.get(&job, 0).ok()
     }
 
+    pub fn programs(&self, job: u64) -> Option<ProgramTable> {
+        self.programs.get(&job, 0).ok()
+    }
+
     /// `count` is how many entries the kernel says that the job has.
     pub fn volumes(&self, job: u64, count: i32) -> Vec<Volume> {
         self.devices_of(job, count).into_iter().filter_map(|device| self.volume(job, device)).collect()
@@ -254,6 +260,7 @@ impl Maps {
         let _ = self.gates.remove(&job);
         let (counters, had_stopped) = (self.counters(job).unwrap_or(JobCounters::ZERO), self.has_stopped(job, &gate));
         let _ = self.jobs.remove(&job);
+        let _ = self.programs.remove(&job);
         let _ = self.start_generation();
         for device in self.devices_of(job, counters.volumes) {
             let key = VolumeKey { job: job as u32, device };

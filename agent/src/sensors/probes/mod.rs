@@ -6,6 +6,7 @@ mod cpu_totals;
 mod exits;
 mod file_maps;
 mod hooks;
+mod interfaces;
 mod io_functions;
 mod io_hooks;
 mod kinds;
@@ -17,19 +18,20 @@ mod pins;
 mod sizes;
 mod skips;
 mod starts;
+mod thread_lister;
+mod traffic;
 mod upgrade;
 mod watched_mounts;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
-    time::Duration,
 };
 
 use anyhow::{Result, anyhow};
 use aya::{Ebpf, programs::Iter};
 use aya_log::EbpfLogger;
-use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, PayloadCounters, VolumeBytes, lost};
+use slotguard_common::{FileKey, Gate, JobCounters, MAX_NUMA_NODES, PayloadCounters, ProgramTable, VolumeBytes, lost};
 
 use self::{
     cpu_changes::CpuChanges,
@@ -49,11 +51,13 @@ pub use self::{
     maps::{JobEvent, Volume},
     pins::detach_all,
     starts::{HeldStarts, StartHook},
+    thread_lister::{Thread, ThreadLister},
+    traffic::Counts as TrafficCounts,
 };
 use crate::{
     config,
     model::{CgroupId, IdSet, Probe, ProbeStatus, Watch},
-    sensors::clock,
+    sensors::Cgroup,
 };
 
 pub struct Probes {
@@ -74,8 +78,7 @@ struct Loaded {
     mounts: WatchedMounts,
     /// `None` while the `io` probe is down.
     io: Option<IoHooks>,
-    /// The `sockets` probe's links, and since when it has been attached.
-    sockets: Option<(Duration, Links)>,
+    traffic: traffic::Counters,
     skips: Skips,
     io_lapses: u64,
     cpus: CpuChanges,
@@ -97,13 +100,17 @@ impl Loaded {
         pins.filter(|_| io.is_none()).map(io_hooks::unpin);
         let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
         let mounts = WatchedMounts::take(&mut ebpf, pins)?;
+        let mut traffic = traffic::Counters::take(&mut ebpf, pins)?;
+        if !is_up(&statuses, Probe::Sockets) {
+            traffic.detach_all(pins);
+        }
         Ok((
             Self {
                 maps,
                 files,
                 mounts,
                 io,
-                sockets: None,
+                traffic,
                 skips,
                 io_lapses: 0,
                 cpus: CpuChanges::default(),
@@ -178,6 +185,7 @@ impl Probes {
         let is_first = !std::mem::replace(&mut self.has_replaced_other_builds, true);
         let Some(pins) = self.pins.as_ref().filter(|_| is_first) else { return };
         for old in pins.other_builds() {
+            self.loaded.iter_mut().for_each(|loaded| loaded.traffic.inherited.extend(upgrade::traffic_of(&old)));
             if let Err(error) = upgrade::carry_over(&old, pins).and(old.remove()) {
                 tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
             }
@@ -207,7 +215,9 @@ impl Probes {
 
     /// Drops the cgroup's counts and its gate. Returns true if the gate had stopped processes.
     pub fn unregister(&mut self, cgroup: CgroupId) -> bool {
-        self.loaded.as_mut().is_some_and(|loaded| loaded.maps.forget(cgroup.0))
+        let Some(loaded) = &mut self.loaded else { return false };
+        loaded.traffic.detach(cgroup, self.pins.as_ref());
+        loaded.maps.forget(cgroup.0)
     }
 
     pub fn forget_scratch(&mut self, cgroup: CgroupId) {
@@ -220,6 +230,14 @@ impl Probes {
 
     pub fn counters(&self, cgroup: CgroupId) -> Option<JobCounters> {
         self.maps()?.counters(cgroup.0)
+    }
+
+    pub fn programs(&self, cgroup: CgroupId) -> Option<ProgramTable> {
+        self.maps().filter(|_| self.is_up(Probe::Programs))?.programs(cgroup.0)
+    }
+
+    pub fn traffic(&self, cgroup: CgroupId) -> Option<TrafficCounts> {
+        self.loaded.as_ref()?.traffic.counts(cgroup)
     }
 
     pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<Volume> {
@@ -243,6 +261,7 @@ impl Probes {
             (Probe::Forks, lost::FORKS),
             (Probe::Io, lost::IO),
             (Probe::Files, lost::FILES),
+            (Probe::Programs, lost::PROGRAMS),
         ];
         let running = kinds.into_iter().filter(|(probe, _)| self.is_up(*probe));
         running.filter_map(|(probe, kind)| Some((probe.name(), self.maps()?.lost(kind)))).collect()
@@ -271,7 +290,7 @@ impl Probes {
         if !loaded.cpus.have_changed() {
             return;
         }
-        for probe in [Probe::Numa, Probe::MemoryPeak] {
+        for probe in [Probe::Numa, Probe::MemoryPeak, Probe::Programs] {
             if is_up(&self.statuses, probe) {
                 let outcome = match loaded.clocks.contains_key(probe.name()) && !aya::features().bpf_perf_link() {
                     true => {
@@ -324,17 +343,19 @@ impl Probes {
         }
     }
 
-    pub fn watch_sockets(&mut self, is_wanted: bool) {
+    /// The cgroup must be registered, which is how the next agent finds the links that it must drop.
+    pub fn count_traffic(&mut self, cgroup: &Cgroup) -> Result<()> {
         let is_up = self.is_up(Probe::Sockets);
-        let Some(loaded) = self.loaded.as_mut().filter(|loaded| is_up && loaded.sockets.is_some() != is_wanted) else {
-            return;
-        };
-        let attach =
-            || loader::attach_all(&mut loaded.programs, Probe::Sockets.name(), hooks::programs(Probe::Sockets), None);
-        match is_wanted.then(attach).transpose() {
-            Ok(links) => loaded.sockets = links.map(|links| (clock::uptime(), links)),
-            Err(error) => note_failure(&mut self.statuses, Probe::Sockets, &error),
-        }
+        let Some(loaded) = self.loaded.as_mut().filter(|_| is_up) else { return Ok(()) };
+        loaded.traffic.attach(cgroup, &mut loaded.programs, self.pins.as_ref())
+    }
+
+    /// `None` if the `waits` probe is down.
+    pub fn thread_lister(&mut self) -> Option<ThreadLister> {
+        let is_up = self.is_up(Probe::Waits);
+        ThreadLister::link(&mut self.loaded.as_mut().filter(|_| is_up)?.programs)
+            .inspect_err(|error| note_failure(&mut self.statuses, Probe::Waits, error))
+            .ok()
     }
 
     /// Whoever keeps the link must continue each process that the probe stops. `None` if the probe is down.
@@ -349,11 +370,6 @@ impl Probes {
     pub fn main_exits(&mut self) -> Option<MainExits> {
         let is_up = self.is_up(Probe::Forks);
         MainExits::take(&mut self.loaded.as_mut().filter(|_| is_up)?.programs).ok()
-    }
-
-    /// Whether every call on a socket has been seen from then until now.
-    pub fn has_watched_sockets_since(&self, then: Duration) -> bool {
-        self.loaded.as_ref().and_then(|loaded| loaded.sockets.as_ref()).is_some_and(|(since, _)| *since <= then)
     }
 
     fn change_io_hooks(&mut self, change: impl FnOnce(&mut IoHooks, &mut Kernel) -> Result<()>) {

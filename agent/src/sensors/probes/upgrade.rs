@@ -5,10 +5,12 @@ use aya::{
     Pod,
     maps::{HashMap, Map, MapData, MapError},
 };
-use slotguard_common::{Gate, JobCounters, MAPS_VERSION, PayloadCounters, Process, Stripes, VolumeKey};
+use slotguard_common::{
+    Gate, JobCounters, MAPS_VERSION, PayloadCounters, Process, ProgramTable, Stripes, ThreadCharge, VolumeKey,
+};
 
-use super::{cpu_totals::Slots, maps::plain_data, pins::Pins};
-use crate::sensors::clock;
+use super::{cpu_totals::Slots, maps::plain_data, pins::Pins, traffic};
+use crate::{model::CgroupId, sensors::clock};
 
 /// The version of the last release.
 const RELEASED_VERSION: u32 = 5;
@@ -26,6 +28,10 @@ pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
     copy_map::<u64, Process>(old, new, "PROCESSES")?;
     copy_volumes(old, new)?;
     copy_map::<u64, PayloadCounters>(old, new, "PAYLOADS")?;
+    if version == MAPS_VERSION {
+        copy_map::<u64, ProgramTable>(old, new, "PROGRAMS")?;
+        copy_map::<u64, ThreadCharge>(old, new, "THREAD_CHARGES")?;
+    }
     // The new probes count for a job from the moment that it has counters, so those go last.
     match version {
         RELEASED_VERSION => copy_jobs(old, new, |counters: CountersOfVersion5, gate: GateOfVersion5| {
@@ -33,6 +39,12 @@ pub fn carry_over(old: &Pins, new: &Pins) -> Result<()> {
         }),
         _ => copy_jobs(old, new, |counters, gate| (counters, gate)),
     }
+}
+
+/// The network counts of the old probes, which the new ones start from once they are attached.
+pub fn traffic_of(old: &Pins) -> Vec<(CgroupId, traffic::Counts)> {
+    let Some(storage) = open(old, "TRAFFIC").ok().filter(|_| old.version() == MAPS_VERSION) else { return Vec::new() };
+    traffic::pinned(old).filter_map(|(id, is_late)| Some((id, traffic::counts_in(&storage, id, is_late)?))).collect()
 }
 
 /// Reads a value with zeros in the fields that the bytes do not reach.
@@ -95,8 +107,11 @@ mod tests {
             size_of::<PayloadCounters>(),
             size_of::<Stripes>(),
             size_of::<slotguard_common::CpuTotals>(),
+            size_of::<ProgramTable>(),
+            size_of::<ThreadCharge>(),
+            size_of::<slotguard_common::Traffic>(),
         ];
-        assert_eq!((MAPS_VERSION, sizes), (8, [568, 32, 72, 24, 1024, 24]));
+        assert_eq!((MAPS_VERSION, sizes), (9, [568, 32, 72, 24, 1024, 24, 3120, 40, 648]));
         assert_eq!((size_of::<CountersOfVersion5>(), size_of::<GateOfVersion5>()), (496, 20));
     }
 }

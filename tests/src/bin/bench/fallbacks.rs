@@ -26,7 +26,6 @@ pub fn calls() {
     let cases = [
         ("general hooks", "probes.general_io_hooks = true", ":"),
         ("ramfs mounted", "", "mount -t ramfs none /mnt/simple"),
-        ("sockets watched", "rules.hung.after = '20s'", "exec 7<> <(:); while :; do read -t 1 -u 7 || :; done"),
     ];
     for (what, keys, script) in cases {
         let job_keys = pattern("job-measured", "scratch = '/var/tmp/fallbacks'") + &pattern("job-other", "");

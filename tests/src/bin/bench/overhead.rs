@@ -114,8 +114,20 @@ fn under_each<T>(peers: &[Peer], set_up: &str, measure: impl Fn(&mut Talker, Opt
 }
 
 /// Each with its bytes.
-const CALLS: [&str; 9] =
-    ["write 1", "read 1", "write 4096", "read 4096", "pipe 1", "pipe 4096", "socket 1", "switch", "fork"];
+const CALLS: [&str; 12] = [
+    "write 1",
+    "read 1",
+    "write 4096",
+    "read 4096",
+    "pipe 1",
+    "pipe 4096",
+    "socket 1",
+    "udp 1",
+    "udp 1400",
+    "tcp 1",
+    "switch",
+    "fork",
+];
 
 pub fn calls(peers: &[Peer]) {
     let ([bare, inside, outside], under_peers) = under_each(peers, "sync; sleep 40", |shell, _| {

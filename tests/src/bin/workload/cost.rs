@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{Read, Write},
+    net::{TcpListener, TcpStream, UdpSocket},
     os::unix::{fs::FileExt, net::UnixStream},
     path::Path,
     process::Command,
@@ -23,6 +24,10 @@ pub enum Call {
     Pipe,
     /// The same on a pair of Unix sockets.
     Socket,
+    /// The same over loopback, which is one packet out and one in.
+    Udp,
+    /// That, and now and then an acknowledgement.
+    Tcp,
     /// With the child's exit.
     Fork,
     /// Of a file in the current directory, by its name alone and by its whole path.
@@ -50,6 +55,10 @@ pub fn of_call(call: Call, bytes: usize) -> Result<()> {
     // As files, so that the calls are `read` and `write`.
     let (near, far) = UnixStream::pair()?;
     let [mut near, mut far] = [near, far].map(|socket| File::from(std::os::fd::OwnedFd::from(socket)));
+    let (datagrams, listener) = (UdpSocket::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
+    datagrams.connect(datagrams.local_addr()?)?;
+    let (mut client, (mut server, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    client.set_nodelay(true)?;
     file.as_file().write_all_at(&block, 0)?;
     let name = Path::new(file.path().file_name().unwrap_or_default());
     let (mut echo_reader, mut echo_writer) = std::io::pipe()?;
@@ -68,6 +77,8 @@ pub fn of_call(call: Call, bytes: usize) -> Result<()> {
                 Call::Read => file.as_file().read_exact_at(&mut block, 0)?,
                 Call::Pipe => writer.write_all(&block).and_then(|()| reader.read_exact(&mut block))?,
                 Call::Socket => near.write_all(&block).and_then(|()| far.read_exact(&mut block))?,
+                Call::Udp => _ = datagrams.send(&block).and_then(|_| datagrams.recv(&mut block))?,
+                Call::Tcp => client.write_all(&block).and_then(|()| server.read_exact(&mut block))?,
                 Call::Stat => _ = rustix::fs::stat(name)?,
                 Call::LongStat => _ = rustix::fs::stat(file.path())?,
                 Call::Open => drop(File::open(name)?),

@@ -8,8 +8,10 @@ mod memory;
 mod metadata;
 mod runaways;
 mod tasks;
+mod traffic;
+mod waits;
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::Parser;
 
@@ -99,6 +101,27 @@ enum Workload {
     Greed,
     /// Locks its memory, then waits.
     Pin,
+    /// Keeps jobs waiting for as long as they ask.
+    Serve { port: u16 },
+    /// Spends its time in parts of a known length, such as sleep=250, with the help of that server.
+    Mix {
+        seconds: u64,
+        parts: Vec<waits::Part>,
+        #[arg(long, default_value = "8123")]
+        port: u16,
+        #[arg(long, default_value = "read")]
+        manner: waits::Manner,
+    },
+    /// Sends back all that it gets.
+    Echo { port: u16 },
+    /// Has that server echo so many blocks of so many bytes.
+    Exchange {
+        server: SocketAddr,
+        count: usize,
+        bytes: usize,
+        #[arg(long)]
+        udp: bool,
+    },
     /// Prints the CPU nanoseconds that one such call takes.
     Cost {
         call: cost::Call,
@@ -145,6 +168,10 @@ fn main() -> anyhow::Result<()> {
         Workload::Retry => runaways::retry(),
         Workload::Greed => runaways::greed(),
         Workload::Pin => runaways::pin(),
+        Workload::Serve { port } => waits::serve(port),
+        Workload::Mix { seconds, parts, port, manner } => waits::mix(parts, seconds, port, manner),
+        Workload::Echo { port } => traffic::echo(port),
+        Workload::Exchange { server, count, bytes, udp } => traffic::exchange(server, udp, count, bytes),
         Workload::Cost { call, bytes } => cost::of_call(call, bytes),
         Workload::Timed { script } => cost::of_script(&script),
     }
