@@ -3,6 +3,18 @@
 /// Only descriptors below this are searched for the files that a thread polls, and for the ends that a process holds.
 pub const SEARCHED_DESCRIPTORS: u32 = 64;
 
+/// A job with more tasks is left out of most listings, so that it takes no samples from its neighbours.
+const TASKS_ALWAYS_LISTED: u32 = 32;
+
+/// A job with this many tasks is in one of so many listings. The number is a power of two.
+#[inline(always)]
+pub fn listing_stride(tasks: u32) -> u32 {
+    let mut below = tasks.saturating_sub(1) / TASKS_ALWAYS_LISTED;
+    // The probes have no instruction that counts bits.
+    [1, 2, 4, 8].into_iter().for_each(|shift| below |= below >> shift);
+    below + 1
+}
+
 /// The first field of each record.
 pub mod record {
     pub const THREAD: u32 = 1;
@@ -81,4 +93,12 @@ pub mod file_flags {
     pub const PEER_IS_LOCAL: u16 = 32;
     /// A FIFO that the thread is opening, which therefore has no descriptor.
     pub const BEING_OPENED: u16 = 64;
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_job_has_no_more_than_32_tasks_in_a_listing_on_average() {
+        assert_eq!([0, 1, 32, 33, 64, 65, 4096, 4097].map(super::listing_stride), [1, 1, 1, 2, 2, 4, 128, 256]);
+    }
 }

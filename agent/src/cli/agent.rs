@@ -22,9 +22,11 @@ use crate::{
     driver::{Driver, Parts, RecordFiles},
     model::Mode,
     scheduler::{Patterns, Scheduler, htcondor},
+    sensors::node,
 };
 
 const TELL_WATCHDOG_EVERY: Duration = Duration::from_secs(5);
+const WORTH_TRIMMING_BYTES: u64 = 1 << 20;
 
 /// Run the daemon
 #[derive(clap::Args)]
@@ -89,7 +91,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     on_its_own_thread(server.serve(control::listen()?))?;
     info!(mode = config.mode.name(), metrics = %address, "agent ready");
     tell_systemd(NotifyState::Ready);
-    let mut told_watchdog = Instant::now();
+    let (mut told_watchdog, mut trimmed_bytes) = (Instant::now(), 0);
     loop {
         tokio::select! {
             () = driver.turn() => {}
@@ -108,7 +110,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         }
         if told_watchdog.elapsed() >= TELL_WATCHDOG_EVERY {
             tell_systemd(NotifyState::Watchdog);
-            return_free_memory();
+            return_free_memory(&mut trimmed_bytes);
             told_watchdog = Instant::now();
         }
     }
@@ -140,10 +142,15 @@ fn on_its_own_thread(server: impl Future<Output = Result<()>> + Send + 'static) 
     Ok(())
 }
 
-/// Reading the kernel's BTF, a scrape or a burst of jobs each leave megabytes that glibc would keep.
-fn return_free_memory() {
-    // SAFETY: the call takes an integer, and touches only memory that is free.
-    unsafe { libc::malloc_trim(0) };
+/// Reading the kernel's BTF, a scrape or a burst of jobs each leave megabytes that glibc would keep. The little that each
+/// round of readings takes is left, since it would only be faulted in again. `least_bytes` is what the last trim left.
+fn return_free_memory(least_bytes: &mut u64) {
+    let resident = || node::own_memory_bytes().unwrap_or(u64::MAX);
+    if resident().abs_diff(*least_bytes) > WORTH_TRIMMING_BYTES {
+        // SAFETY: the call takes an integer, and touches only memory that is free.
+        unsafe { libc::malloc_trim(0) };
+        *least_bytes = resident();
+    }
 }
 
 fn tell_systemd(state: NotifyState) {

@@ -310,16 +310,19 @@ impl Outside {
 
     fn register(&mut self, id: CgroupId, from_birth: bool) {
         self.cgroups.set_registered(id, true, &self.probes);
-        let handle = self.cgroups.handle(id);
-        let cgroup = handle.map(|cgroup| &cgroup.path);
+        let handle = self.cgroups.handle(id).cloned();
         if let Err(error) = self.probes.register(id, from_birth) {
-            let most = self.probes.max_jobs;
+            let (cgroup, most) = (handle.as_ref().map(|cgroup| &cgroup.path), self.probes.max_jobs);
             warn!(cgroup, "this job gets limits but no probes; they hold {most} jobs (probes.max_jobs): {error:#}");
         } else if let Some(handle) = handle
-            && let Err(error) = self.probes.count_traffic(handle)
-            && handle.occupancy() != Occupancy::Removed
+            && let Some(attach) = self.probes.count_traffic(handle.clone())
         {
-            warn!(cgroup, "this job's network bytes are null, and it is never found hung or spinning: {error:#}");
+            self.workers.start(Task::CountTraffic(id), move || {
+                let error = attach().err().filter(|_| handle.occupancy() != Occupancy::Removed)?;
+                let cgroup = &handle.path;
+                warn!(cgroup, "this job's network bytes are null, and it is never found hung or spinning: {error:#}");
+                None
+            });
         }
     }
 

@@ -21,6 +21,7 @@ const QUICK_WITHIN: Duration = Duration::from_millis(20);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Task {
     Write(CgroupId, Control),
+    CountTraffic(CgroupId),
     Inspect(JobKey),
     Census(JobKey),
     Payloads(JobKey),
@@ -50,9 +51,9 @@ impl Workers {
         self.outstanding.contains(task)
     }
 
-    /// Whether a job's limits wait for any of them.
+    /// Whether a job's limits or its probes wait for any of them.
     pub fn hold_up_limits(&self) -> bool {
-        self.outstanding.iter().any(|task| matches!(task, Task::Write(..) | Task::Inspect(_)))
+        self.outstanding.iter().any(|task| matches!(task, Task::Write(..) | Task::CountTraffic(_) | Task::Inspect(_)))
     }
 
     /// Does nothing while the same task is outstanding, as [`Self::start_call`] does.

@@ -109,7 +109,7 @@ impl Meter {
     /// The kernel answers a peer's keep-alive packets by itself, so traffic is a sign of life only if the job has run.
     fn read_traffic(&mut self, probes: &Probes, id: CgroupId, has_run: bool) {
         let sample = &mut self.reading.sample;
-        let is_due = has_run || self.reading.depth >= Depth::Everything;
+        let is_due = has_run || self.reading.depth >= Depth::Everything || sample.network.bytes().is_none();
         if let Some(counts) = is_due.then(|| probes.traffic(id)).flatten() {
             let has_traffic = network::take_counts(&mut sample.network, &counts);
             *sample.details.socket_mark.get_or_insert(0) += u64::from(has_traffic && has_run);

@@ -49,17 +49,21 @@ impl NodeMeter {
     }
 }
 
+/// What this process has resident.
+pub fn own_memory_bytes() -> Option<u64> {
+    Some(procfs::process::Process::myself().and_then(|agent| agent.statm()).ok()?.resident * procfs::page_size())
+}
+
 fn usage() -> NodeReadings {
     let pressure = |resource| {
         let text = fs::read_to_string(format!("/proc/pressure/{resource}")).ok()?;
         Some(text.split_whitespace().find_map(|word| word.strip_prefix("avg60="))?.parse::<f64>().ok()? / 100.0)
     };
     let cpu_time = clock_gettime(ClockId::ProcessCPUTime);
-    let pages = procfs::process::Process::myself().and_then(|agent| agent.statm()).map(|pages| pages.resident);
     NodeReadings {
         pressure: ["cpu", "memory", "io"].map(pressure),
         agent_cpu_seconds: Some(cpu_time.tv_sec as f64 + cpu_time.tv_nsec as f64 / 1e9),
-        agent_memory_bytes: pages.ok().map(|pages| pages * procfs::page_size()),
+        agent_memory_bytes: own_memory_bytes(),
         ..NodeReadings::default()
     }
 }

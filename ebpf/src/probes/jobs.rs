@@ -132,12 +132,12 @@ pub fn start_generation() {
 }
 
 #[inline(always)]
-pub fn cgroup_of_task(task: Address) -> Address {
-    task.follow(offset!(cgroup.task_css_set)).follow(offset!(cgroup.css_set_cgroup))
+pub fn cgroup_of_task(task: impl Struct) -> Address {
+    task.follow(offset!(cgroup.task_css_set)).follow(offset!(cgroup.css_set_cgroup)).address()
 }
 
 #[inline(always)]
-pub fn job_of_task(task: Address) -> Option<Job> {
+pub fn job_of_task(task: impl Struct) -> Option<Job> {
     job_of_cgroup(cgroup_of_task(task))
 }
 

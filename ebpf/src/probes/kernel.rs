@@ -173,7 +173,7 @@ pub fn open_file(descriptor: u32) -> Address {
 }
 
 #[inline(always)]
-pub fn file_table(task: Address) -> Address {
+pub fn file_table<S: Struct>(task: S) -> S {
     task.follow(offset!(file.task_files)).follow(offset!(file.files_table))
 }
 

@@ -5,7 +5,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::helpers::generated::bpf_task_pt_regs;
-use slotguard_common::{ABSENT, Layout, ListedThread, SEARCHED_DESCRIPTORS, record, thread_flags};
+use slotguard_common::{ABSENT, Layout, ListedThread, SEARCHED_DESCRIPTORS, listing_stride, record, thread_flags};
 
 use crate::{
     iterator::Visit,
@@ -38,8 +38,15 @@ extern "C" fn thread_listed(visit: &Visit) -> i32 {
     if task.0 == 0 || task.get::<u32>(offset!(task.flags)) & (KERNEL_THREAD | EXITING) != 0 {
         return 0;
     }
-    let Some(job) = job_of_task(task.address()) else { return 0 };
-    let lookup = task.address().follow(offset!(calls.task_lookup));
+    let Some(job) = job_of_task(task) else { return 0 };
+    let tasks = job.counters.live.max(0) as u32;
+    // Steps of the golden ratio come round evenly, even if every other listing is someone else's.
+    let phase = u64::from((visit.listing_number() as u32).wrapping_mul(0x9e37_79b9));
+    if phase * u64::from(listing_stride(tasks)) > u32::MAX.into() {
+        return 0;
+    }
+    let is_alone = job.counters.from_birth == 1 && tasks == 1;
+    let lookup = task.follow(offset!(calls.task_lookup));
     let is_frozen = task.get::<u64>(offset!(calls.task_job_control)) & FREEZING != 0;
     let mut thread = ListedThread {
         record: record::THREAD,
@@ -55,27 +62,26 @@ extern "C" fn thread_listed(visit: &Visit) -> i32 {
         arguments: [0; 5],
     };
     read_call(task, &mut thread);
-    let (task, is_asleep) = (task.address(), thread.state & INTERRUPTIBLE != 0);
-    let table = file_table(task);
-    let [open, beyond]: [u64; 2] = table.follow(offset!(waits.table_open_bits)).get(0);
+    let (table, task, is_asleep) = (file_table(task), task.address(), thread.state & INTERRUPTIBLE != 0);
+    let [open, beyond]: [u64; 2] = table.follow(offset!(waits.table_open_bits)).address().get(0);
     let has_more_files = beyond != 0 && table.get::<u32>(offset!(file.table_len)) > SEARCHED_DESCRIPTORS;
     thread.flags |= u32::from(has_more_files) * thread_flags::HAS_MORE_FILES;
     visit.write(&thread);
 
     if is_asleep && lookup.0 != 0 {
-        open_files::list_if_a_fifo(visit, lookup);
+        open_files::list_if_a_fifo(visit, lookup.address());
     } else if is_asleep
         && lists!(calls.with_a_descriptor, thread.call as u32) | lists!(waits.waiting_calls, thread.call as u32)
     {
         let descriptor = thread.arguments[0] as u32;
-        open_files::list(visit, file_in(table, descriptor), descriptor, task, Wanted::Any);
+        open_files::list(visit, file_in(table.address(), descriptor), descriptor, task, Wanted::Any);
     }
     // A process's first thread lists the ends that the process holds, so that a wait for another of the job's own is known.
     let polls = is_asleep && lists!(waits.polling_calls, thread.call as u32);
-    if polls || thread.id == thread.process {
+    if polls || (thread.id == thread.process && !is_alone) {
         // The verifier would go through the loop once for each value that it knows.
         let wanted = if core::hint::black_box(polls) { Wanted::Pollable } else { Wanted::Channels };
-        let files = table.follow(offset!(file.table_files));
+        let files = table.follow(offset!(file.table_files)).address();
         for descriptor in 0..SEARCHED_DESCRIPTORS {
             match open >> descriptor {
                 0 => break,

@@ -23,7 +23,7 @@ fn gpus() -> Option<Vec<Value>> {
 /// A handle is the device's index, plus one.
 fn gpu(device: nvmlDevice_t) -> Value {
     let gpu = gpus().and_then(|gpus| gpus.get(device as usize - 1).cloned()).unwrap_or_default();
-    while gpu["hangs"] == true {
+    if gpu["hangs"] == true {
         std::thread::sleep(Duration::MAX);
     }
     gpu

@@ -111,8 +111,7 @@ impl Profile {
             (Track::IoBytesPerSecond, number(io_bytes)),
             (Track::NetworkBytesPerSecond, number(sample.network.bytes())),
         ] {
-            let before = std::mem::replace(&mut recorded[track as usize], total)
-                .or((is_first && is_from_the_start).then_some(0.0));
+            let before = std::mem::replace(&mut recorded[track as usize], total).or(is_from_the_start.then_some(0.0));
             interval.values[track as usize] = total.zip(before).map(|(total, before)| (total - before).max(0.0));
         }
         interval.values[Track::GpuUtilization as usize] = gpus.take_recent(now).map(|share| share * seconds);

@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn a_mig_slice_has_only_its_memory() {
         let split = GpuReading { is_split: true, utilization: None, ..device("a", 0.0, &[(1, 0.0), (2, 0.0)]) };
-        assert_eq!(part(["MIG-GPU-a/1/0", "MIG-GPU-a/2/0"], &[split.clone()]), (None, Some(100), None));
+        assert_eq!(part(["MIG-GPU-a/1/0", "MIG-GPU-a/2/0"], std::slice::from_ref(&split)), (None, Some(100), None));
         assert_eq!(part(["MIG-1234", ""], &[GpuReading { processes: Some(Vec::new()), ..split }]), (None, None, None));
     }
 

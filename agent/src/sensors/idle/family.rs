@@ -40,6 +40,8 @@ pub struct Family<'a> {
     parents: OnceCell<HashSet<u32>>,
     /// The process that holds each end, or `None` if several do.
     ends: OnceCell<HashMap<End, Option<u32>>>,
+    /// Some process may hold ends that are not listed.
+    has_more_files: bool,
 }
 
 pub fn is_running(thread: &ListedThread) -> bool {
@@ -51,7 +53,15 @@ pub fn is_running(thread: &ListedThread) -> bool {
 
 impl<'a> Family<'a> {
     pub fn of(threads: &'a [Thread], now: u64) -> Self {
-        Self { threads, now, processes: OnceCell::new(), parents: OnceCell::new(), ends: OnceCell::new() }
+        let has_more_files = threads.iter().any(|it| it.listed.flags & thread_flags::HAS_MORE_FILES != 0);
+        Self {
+            threads,
+            now,
+            has_more_files,
+            processes: OnceCell::new(),
+            parents: OnceCell::new(),
+            ends: OnceCell::new(),
+        }
     }
 
     fn process(&self, thread: &ListedThread) -> Process {
@@ -114,11 +124,10 @@ impl<'a> Family<'a> {
             _ if file.peer_port != 0 && is_local() => End::Port(file.peer_port),
             _ => return Holder::Outside,
         };
-        let may_be_unlisted = || self.threads.iter().any(|it| it.listed.flags & thread_flags::HAS_MORE_FILES != 0);
         match self.ends.get_or_init(|| self.ends()).get(&end) {
             Some(&holder) if holder == Some(thread.process) => Holder::SameProcess,
             Some(_) => Holder::OtherProcess,
-            None if file.kind != file_kind::NETWORK && may_be_unlisted() => Holder::OtherProcess,
+            None if file.kind != file_kind::NETWORK && self.has_more_files => Holder::OtherProcess,
             None => Holder::Outside,
         }
     }

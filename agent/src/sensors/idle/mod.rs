@@ -13,13 +13,14 @@ use std::{
     ffi::CStr,
     fs,
     os::unix::ffi::OsStrExt,
-    sync::{Arc, Mutex, MutexGuard, Weak},
+    sync::{Arc, Mutex, MutexGuard},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
 use anyhow::Result;
 use foldhash::HashMap;
+use slotguard_common::listing_stride;
 
 use self::{moment::Moment, waits::Awaited};
 use super::{
@@ -34,7 +35,10 @@ const SAMPLES_IN_AN_AGE: u32 = 600;
 const LONGEST_PAUSE_FOR_AGE: Duration = Duration::from_secs(2);
 /// The pause grows with the cost of a sample, which keeps the sampler's share of a CPU the same on any node.
 const PAUSE_FOR_EACH_TASK: Duration = Duration::from_micros(700);
-const PAUSE_FOR_EACH_RECORD: Duration = Duration::from_millis(5);
+const PAUSE_FOR_EACH_RECORD: Duration = Duration::from_millis(7);
+const INSTALMENTS: u32 = 16;
+/// A sample can be this late on a busy node. After a longer gap, the agent has been stopped.
+const LONGEST_DELAY: Duration = Duration::from_secs(10);
 const LONGEST_PATH: usize = 256;
 
 struct Followed {
@@ -71,8 +75,11 @@ fn lock(jobs: &Mutex<Jobs>) -> MutexGuard<'_, Jobs> {
 impl IdleSampler {
     pub fn start(lister: ThreadLister) -> Result<Self> {
         let jobs = Arc::<Mutex<Jobs>>::default();
-        let shared = Arc::downgrade(&jobs);
-        Ok(Self { jobs, thread: thread::Builder::new().name("idle-sampler".into()).spawn(|| run(lister, shared))? })
+        let shared = jobs.clone();
+        Ok(Self {
+            jobs,
+            thread: thread::Builder::new().name("idle-sampler".into()).spawn(move || run(lister, &shared))?,
+        })
     }
 
     /// Samples these cgroups as one job from now on. With none, the job is forgotten.
@@ -99,13 +106,14 @@ impl IdleSampler {
     }
 }
 
-fn run(mut lister: ThreadLister, shared: Weak<Mutex<Jobs>>) {
+fn run(mut lister: ThreadLister, jobs: &Mutex<Jobs>) {
     /// Steps of the golden ratio spread evenly, and never repeat.
     const GOLDEN: f64 = 0.618_033_988_749_895;
 
     let (mut phase, mut sampled_at, mut pause_for_cost) = (0.0, Duration::ZERO, Duration::ZERO);
-    while let Some(jobs) = shared.upgrade() {
-        let (now, youngest) = (clock::uptime(), lock(&jobs).by_key.values().map(|job| job.since).max());
+    let mut debt = Duration::ZERO;
+    loop {
+        let (now, youngest) = (clock::uptime(), lock(jobs).by_key.values().map(|job| job.since).max());
         let Some(youngest) = youngest else {
             thread::park();
             continue;
@@ -125,15 +133,17 @@ fn run(mut lister: ThreadLister, shared: Weak<Mutex<Jobs>>) {
         // A sample that fails leaves its time unknown.
         let Ok(threads) = lister.list() else { continue };
         let records: usize = threads.iter().map(|thread| 1 + thread.files.len()).sum();
-        pause_for_cost =
-            PAUSE_FOR_EACH_TASK * rustix::system::sysinfo().procs.into() + PAUSE_FOR_EACH_RECORD * records as u32;
-        take_sample(&jobs, threads, sampled_at, 2 * pause + Duration::from_secs(1));
+        // A large job is in only some listings, so the cost of one is paid off over the next several.
+        debt += PAUSE_FOR_EACH_RECORD * records as u32;
+        let instalment = debt / INSTALMENTS;
+        debt -= instalment;
+        pause_for_cost = PAUSE_FOR_EACH_TASK * rustix::system::sysinfo().procs.into() + instalment;
+        take_sample(jobs, threads, sampled_at, pause);
     }
 }
 
-/// The sample stands for the time since the last, but for no more than `longest`. The lock is never held for long, since
-/// the driver's loop takes it too.
-fn take_sample(jobs: &Mutex<Jobs>, mut threads: Vec<Thread>, at: Duration, longest: Duration) {
+/// A job's sample stands for the time since its last. The lock is never held for long, since the driver's loop takes it too.
+fn take_sample(jobs: &Mutex<Jobs>, mut threads: Vec<Thread>, at: Duration, pause: Duration) {
     let (now, known) = (clock::monotonic_nanoseconds(), lock(jobs).by_cgroup.clone());
     let owner = |thread: &Thread| known.get(&CgroupId(thread.listed.job)).copied();
     threads.sort_by_cached_key(owner);
@@ -144,6 +154,7 @@ fn take_sample(jobs: &Mutex<Jobs>, mut threads: Vec<Thread>, at: Duration, longe
         };
         let Moment { shares, local_service_mark } = moment::of(threads, cpus, now);
         let targets: Vec<_> = shares.iter().filter_map(|&(_, awaited, share)| Some((name(awaited?)?, share))).collect();
+        let longest = 3 * pause * listing_stride(threads.len() as u32) + LONGEST_DELAY;
 
         let mut jobs = lock(jobs);
         let Some(job) = jobs.by_key.get_mut(&key) else { continue };

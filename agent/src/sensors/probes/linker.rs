@@ -1,4 +1,4 @@
-//! Links and attaches the programs of `own_io`. aya cannot attach to a module's function, nor one program to several.
+//! Links and attaches programs where aya cannot: to a module's function, one to several functions, or from another thread.
 
 use std::{
     collections::HashMap,
@@ -111,9 +111,19 @@ pub fn attach_loaded(program: BorrowedFd) -> io::Result<OwnedFd> {
 
 /// Each call of [`start_listing`] on the link runs the program over all tasks.
 pub fn link_lister(program: BorrowedFd) -> io::Result<OwnedFd> {
+    create_link(program, bpf_attach_type::BPF_TRACE_ITER, None)
+}
+
+/// The program runs beside any others of the cgroup's.
+pub fn link_to_cgroup(program: BorrowedFd, kind: bpf_attach_type, cgroup: BorrowedFd) -> io::Result<Link> {
+    create_link(program, kind, Some(cgroup)).map(Link)
+}
+
+fn create_link(program: BorrowedFd, kind: bpf_attach_type, target: Option<BorrowedFd>) -> io::Result<OwnedFd> {
     call_for_descriptor(bpf_cmd::BPF_LINK_CREATE, |attributes| {
         attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-        attributes.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+        attributes.link_create.__bindgen_anon_2.target_fd = target.map_or(0, |target| target.as_raw_fd() as u32);
+        attributes.link_create.attach_type = kind as u32;
     })
 }
 

@@ -26,6 +26,7 @@ mod watched_mounts;
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
+    sync::Arc,
 };
 
 use anyhow::{Result, anyhow};
@@ -78,7 +79,8 @@ struct Loaded {
     mounts: WatchedMounts,
     /// `None` while the `io` probe is down.
     io: Option<IoHooks>,
-    traffic: traffic::Counters,
+    /// `None` while the `sockets` probe is down.
+    traffic: Option<traffic::Counters>,
     skips: Skips,
     io_lapses: u64,
     cpus: CpuChanges,
@@ -100,10 +102,8 @@ impl Loaded {
         pins.filter(|_| io.is_none()).map(io_hooks::unpin);
         let (files, skips) = (FileMaps::take(&mut ebpf)?, Skips::of_programs_using(&maps.common_ids()?));
         let mounts = WatchedMounts::take(&mut ebpf, pins)?;
-        let mut traffic = traffic::Counters::take(&mut ebpf, pins)?;
-        if !is_up(&statuses, Probe::Sockets) {
-            traffic.detach_all(pins);
-        }
+        let traffic = is_up(&statuses, Probe::Sockets).then(|| traffic::Counters::take(&mut ebpf, pins)).transpose()?;
+        pins.filter(|_| traffic.is_none()).map(traffic::unpin);
         Ok((
             Self {
                 maps,
@@ -171,6 +171,10 @@ impl Probes {
         self.loaded.as_ref().map(|loaded| &loaded.maps)
     }
 
+    fn traffic_counters(&self) -> Option<&traffic::Counters> {
+        self.loaded.as_ref()?.traffic.as_ref()
+    }
+
     fn change<T: Default>(&mut self, change: impl FnOnce(&mut Maps) -> Result<T>) -> Result<T> {
         self.loaded.as_mut().map_or(Ok(T::default()), |loaded| change(&mut loaded.maps))
     }
@@ -185,7 +189,9 @@ impl Probes {
         let is_first = !std::mem::replace(&mut self.has_replaced_other_builds, true);
         let Some(pins) = self.pins.as_ref().filter(|_| is_first) else { return };
         for old in pins.other_builds() {
-            self.loaded.iter_mut().for_each(|loaded| loaded.traffic.inherited.extend(upgrade::traffic_of(&old)));
+            if let Some(counters) = self.traffic_counters() {
+                upgrade::traffic_of(&old).into_iter().for_each(|(cgroup, counts)| counters.inherit(cgroup, counts));
+            }
             if let Err(error) = upgrade::carry_over(&old, pins).and(old.remove()) {
                 tracing::warn!("the counts of the earlier probes may start again from zero: {error:#}");
             }
@@ -215,9 +221,8 @@ impl Probes {
 
     /// Drops the cgroup's counts and its gate. Returns true if the gate had stopped processes.
     pub fn unregister(&mut self, cgroup: CgroupId) -> bool {
-        let Some(loaded) = &mut self.loaded else { return false };
-        loaded.traffic.detach(cgroup, self.pins.as_ref());
-        loaded.maps.forget(cgroup.0)
+        self.traffic_counters().inspect(|counters| counters.detach(cgroup));
+        self.loaded.as_mut().is_some_and(|loaded| loaded.maps.forget(cgroup.0))
     }
 
     pub fn forget_scratch(&mut self, cgroup: CgroupId) {
@@ -237,7 +242,7 @@ impl Probes {
     }
 
     pub fn traffic(&self, cgroup: CgroupId) -> Option<TrafficCounts> {
-        self.loaded.as_ref()?.traffic.counts(cgroup)
+        self.traffic_counters()?.counts(cgroup)
     }
 
     pub fn volumes(&self, cgroup: CgroupId, count: i32) -> Vec<Volume> {
@@ -343,11 +348,9 @@ impl Probes {
         }
     }
 
-    /// The cgroup must be registered, which is how the next agent finds the links that it must drop.
-    pub fn count_traffic(&mut self, cgroup: &Cgroup) -> Result<()> {
-        let is_up = self.is_up(Probe::Sockets);
-        let Some(loaded) = self.loaded.as_mut().filter(|_| is_up) else { return Ok(()) };
-        loaded.traffic.attach(cgroup, &mut loaded.programs, self.pins.as_ref())
+    /// Gives the work, which can block, if there is any. The cgroup must be registered, so that the next agent finds it.
+    pub fn count_traffic(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+        self.traffic_counters()?.want(cgroup)
     }
 
     /// `None` if the `waits` probe is down.

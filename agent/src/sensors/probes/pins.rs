@@ -26,6 +26,7 @@ impl Pin for FdLink {
     }
 }
 
+#[derive(Clone)]
 pub struct Pins(PathBuf);
 
 impl Pins {

@@ -2,9 +2,10 @@
 #![expect(deprecated, reason = "the probe uses the storage that needs no look-up")]
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeSet, HashMap},
     fs::File,
     os::fd::AsFd,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -12,14 +13,16 @@ use anyhow::{Result, ensure};
 use aya::{
     Ebpf,
     maps::{Array, CgroupStorage, CgroupStorageKey, MapData},
-    programs::{CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, links::FdLink},
+    programs::ProgramFd,
 };
-use aya_obj::generated::bpf_attach_type;
+use aya_obj::generated::bpf_attach_type::{self, BPF_CGROUP_INET_EGRESS, BPF_CGROUP_INET_INGRESS};
+use procfs::process::{Process, StatFlags};
 use slotguard_common::{Interface, MAX_INTERFACES, Traffic};
 
 use super::{
-    hooks, interfaces, linker,
-    loader::{Links, built_in},
+    hooks, interfaces,
+    linker::{self, Link},
+    loader::built_in,
     maps::take,
     pins::Pins,
 };
@@ -29,12 +32,12 @@ use crate::{
 };
 
 /// In the order of the probe's programs.
-const DIRECTIONS: [CgroupSkbAttachType; 2] = [CgroupSkbAttachType::Ingress, CgroupSkbAttachType::Egress];
+const DIRECTIONS: [bpf_attach_type; 2] = [BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS];
 const GROUP_PREFIX: &str = "sockets-";
 const LATE_GROUP_SUFFIX: &str = "-late";
 const INTERFACES_LAST: Duration = Duration::from_secs(60);
-/// No program gets as far as the network in less CPU time.
-const LATE_FROM_CPU_SECONDS: f64 = 0.005;
+/// No program gets as far as the network in less CPU time than the first, and no launcher takes more than the second.
+const STARTING_CPU_SECONDS: [f64; 2] = [0.005, 1.0];
 
 pub type Storage = CgroupStorage<MapData, Traffic>;
 
@@ -46,19 +49,31 @@ pub struct Counts {
     pub is_late: bool,
 }
 
+/// Attaching takes the kernel's lock on all cgroups, so a worker does that, with a clone of this.
+#[derive(Clone)]
 pub struct Counters {
-    storage: Storage,
-    interfaces: Array<MapData, Interface>,
-    known_interfaces: BTreeMap<u32, Interface>,
-    interfaces_read_at: Option<Duration>,
-    /// Whether each came late, and its links unless they are pinned.
-    attached: HashMap<CgroupId, (bool, Links)>,
-    /// The counts of another build's probes, until their cgroups have this build's.
-    pub inherited: HashMap<CgroupId, Counts>,
+    programs: Arc<[ProgramFd]>,
+    pins: Option<Pins>,
+    shared: Arc<Mutex<Shared>>,
 }
 
-fn key(cgroup: CgroupId, direction: CgroupSkbAttachType) -> CgroupStorageKey {
-    CgroupStorageKey::new(cgroup.0, bpf_attach_type::from(direction) as u32)
+struct Shared {
+    storage: Storage,
+    interfaces: Array<MapData, Interface>,
+    known_interfaces: BTreeSet<u32>,
+    interfaces_read_at: Option<Duration>,
+    cgroups: HashMap<CgroupId, Stage>,
+}
+
+enum Stage {
+    /// With the counts of another build's probes, if it has any.
+    Wanted(Option<Box<Counts>>),
+    /// The links are here unless they are pinned.
+    Attached { is_late: bool, _links: Vec<Link> },
+}
+
+fn key(cgroup: CgroupId, direction: bpf_attach_type) -> CgroupStorageKey {
+    CgroupStorageKey::new(cgroup.0, direction as u32)
 }
 
 fn group(cgroup: CgroupId, is_late: bool) -> String {
@@ -78,73 +93,107 @@ pub fn counts_in(storage: &Storage, cgroup: CgroupId, is_late: bool) -> Option<C
     Some(Counts { directions: [received?, sent?], is_late })
 }
 
+/// For an agent without the probe.
+pub fn unpin(pins: &Pins) {
+    pinned(pins).for_each(|(cgroup, is_late)| pins.detach(&group(cgroup, is_late)));
+}
+
 impl Counters {
     pub fn take(ebpf: &mut Ebpf, pins: Option<&Pins>) -> Result<Self> {
-        Ok(Self {
+        let program = |(name, _): &(&str, _)| Ok(built_in(ebpf, name)?.fd()?.try_clone()?);
+        let programs = hooks::programs(Probe::Sockets).iter().map(program).collect::<Result<_>>()?;
+        let attached = |(cgroup, is_late)| (cgroup, Stage::Attached { is_late, _links: Vec::new() });
+        let shared = Shared {
             storage: take(ebpf, "TRAFFIC")?,
             interfaces: take(ebpf, "INTERFACES")?,
-            known_interfaces: BTreeMap::new(),
+            known_interfaces: BTreeSet::new(),
             interfaces_read_at: None,
-            attached: pins.into_iter().flat_map(pinned).map(|(id, is_late)| (id, (is_late, Vec::new()))).collect(),
-            inherited: HashMap::new(),
-        })
+            cgroups: pins.into_iter().flat_map(pinned).map(attached).collect(),
+        };
+        Ok(Self { programs, pins: pins.cloned(), shared: Arc::new(shared.into()) })
     }
 
-    /// Does nothing if an earlier agent has attached the probe.
-    pub fn attach(&mut self, cgroup: &Cgroup, ebpf: &mut Ebpf, pins: Option<&Pins>) -> Result<()> {
-        self.read_interfaces()?;
-        if self.attached.contains_key(&cgroup.id) {
-            return Ok(());
-        }
+    /// It is never held over a call that can block.
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn inherit(&self, cgroup: CgroupId, counts: Counts) {
+        self.shared().cgroups.entry(cgroup).or_insert(Stage::Wanted(Some(counts.into())));
+    }
+
+    /// Gives the work of attaching the probe, unless an earlier agent has done that.
+    pub fn want(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+        let is_wanted =
+            matches!(self.shared().cgroups.entry(cgroup.id).or_insert(Stage::Wanted(None)), Stage::Wanted(_));
+        let counters = self.clone();
+        is_wanted.then_some(move || counters.attach(&cgroup))
+    }
+
+    fn attach(&self, cgroup: &Cgroup) -> Result<()> {
         refuse_to_override(cgroup)?;
-        let (inherited, mut links) = (self.inherited.remove(&cgroup.id), Vec::<FdLink>::new());
-        for (index, (name, _)) in hooks::programs(Probe::Sockets).iter().enumerate() {
-            let program: &mut CgroupSkb = built_in(ebpf, name)?.try_into()?;
-            // A link never takes the place of another program, whatever its mode.
-            let link = program.attach(cgroup, DIRECTIONS[index], CgroupAttachMode::Single)?;
-            links.push(program.take_link(link)?.try_into()?);
-            // The storage outlasts its link, and may hold an earlier job's counts.
-            let start = inherited.map(|counts| counts.directions[index]).unwrap_or_default();
-            self.storage.insert(key(cgroup.id, DIRECTIONS[index]), start, 0)?;
+        let link =
+            |(program, direction): (&ProgramFd, _)| linker::link_to_cgroup(program.as_fd(), direction, cgroup.as_fd());
+        let mut links: Vec<_> = self.programs.iter().zip(DIRECTIONS).map(link).collect::<Result<_, _>>()?;
+        let inherited = {
+            let mut shared = self.shared();
+            let Some(Stage::Wanted(inherited)) = shared.cgroups.get(&cgroup.id) else { return Ok(()) };
+            let inherited = inherited.as_deref().copied();
+            // The storage outlasts its links, and may hold an earlier job's counts.
+            for (direction, start) in DIRECTIONS.into_iter().zip(inherited.map(|it| it.directions).unwrap_or_default())
+            {
+                shared.storage.insert(key(cgroup.id, direction), start, 0)?;
+            }
+            inherited
+        };
+        let is_late = inherited.map_or_else(|| may_have_had_traffic(cgroup), |counts| counts.is_late);
+        if let Some(stage) = self.shared().cgroups.get_mut(&cgroup.id) {
+            if let Some(pins) = &self.pins {
+                pins.detach(&group(cgroup.id, is_late));
+                pins.keep(&group(cgroup.id, is_late), std::mem::take(&mut links))?;
+            }
+            *stage = Stage::Attached { is_late, _links: std::mem::take(&mut links) };
         }
-        let has_begun =
-            || cgroup.occupancy() == Occupancy::Populated && cgroup.cpu_seconds() > Some(LATE_FROM_CPU_SECONDS);
-        let is_late = inherited.map_or_else(has_begun, |counts| counts.is_late);
-        if let Some(pins) = pins {
-            pins.detach(&group(cgroup.id, is_late));
-            pins.keep(&group(cgroup.id, is_late), std::mem::take(&mut links))?;
-        }
-        self.attached.insert(cgroup.id, (is_late, links));
-        Ok(())
+        self.read_interfaces()
     }
 
-    pub fn detach(&mut self, cgroup: CgroupId, pins: Option<&Pins>) {
-        self.inherited.remove(&cgroup);
-        if let Some(((is_late, _), pins)) = self.attached.remove(&cgroup).zip(pins) {
+    pub fn detach(&self, cgroup: CgroupId) {
+        let stage = self.shared().cgroups.remove(&cgroup);
+        if let Some((Stage::Attached { is_late, .. }, pins)) = stage.zip(self.pins.as_ref()) {
             pins.detach(&group(cgroup, is_late));
         }
     }
 
-    pub fn detach_all(&mut self, pins: Option<&Pins>) {
-        self.attached.keys().copied().collect::<Vec<_>>().into_iter().for_each(|cgroup| self.detach(cgroup, pins));
-    }
-
     pub fn counts(&self, cgroup: CgroupId) -> Option<Counts> {
-        counts_in(&self.storage, cgroup, self.attached.get(&cgroup)?.0)
+        let shared = self.shared();
+        let &Stage::Attached { is_late, .. } = shared.cgroups.get(&cgroup)? else { return None };
+        counts_in(&shared.storage, cgroup, is_late)
     }
 
-    fn read_interfaces(&mut self) -> Result<()> {
+    fn read_interfaces(&self) -> Result<()> {
         let now = clock::uptime();
-        if self.interfaces_read_at.is_some_and(|then| now < then + INTERFACES_LAST) {
+        if self.shared().interfaces_read_at.is_some_and(|then| now < then + INTERFACES_LAST) {
             return Ok(());
         }
-        self.interfaces_read_at = Some(now);
-        let gone = std::mem::replace(&mut self.known_interfaces, interfaces::list("/sys/class/net".as_ref()));
-        for &index in gone.keys().chain(self.known_interfaces.keys()).filter(|&&index| index < MAX_INTERFACES) {
-            self.interfaces.set(index, self.known_interfaces.get(&index).copied().unwrap_or_default(), 0)?;
+        let (found, mut shared) = (interfaces::list("/sys/class/net".as_ref()), self.shared());
+        shared.interfaces_read_at = Some(now);
+        let earlier = std::mem::replace(&mut shared.known_interfaces, found.keys().copied().collect());
+        for &index in earlier.iter().chain(found.keys()).filter(|&&index| index < MAX_INTERFACES) {
+            shared.interfaces.set(index, found.get(&index).copied().unwrap_or_default(), 0)?;
         }
         Ok(())
     }
+}
+
+/// A job has had none while its only process has yet to exec, or is held at its start.
+fn may_have_had_traffic(cgroup: &Cgroup) -> bool {
+    let is_starting = |pid: &str| {
+        let stat = pid.trim().parse().ok().and_then(|pid| Process::new(pid).and_then(|process| process.stat()).ok());
+        stat.is_some_and(|stat| stat.state == 'T' || stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+    };
+    let ([least, most], used) = (STARTING_CPU_SECONDS, cgroup.cpu_seconds().unwrap_or(0.0));
+    let is_in_use = cgroup.occupancy() == Occupancy::Populated;
+    is_in_use && used > least && (used > most || !cgroup.read("cgroup.procs").is_some_and(|pids| is_starting(&pids)))
 }
 
 /// A site's firewall above the job may have been attached so that any program below it takes its place.
@@ -153,7 +202,7 @@ fn refuse_to_override(cgroup: &Cgroup) -> Result<()> {
         let above = File::open(cgroup.held_path().join("../".repeat(levels)))?;
         for direction in DIRECTIONS {
             ensure!(
-                !linker::has_an_overridable_program(above.as_fd(), direction.into())?,
+                !linker::has_an_overridable_program(above.as_fd(), direction)?,
                 "the probe would override the packet filter of a cgroup above the job; attach that filter with BPF_F_ALLOW_MULTI"
             );
         }

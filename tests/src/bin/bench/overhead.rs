@@ -114,7 +114,7 @@ fn under_each<T>(peers: &[Peer], set_up: &str, measure: impl Fn(&mut Talker, Opt
 }
 
 /// Each with its bytes.
-const CALLS: [&str; 12] = [
+const CALLS: [&str; 13] = [
     "write 1",
     "read 1",
     "write 4096",
@@ -125,6 +125,7 @@ const CALLS: [&str; 12] = [
     "udp 1",
     "udp 1400",
     "tcp 1",
+    "tcp 32768",
     "switch",
     "fork",
 ];
