@@ -100,6 +100,10 @@ impl<'a> ShellJob<'a> {
         let job = agent.wait_for_job(&self.id, |job| job["placed"] == true && job["gaps"][0].is_null());
         assert_eq!(number(&job, "/forks/limit"), tasks);
         assert_eq!(self.cpus(), job["own_cpus"]);
+        agent.wait_for_job(&self.id, |job| {
+            let has_run_head = job["programs"].as_array().into_iter().flatten().any(|program| program["name"] == "head");
+            has_run_head && job["network"]["sent_bytes"].is_u64() && job["idle"]["sampled_seconds"].as_f64() > Some(0.0)
+        });
         job
     }
 

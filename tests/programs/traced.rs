@@ -12,13 +12,14 @@ use slotguard_tests::{
 use crate::PROGRAMS;
 
 /// Each program, the wait that it has, and the start of the calls in which strace sees that wait.
-const CASES: [(&str, &str, &[&str]); 7] = [
+const CASES: [(&str, &str, &[&str]); 8] = [
     ("flock", "lock", &["flock("]),
     ("inotifywait", "unknown", &["pselect6("]),
     ("make", "sleep", &["clock_nanosleep("]),
     ("multiprocessing", "sleep", &["clock_nanosleep("]),
+    ("netcat", "pipe", &["accept4("]),
     ("rsync", "sleep", &["pselect6(0,"]),
-    ("sort", "sleep", &["clock_nanosleep("]),
+    ("sqlite", "sleep", &["clock_nanosleep("]),
     ("timeout", "pipe", &["openat(AT_FDCWD, \"fifo\""]),
 ];
 
@@ -54,10 +55,11 @@ fn runs_and_waits_are_those_that_strace_sees() {
         fs::write("/tmp/program", PROGRAMS.iter().find(|(known, _)| *known == name).unwrap().1).unwrap();
         sh("rm -rf /tmp/traced; mkdir -p /tmp/traced/work");
         let tracer =
-            "strace --seccomp-bpf -ff -o ../trace -ttt -T -e trace=execve,flock,clock_nanosleep,pselect6,openat";
+            "strace --seccomp-bpf -ff -o ../trace -ttt -T -e trace=execve,accept4,flock,clock_nanosleep,pselect6,openat";
         let id = format!("job-{name}");
         let mut job = Job::start(&id, &format!("cd /tmp/traced/work; {tracer} bash /tmp/program > /dev/null; echo"));
         job.answer();
+        drop(job);
         agent.wait_for_end(&id);
         let report: Value = serde_json::from_str(&sh(&format!("slotguard report {id} --json"))).unwrap();
         let trace = sh("cat /tmp/traced/trace.*");
