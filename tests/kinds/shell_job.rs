@@ -101,7 +101,8 @@ impl<'a> ShellJob<'a> {
         assert_eq!(number(&job, "/forks/limit"), tasks);
         assert_eq!(self.cpus(), job["own_cpus"]);
         agent.wait_for_job(&self.id, |job| {
-            let has_run_head = job["programs"].as_array().into_iter().flatten().any(|program| program["name"] == "head");
+            let has_run_head =
+                job["programs"].as_array().into_iter().flatten().any(|program| program["name"] == "head");
             has_run_head && job["network"]["sent_bytes"].is_u64() && job["idle"]["sampled_seconds"].as_f64() > Some(0.0)
         });
         job

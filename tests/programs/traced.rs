@@ -54,8 +54,7 @@ fn runs_and_waits_are_those_that_strace_sees() {
     for (name, on, calls) in CASES {
         fs::write("/tmp/program", PROGRAMS.iter().find(|(known, _)| *known == name).unwrap().1).unwrap();
         sh("rm -rf /tmp/traced; mkdir -p /tmp/traced/work");
-        let tracer =
-            "strace --seccomp-bpf -ff -o ../trace -ttt -T -e trace=execve,accept4,flock,clock_nanosleep,pselect6,openat";
+        let tracer = "strace --seccomp-bpf -ff -o ../trace -ttt -T -e trace=execve,accept4,flock,clock_nanosleep,pselect6,openat";
         let id = format!("job-{name}");
         let mut job = Job::start(&id, &format!("cd /tmp/traced/work; {tracer} bash /tmp/program > /dev/null; echo"));
         job.answer();
