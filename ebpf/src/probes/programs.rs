@@ -72,13 +72,12 @@ fn place_of(table: &mut ProgramTable, name: &ProgramName) -> usize {
             return index;
         }
         let weight = place.runs + place.cpu_nanoseconds + place.peak_pages * NANOSECONDS_PER_PAGE;
-        // Without a branch, which would double the verifier's paths at each step.
-        let is_less = ((weight >> 1).wrapping_sub(least_weight >> 1) as i64 >> 63) as u64;
-        let is_less = core::hint::black_box(is_less);
-        least ^= (least ^ index) & is_less as usize;
-        least_weight ^= (least_weight ^ weight) & is_less;
+        if weight < least_weight {
+            (least, least_weight) = (index, weight);
+        }
     }
-    let (place, others) = (&mut table.places[least % PROGRAM_PLACES], &mut table.others);
+    // Linux 6.1 forgets the bounds of an index that has been on the stack, so the compiler must not leave out the remainder.
+    let (place, others) = (&mut table.places[core::hint::black_box(least) % PROGRAM_PLACES], &mut table.others);
     let old = core::mem::replace(place, ProgramUse { name: *name, ..ProgramUse::default() });
     atomic_add(&mut others.runs, old.runs);
     atomic_add(&mut others.cpu_nanoseconds, old.cpu_nanoseconds);
