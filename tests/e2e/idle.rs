@@ -100,8 +100,8 @@ fn each_share_of_a_mixed_job_is_within_five_points() {
             ("job-phases", 1.0, "workload mix 60 network=25000 sleep=15000 network=20000 --manner poll"),
         ][..],
         &[
-            ("job-fine", 1.0, "workload mix 90 sleep=30 network=70 --manner epoll"),
-            ("job-pipeline", 1.0, "workload mix 90 sleep=400 network=200 lock=400 | cat | cat"),
+            ("job-fine", 1.0, "workload mix 150 sleep=30 network=70 --manner epoll"),
+            ("job-pipeline", 1.0, "workload mix 150 sleep=400 network=200 lock=400 | cat | cat"),
         ],
         &[("wide-serial", 4.0, "workload mix 60 computing=2000 network=1000")],
     ] {

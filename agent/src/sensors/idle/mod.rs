@@ -1,4 +1,4 @@
-//! Finds out why jobs' CPUs stand idle, by samples of their threads. A thread of its own takes the samples, at uneven times,
+//! Finds out why jobs' CPUs stand idle, by samples of their threads. A thread of its own takes the samples, at random times,
 //! so that they fall in step with no job's rhythm.
 
 mod calls;
@@ -106,11 +106,9 @@ impl IdleSampler {
     }
 }
 
+/// Time is cut into slices of one pause, and each has one sample at a random moment. A slice is known by its start.
 fn run(mut lister: ThreadLister, jobs: &Mutex<Jobs>) {
-    /// Steps of the golden ratio spread evenly, and never repeat.
-    const GOLDEN: f64 = 0.618_033_988_749_895;
-
-    let (mut phase, mut sampled_at, mut pause_for_cost) = (0.0, Duration::ZERO, Duration::ZERO);
+    let (mut phase, mut sampled_slice, mut pause_for_cost) = (0.0, Duration::ZERO, Duration::ZERO);
     let mut debt = Duration::ZERO;
     loop {
         let (now, youngest) = (clock::uptime(), lock(jobs).by_key.values().map(|job| job.since).max());
@@ -120,7 +118,7 @@ fn run(mut lister: ThreadLister, jobs: &Mutex<Jobs>) {
         };
         let pause_for_age = now.saturating_sub(youngest) / SAMPLES_IN_AN_AGE;
         let pause = pause_for_age.clamp(SHORTEST_PAUSE, LONGEST_PAUSE_FOR_AGE).max(pause_for_cost);
-        let due_at = sampled_at + pause.mul_f64(0.5 + phase);
+        let due_at = sampled_slice + pause.mul_f64(1.0 + phase);
         if now < due_at {
             // A new job ends the wait, and shortens the pause.
             thread::park_timeout(due_at - now + SHORTEST_PAUSE / 50);
@@ -128,8 +126,8 @@ fn run(mut lister: ThreadLister, jobs: &Mutex<Jobs>) {
                 continue;
             }
         }
-        phase = (phase + GOLDEN) % 1.0;
-        sampled_at = clock::uptime();
+        phase = fastrand::f64();
+        sampled_slice = (sampled_slice + pause).max(clock::uptime().saturating_sub(pause));
         // A sample that fails leaves its time unknown.
         let Ok(threads) = lister.list() else { continue };
         let records: usize = threads.iter().map(|thread| 1 + thread.files.len()).sum();
@@ -138,7 +136,7 @@ fn run(mut lister: ThreadLister, jobs: &Mutex<Jobs>) {
         let instalment = debt / INSTALMENTS;
         debt -= instalment;
         pause_for_cost = PAUSE_FOR_EACH_TASK * rustix::system::sysinfo().procs.into() + instalment;
-        take_sample(jobs, threads, sampled_at, pause);
+        take_sample(jobs, threads, sampled_slice + pause / 2, pause);
     }
 }
 
@@ -158,7 +156,8 @@ fn take_sample(jobs: &Mutex<Jobs>, mut threads: Vec<Thread>, at: Duration, pause
 
         let mut jobs = lock(jobs);
         let Some(job) = jobs.by_key.get_mut(&key) else { continue };
-        let seconds = at.saturating_sub(std::mem::replace(&mut job.sampled_until, at)).min(longest).as_secs_f64();
+        let seconds = at.saturating_sub(job.sampled_until).min(longest).as_secs_f64();
+        job.sampled_until = job.sampled_until.max(at);
         let News { holdups, has_used_a_local_service } = &mut job.news;
         holdups.sampled_seconds += seconds;
         shares.iter().for_each(|&(cause, _, share)| *holdups.seconds.entry(cause).or_default() += share * seconds);
