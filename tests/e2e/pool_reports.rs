@@ -6,11 +6,27 @@ use slotguard_tests::{
     monitoring::Monitoring,
     mounts::Mount,
     pool::{Pool, submit_lines},
+    server::Server,
     shell::{attempt, sh, wait_until, write_script},
 };
 
 fn as_user(user: &str, command: &str) -> String {
     sh(&format!("setpriv --reuid {user} --regid {user} --init-groups bash -o pipefail -c '{command}'"))
+}
+
+#[test]
+fn by_default_a_jobs_ad_has_its_wait_for_the_network_and_only_the_node_names_its_peer() {
+    let (agent, pool, _server) = (Agent::start(""), Pool::start(""), Server::keeping_jobs_waiting());
+    let id = pool.submit("waits", "", "exec 3<> /dev/tcp/127.0.0.1/8123; echo network 25000 >&3; read -rn 1 -u 3");
+    pool.wait_until_completed(&id);
+    agent.wait_for_end(&id);
+    assert!(as_user("ada", &format!("slotguard report {id}")).contains("waiting for 127.0.0.1:8123"));
+    wait_until("the history", || !sh(&format!("condor_history {id} -limit 1 -af ProcId")).is_empty());
+    let report = pool.report(&id);
+    let wait = report["time"].as_array().unwrap().iter().find(|time| time["on"] == "network").unwrap();
+    assert!(wait["share"].as_f64() > Some(0.5) && wait["peer"].is_null(), "{report}");
+    let ours = sh(&format!("condor_history {id} -long | grep ^Slotguard"));
+    assert!(!ours.contains("127.0.0.1"), "{ours}");
 }
 
 #[test]

@@ -24,7 +24,7 @@ pub fn show(command: &str) -> String {
     output
 }
 
-/// Gives the I/O job and the filler.
+/// Gives the I/O job and the filler. The agent needs `htcondor.peers_in_ads`.
 pub fn play(agent: &Agent, pool: &Pool) -> [String; 2] {
     say("submitting an I/O job, a fork bomb, a disk filler, a merge sort and a compile with condor_submit");
     sh(&format!("rm -f {FINISH}"));

@@ -32,7 +32,7 @@ impl Default for Htcondor {
             poll_interval: Duration::from_secs(15),
             ads_per_minute: None,
             final_figures: true,
-            peers_in_ads: true,
+            peers_in_ads: false,
         }
     }
 }

@@ -17,7 +17,7 @@ fn main() {
     let listen = if keeps_running { "listen = '0.0.0.0:9765'" } else { "" };
     // An emulator takes minutes to reach the default cap.
     let agent = Agent::start(&format!(
-        "{EVERY_JOBS_SERIES}mode = 'enforce'\ntasks.max = 1000\nrules.hung.after = '90s'\n{listen}"
+        "{EVERY_JOBS_SERIES}mode = 'enforce'\nhtcondor.peers_in_ads = true\ntasks.max = 1000\nrules.hung.after = '90s'\n{listen}"
     ));
     let pool = Pool::start("");
     scenario::play(&agent, &pool);
