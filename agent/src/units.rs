@@ -108,6 +108,11 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
     Ok(time)
 }
 
+/// Keeps a figure short in an ad or in the journal.
+pub fn to_a_hundredth(number: f64) -> f64 {
+    (number * 100.0).round() / 100.0
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -19,16 +19,19 @@ pub fn add_idle_time(sum: &mut IdleHours, job: &JobView) {
     for peer in job.sample.network.peers.iter() {
         // An ad can claim any wait.
         let Some(seconds) = peer.wait_seconds.zip(job.run_seconds).map(|(wait, all)| wait.min(all)) else { continue };
-        add_peer(&mut sum.peers, PeerHours { peer: peer.socket(), jobs: 1, wait_core_hours: cpus * seconds / 3600.0 });
+        let wait_core_hours = cpus * seconds / 3600.0;
+        if wait_core_hours > 0.0 {
+            add_peer(&mut sum.peers, PeerHours { peer: peer.socket(), jobs: 1, wait_core_hours });
+        }
     }
 }
 
 /// Keeps the list in order, the longest wait first.
 fn add_peer(peers: &mut Vec<PeerHours>, more: PeerHours) {
-    if let Some(known) = peers.iter_mut().find(|known| known.peer == more.peer && more.wait_core_hours > 0.0) {
+    if let Some(known) = peers.iter_mut().find(|known| known.peer == more.peer) {
         known.jobs += more.jobs;
         known.wait_core_hours += more.wait_core_hours;
-    } else if more.wait_core_hours > 0.0 {
+    } else {
         peers.truncate(MOST_PEERS - 1);
         peers.push(more);
     }

@@ -9,8 +9,11 @@ use super::{
     gpu_tally::GpuTally,
     recorder::{Interval, Recorder},
 };
-use crate::model::{
-    Cause, CgroupId, Holdups, Idle, LockWait, Network, Peer, Sample, Sign, Target, Timeline, Track, main_cause,
+use crate::{
+    model::{
+        Cause, CgroupId, Holdups, Idle, LockWait, Network, Peer, Sample, Sign, Target, Timeline, Track, main_cause,
+    },
+    units::to_a_hundredth,
 };
 
 /// What a job is waiting for now is judged over this long.
@@ -135,22 +138,22 @@ impl Profile {
     pub fn idle(&self) -> Option<Idle> {
         let holdups = self.record.holdups.as_ref()?;
         let lock = |(target, seconds): &(Target, f64)| match target {
-            Target::File(file) => Some(LockWait { file: file.clone(), wait_seconds: rounded(*seconds) }),
+            Target::File(file) => Some(LockWait { file: file.clone(), wait_seconds: to_a_hundredth(*seconds) }),
             Target::Peer(_) => None,
         };
         let mut locks: Vec<_> = holdups.targets.iter().filter_map(lock).collect();
         locks.sort_by(|a, b| b.wait_seconds.total_cmp(&a.wait_seconds));
         locks.truncate(MOST_LOCKS_SHOWN);
         let mut seconds = holdups.seconds.clone();
-        seconds.values_mut().for_each(|seconds| *seconds = rounded(*seconds));
-        Some(Idle { sampled_seconds: rounded(holdups.sampled_seconds), seconds, locks, now: self.cause_now })
+        seconds.values_mut().for_each(|seconds| *seconds = to_a_hundredth(*seconds));
+        Some(Idle { sampled_seconds: to_a_hundredth(holdups.sampled_seconds), seconds, locks, now: self.cause_now })
     }
 
     /// Gives each peer its wait.
     pub fn add_waits_to(&self, network: &mut Network) {
         let Some(holdups) = &self.record.holdups else { return };
         let waited = holdups.targets.iter().filter_map(|(target, seconds)| match *target {
-            Target::Peer(peer) => Some((peer, rounded(*seconds))),
+            Target::Peer(peer) => Some((peer, to_a_hundredth(*seconds))),
             Target::File(_) => None,
         });
         let not_waited = network.peers.iter().map(|peer| (peer.socket(), 0.0));
@@ -164,8 +167,4 @@ impl Profile {
             network.merge_peers(peers, Sign::Plus);
         }
     }
-}
-
-fn rounded(seconds: f64) -> f64 {
-    (seconds * 100.0).round() / 100.0
 }

@@ -6,8 +6,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::final_details::{Details, plain, round, sound_seconds};
-use crate::model::{Cause, GivenVerdict, Idle, JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo};
+use super::final_details::{Details, plain, sound_seconds};
+use crate::{
+    model::{Cause, GivenVerdict, Idle, JobView, Memory, Pressure, Stored, Verdict, Victim, VolumeIo},
+    units::to_a_hundredth,
+};
 
 /// The starter copies only attributes that are named after a metric of some cron job.
 pub const ATTRIBUTE: &str = "SlotguardJobUsage";
@@ -103,7 +106,7 @@ fn encode_with(job: &JobView, ended_run: Option<u64>, details: Option<Details>) 
         read: volume.read_bytes,
         written: volume.write_bytes,
         operations: volume.operations,
-        wait: volume.wait_seconds.map(round),
+        wait: volume.wait_seconds.map(to_a_hundredth),
         outside: volume.outside_scratch,
         slow: job.slow_mounts.contains(&volume.mount),
     };
@@ -114,17 +117,17 @@ fn encode_with(job: &JobView, ended_run: Option<u64>, details: Option<Details>) 
     let figures = Figures {
         given: given.take(MOST_VERDICTS).collect(),
         job: job.identity.id.as_deref().map(plain),
-        seconds: round(job.run_seconds?),
-        cpu_wait: sample.pressure.cpu_seconds.map(round),
-        memory_wait: sample.pressure.memory_seconds.map(round),
-        io_wait: sample.pressure.io_seconds.map(round),
+        seconds: to_a_hundredth(job.run_seconds?),
+        cpu_wait: sample.pressure.cpu_seconds.map(to_a_hundredth),
+        memory_wait: sample.pressure.memory_seconds.map(to_a_hundredth),
+        io_wait: sample.pressure.io_seconds.map(to_a_hundredth),
         peak: memory.peak_bytes,
         peak_used: memory.peak_used_bytes,
         peak_reused_cache: memory.peak_reused_cache_bytes,
         needed: memory.needed_bytes,
         oom_kills: memory.oom_kills,
         oom_victim: memory.oom_victim.as_ref().map(|victim| Victim { name: plain(&victim.name), ..*victim }),
-        locality: sample.numa.locality.map(round),
+        locality: sample.numa.locality.map(to_a_hundredth),
         mounts: volumes.into_iter().take(MOST_MOUNTS).map(mount).collect(),
         verdict: job.verdict.as_ref().map(in_plain_text),
         idle: job.idle.as_ref().map(|idle| (idle.sampled_seconds, idle.seconds.clone())),
@@ -134,7 +137,7 @@ fn encode_with(job: &JobView, ended_run: Option<u64>, details: Option<Details>) 
             peak_possible: memory.peak_possible_bytes,
             peak_huge: memory.peak_huge_bytes,
             peak_disk: sample.disk.peak_bytes.filter(|_| !sample.disk.lower_bound),
-            busy_cpus: job.busy_cpus.map(round),
+            busy_cpus: job.busy_cpus.map(to_a_hundredth),
             threads_per_cpu: job.threads_per_cpu,
             placed: job.placed,
         }),

@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::coarse_timeline::CoarseTimeline;
-use crate::model::{GpuUse, JobView, LockWait, Network, Program, main_programs, printable};
+use crate::{
+    model::{GpuUse, JobView, LockWait, Network, Program, main_programs, printable},
+    units::to_a_hundredth,
+};
 
 const MOST_PROGRAMS: usize = 6;
 const MOST_PEERS: usize = 4;
@@ -27,11 +30,6 @@ pub fn plain(text: &str) -> String {
     printable(text).replace(['"', '\''], "`").replace('\\', "/").chars().take(LONGEST_TEXT).collect()
 }
 
-/// To a hundredth, which keeps an ad short.
-pub fn round(number: f64) -> f64 {
-    (number * 100.0).round() / 100.0
-}
-
 pub fn sound_seconds(seconds: f64) -> f64 {
     seconds.clamp(0.0, MOST_SECONDS)
 }
@@ -39,7 +37,8 @@ pub fn sound_seconds(seconds: f64) -> f64 {
 impl Details {
     pub fn of(job: &JobView) -> Self {
         let (sample, locks) = (&job.sample, job.idle.iter().flat_map(|idle| &idle.locks));
-        let program = |it: &Program| Program { name: plain(&it.name), cpu_seconds: round(it.cpu_seconds), ..*it };
+        let program =
+            |it: &Program| Program { name: plain(&it.name), cpu_seconds: to_a_hundredth(it.cpu_seconds), ..*it };
         let programs = sample.programs.as_ref().map(|all| main_programs(all.to_vec(), MOST_PROGRAMS));
         Self {
             programs: programs.map(|main| main.iter().map(program).collect()),
@@ -48,7 +47,7 @@ impl Details {
                 ..sample.network
             },
             locks: locks.take(MOST_LOCKS).map(|lock| LockWait { file: plain(&lock.file), ..*lock }).collect(),
-            gpu: sample.gpu.map(|gpu| GpuUse { utilization: gpu.utilization.map(round), ..gpu }),
+            gpu: sample.gpu.map(|gpu| GpuUse { utilization: gpu.utilization.map(to_a_hundredth), ..gpu }),
             timeline: job.timeline.as_deref().map(CoarseTimeline::of),
         }
     }
