@@ -26,7 +26,8 @@ fn by_default_a_jobs_ad_has_its_wait_for_the_network_and_only_the_node_names_its
     let wait = report["time"].as_array().unwrap().iter().find(|time| time["on"] == "network").unwrap();
     assert!(wait["share"].as_f64() > Some(0.5) && wait["peer"].is_null(), "{report}");
     let ours = sh(&format!("condor_history {id} -long | grep ^Slotguard"));
-    assert!(!ours.contains("127.0.0.1"), "{ours}");
+    assert!(!ours.contains("127.0.0.1") && ours.contains(" for one server"), "{ours}");
+    assert!(report["advice"].to_string().contains(" for one server"), "{report}");
 }
 
 #[test]

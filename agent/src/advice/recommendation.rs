@@ -1,8 +1,6 @@
 //! A piece of advice as data. Each scheduler puts it into the words of its own submit files.
 
-use std::net::SocketAddr;
-
-use crate::model::{Change, Topic};
+use crate::model::{Change, MainPeer, Topic};
 
 pub const GIBIBYTE: f64 = (1 << 30) as f64;
 /// What takes as much of a usual node as one core does, and how many cores go with a GPU.
@@ -84,9 +82,8 @@ pub enum Finding {
     },
     /// The peer is given where nearly all of the wait was for one.
     WaitedForTheNetwork {
-        peer: Option<SocketAddr>,
+        peer: Option<MainPeer>,
         seconds: f64,
-        was_slow_for_others: bool,
     },
     WaitedForALock {
         file: String,

@@ -3,7 +3,7 @@
 use super::{
     needs::{SHORTEST_SECONDS, peak_memory},
     recommendation::{Finding, Recommendation},
-    time::{share_of, while_runnable},
+    time::{share_of, sole_peer, while_runnable},
 };
 use crate::model::{Change, JobView, TimeSpent, TimeUse, VolumeIo};
 
@@ -57,13 +57,8 @@ fn without_a_change(job: &JobView, finding: Finding, share: f64) -> Recommendati
 }
 
 pub fn network(job: &JobView) -> Option<Recommendation> {
-    let (TimeSpent { on: TimeUse::Network { peer }, share }, seconds) =
-        long_wait(job, |on| matches!(on, TimeUse::Network { .. }))?
-    else {
-        return None;
-    };
-    let was_slow_for_others = job.sample.network.peers.iter().any(|known| known.slow && Some(known.socket()) == peer);
-    Some(without_a_change(job, Finding::WaitedForTheNetwork { peer, seconds, was_slow_for_others }, share))
+    let (time, seconds) = long_wait(job, |on| matches!(on, TimeUse::Network { .. }))?;
+    Some(without_a_change(job, Finding::WaitedForTheNetwork { peer: sole_peer(job), seconds }, time.share))
 }
 
 pub fn locks(job: &JobView) -> Option<Recommendation> {

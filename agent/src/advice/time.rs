@@ -1,6 +1,6 @@
 //! Where the time went for which a job had its CPUs.
 
-use crate::model::{Cause, Idle, JobView, TimeSpent, TimeUse};
+use crate::model::{Cause, Idle, JobView, MainPeer, TimeSpent, TimeUse};
 
 /// An ad's figures stand for the whole run if they cover this share of it.
 const LEAST_MEASURED_SHARE: f64 = 1.0 / 3.0;
@@ -108,13 +108,10 @@ fn waits(job: &JobView, cpu_seconds: f64) -> Vec<TimeSpent> {
 
 fn causes(job: &JobView, idle: &Idle, measured: f64) -> Vec<TimeSpent> {
     let seconds = |cause| idle.seconds.get(&cause).copied().unwrap_or(0.0);
-    let is_nearly_all = |wait: f64, cause| wait > 0.0 && wait >= NEARLY_ALL * seconds(cause);
-    let peer =
-        job.sample.network.peers.first().filter(|peer| is_nearly_all(peer.wait_seconds.unwrap_or(0.0), Cause::Network));
-    let lock = idle.locks.first().filter(|lock| is_nearly_all(lock.wait_seconds, Cause::Lock));
+    let lock = idle.locks.first().filter(|lock| is_nearly_all(idle, Cause::Lock, lock.wait_seconds));
     let causes = [
         (TimeUse::Sleep, seconds(Cause::Sleep)),
-        (TimeUse::Network { peer: peer.map(|peer| peer.socket()) }, seconds(Cause::Network)),
+        (TimeUse::Network { peer: sole_peer(job).and_then(|peer| peer.socket) }, seconds(Cause::Network)),
         (TimeUse::Lock { file: lock.map(|lock| lock.file.clone()) }, seconds(Cause::Lock)),
         (TimeUse::Pipe, seconds(Cause::Pipe)),
         // Only a stop by a signal is left, since frozen time is not runnable.
@@ -122,6 +119,16 @@ fn causes(job: &JobView, idle: &Idle, measured: f64) -> Vec<TimeSpent> {
         (TimeUse::Unused, seconds(Cause::Unused)),
     ];
     causes.into_iter().map(|(on, seconds)| TimeSpent { on, share: seconds / measured }).collect()
+}
+
+/// The peer that has had nearly all of the job's wait for the network.
+pub fn sole_peer(job: &JobView) -> Option<MainPeer> {
+    let idle = job.idle.as_ref()?;
+    job.sample.network.main_peer().filter(|peer| is_nearly_all(idle, Cause::Network, peer.wait_seconds))
+}
+
+fn is_nearly_all(idle: &Idle, of: Cause, wait_seconds: f64) -> bool {
+    wait_seconds > 0.0 && wait_seconds >= NEARLY_ALL * idle.seconds.get(&of).unwrap_or(&0.0)
 }
 
 pub fn share_of(spent: &[TimeSpent], is_wanted: impl Fn(&TimeUse) -> bool) -> f64 {

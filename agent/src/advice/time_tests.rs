@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use strum::VariantArray;
 
 use super::{tests::job, *};
-use crate::model::{Cause, Change, Grouping, Idle, LockWait, Peer, TimeUse, Topic};
+use crate::model::{Cause, Change, Grouping, Idle, LockWait, MainPeer, Peer, TimeUse, Topic};
 
 /// An hour on four CPUs, with so many minutes of one CPU's computing, and so many of each cause.
 fn spending(computing: f64, minutes: &[(Cause, f64)]) -> JobView {
@@ -76,8 +76,9 @@ fn a_job_that_waited_for_a_server_is_told_so_and_not_to_ask_for_fewer_cpus() {
     let advice = |minutes: &[f64]| {
         of(&waiting_for(minutes)).into_iter().map(|piece| (piece.finding, piece.change)).collect::<Vec<_>>()
     };
-    let waited = |peer, seconds| (Finding::WaitedForTheNetwork { peer, seconds, was_slow_for_others: false }, None);
-    assert_eq!(advice(&[37.5, 7.5]), [waited(Some(([10, 0, 0, 7], 80).into()), 2700.0)]);
+    let waited = |peer, seconds| (Finding::WaitedForTheNetwork { peer, seconds }, None);
+    let peer = MainPeer { socket: Some(([10, 0, 0, 7], 80).into()), wait_seconds: 2250.0, slow: false };
+    assert_eq!(advice(&[37.5, 7.5]), [waited(Some(peer), 2700.0)]);
     assert_eq!(advice(&[15.0, 15.0]), [waited(None, 1800.0)]);
     let changes = |minutes| advice(&[minutes]).into_iter().map(|piece| piece.1).collect::<Vec<_>>();
     assert_eq!(

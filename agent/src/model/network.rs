@@ -20,6 +20,18 @@ pub struct Network {
     pub lower_bound: bool,
     /// Ordered by wait, and then by bytes.
     pub peers: Arc<[Peer]>,
+    /// What is left of `peers` for readers who may not learn their addresses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unnamed_peer: Option<MainPeer>,
+}
+
+/// The peer that has held a job up for longest.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MainPeer {
+    #[serde(skip)]
+    pub socket: Option<SocketAddr>,
+    pub wait_seconds: f64,
+    pub slow: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +79,17 @@ impl Peer {
 impl Network {
     pub fn bytes(&self) -> Option<u64> {
         Some(self.received_bytes?.saturating_add(self.sent_bytes?))
+    }
+
+    pub fn main_peer(&self) -> Option<MainPeer> {
+        let Some(peer) = self.peers.first() else { return self.unnamed_peer };
+        let wait_seconds = peer.wait_seconds.filter(|&seconds| seconds > 0.0)?;
+        Some(MainPeer { socket: Some(peer.socket()), wait_seconds, slow: peer.slow })
+    }
+
+    pub fn forget_addresses(&mut self) {
+        self.unnamed_peer = self.main_peer().map(|peer| MainPeer { socket: None, ..peer });
+        self.peers = Arc::default();
     }
 
     pub fn merge(&mut self, other: &Self, sign: Sign) {

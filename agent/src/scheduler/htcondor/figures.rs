@@ -209,7 +209,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::Program;
+    use crate::{model::Program, scheduler::htcondor::wording::in_one_line};
 
     const VERSION_1: &str = "{'version':1,'job':'8.0','seconds':90.5,'cpu_wait':1.5,'memory_wait':0.0,'io_wait':null,\
         'peak':209719296,'peak_used':209715200,'peak_reused_cache':4096,'needed':null,'oom_kills':1,'oom_victim':{'pid':7,'name':'sim'},\
@@ -292,6 +292,24 @@ mod tests {
         assert_eq!(read.sample.network.peers[..], whole.sample.network.peers[..4]);
         let [idle, all] = [read.idle, whole.idle].map(Option::unwrap);
         assert_eq!((idle.seconds, &idle.locks[..], read.timeline.unwrap().steps()), (all.seconds, &all.locks[..2], 30));
+    }
+
+    #[test]
+    fn an_ad_without_addresses_still_tells_that_one_server_held_the_job_up() {
+        let told = |network_seconds: f64| {
+            let mut whole = JobView { run_seconds: Some(network_seconds), ..busy_job("sort") };
+            whole.idle.as_mut().unwrap().seconds = [(Cause::Network, network_seconds)].into();
+            whole.sample.network.forget_addresses();
+            let text = encode_in_full(&whole, 1000).unwrap();
+            assert!(!text.contains("fd00") && !text.contains("60000"), "{text}");
+            let mut read = JobView { sample: Default::default(), idle: None, ..whole };
+            read.sample.cpu_seconds = Some(0.0);
+            decode(&text, &mut read).unwrap();
+            in_one_line(&read).unwrap()
+        };
+        let wait = busy_job("sort").sample.network.peers[0].wait_seconds.unwrap();
+        assert!(told(wait).contains(" for one server"), "{}", told(wait));
+        assert!(told(2.0 * wait).contains(" for the network"), "{}", told(2.0 * wait));
     }
 
     proptest! {

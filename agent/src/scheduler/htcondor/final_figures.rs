@@ -117,7 +117,7 @@ impl Reporter {
         let mut job =
             JobView { failed: Failed::with_status(exit.status), interrupted: self.was_interrupted(&job), ..*job };
         if !self.config.borrow().peers_in_ads {
-            job.sample.network.peers = Default::default();
+            job.sample.network.forget_addresses();
         }
         let Some(lines) = lines(job, &ad) else { return Ok(()) };
         let milliseconds = clock::monotonic_nanoseconds().saturating_sub(exit.at) / 1_000_000;

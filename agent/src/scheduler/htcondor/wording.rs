@@ -2,7 +2,7 @@
 
 use crate::{
     advice::{self, Finding, Recommendation},
-    model::{Advice, Change, JobView, Verdict, printable},
+    model::{Advice, Change, JobView, MainPeer, Verdict, printable},
     units::{round_size, time_in_words},
 };
 
@@ -67,15 +67,19 @@ pub fn in_words(Recommendation { finding, change, .. }: &Recommendation) -> Advi
             printable(mount),
             round_size(bytes)
         ),
-        Finding::WaitedForTheNetwork { peer, seconds, was_slow_for_others } => {
-            let peer = peer.map_or("the network".into(), |peer| peer.to_string());
-            let remedy = match was_slow_for_others {
+        Finding::WaitedForTheNetwork { peer, seconds } => {
+            let whom = match peer {
+                Some(MainPeer { socket: Some(socket), .. }) => socket.to_string(),
+                Some(_) => "one server".into(),
+                None => "the network".into(),
+            };
+            let remedy = match peer.is_some_and(|peer| peer.slow) {
                 true => ", as other jobs on the node did: tell whoever runs it, or the pool's admins",
                 false => {
                     ": its CPUs stood idle meanwhile, so fetch or send its data in fewer steps, or beside its computing"
                 }
             };
-            format!("It waited {} for {peer}{remedy}.", time_in_words(seconds))
+            format!("It waited {} for {whom}{remedy}.", time_in_words(seconds))
         }
         Finding::WaitedForALock { ref file, seconds } => format!(
             "It waited {} for the lock on {}: hold that lock for less time, or give each job a file of its own.",
