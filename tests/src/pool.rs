@@ -1,12 +1,12 @@
 //! The guest's one-node HTCondor pool.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use serde_json::Value;
 
 use crate::{
     agent::CONFIG,
-    shell::{attempt, sh, succeeds, wait_for, wait_until, write_script},
+    shell::{attempt, sh, succeeds, wait_for, wait_until, wait_up_to, write_script},
 };
 
 /// A site with a long retirement time, and no containers to try at each start.
@@ -17,6 +17,8 @@ const TIMERS: &str = "POLLING_INTERVAL = 2\nNEGOTIATOR_CYCLE_DELAY = 1\nUPDATE_I
 /// HTCondor's own for the timers by which a job's figures travel. The package for a pool of one machine shortens them.
 const DEFAULT_TIMERS: &str =
     "POLLING_INTERVAL = 5\nUPDATE_INTERVAL = 300\nSTARTER_UPDATE_INTERVAL = 300\nSHADOW_QUEUE_UPDATE_INTERVAL = 900\n";
+/// A job with a third of the memory that it needs swaps for minutes before it ends, with or without slotguard.
+const LONGEST_RUN: Duration = Duration::from_secs(600);
 pub const EVENTS: &str = "/var/log/condor/Events";
 const DROP_IN: &str = "/etc/condor/config.d/99-slotguard.conf";
 /// The starts of their names.
@@ -164,9 +166,10 @@ impl Pool {
         let is_logged = |event| {
             fs::read_to_string(EVENTS).is_ok_and(|log| log.contains(&format!("{event} ({cluster:0>3}.{process:0>3}.")))
         };
-        wait_until(&format!("the end of job {id}"), || {
-            ["005", "009", "012"].into_iter().any(is_logged)
-                && ["", "5"].contains(&&*sh(&format!("condor_q {id} -af JobStatus")))
+        wait_up_to(LONGEST_RUN, format!("the end of job {id}"), || {
+            let is_over = ["005", "009", "012"].into_iter().any(is_logged)
+                && ["", "5"].contains(&&*sh(&format!("condor_q {id} -af JobStatus")));
+            is_over.then_some(())
         });
     }
 

@@ -28,14 +28,19 @@ pub fn succeeds(script: &str) -> bool {
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: impl Display, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: impl Display, look: impl FnMut() -> Option<T>) -> T {
+    wait_up_to(PATIENCE, what, look)
+}
+
+#[track_caller]
+pub fn wait_up_to<T>(patience: Duration, what: impl Display, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         let began = Instant::now();
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < patience, "gave up waiting for {what}");
         // A look takes the emulator's time from whatever it waits for.
         sleep((began.elapsed() * 3).clamp(Duration::from_millis(200), Duration::from_secs(2)));
     }
