@@ -5,12 +5,13 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/slotguard
 PYTHON := $(CACHE)/python/bin
 SCRIPTS := .ci/run $(wildcard scripts/* packaging/*.sh tests/programs/*.sh) \
 	$(addprefix tests/guest/,bootstrap-arm64 build-image build-modules build-release build-systemtap fetch-kernel) \
-	$(addprefix tests/guest/,join-network keep-hooks kernels run set-up-root)
+	$(addprefix tests/guest/,join-network keep-hooks kernels run set-up-root start-slurm)
 # $(call in_guest,SUITE) runs one test binary, one test at a time. Filters may follow.
 in_guest = cargo test --locked --release --workspace --config 'target."cfg(unix)".runner="$(CURDIR)/tests/guest/run"' \
 	$(if $(filter arm64,$(GUEST_IMAGE)),--target $(ARM64)) --test $(1) -- --test-threads=1 -Zunstable-options --report-time --color=never
-GUEST_SUITES := $(addprefix --test ,guest advice fleet kinds outcomes programs soak)
-# CONDOR=25 takes the guest with current HTCondor.
+GUEST_SUITES := $(addprefix --test ,guest advice fleet kinds outcomes programs slurm slurm_nodes soak)
+# CONDOR=25 takes the guest with current HTCondor, and SLURM=26 the one with current Slurm.
+SLURM_IMAGE := slurm$(or $(SLURM),24)
 export GUEST_IMAGE ?= condor$(or $(CONDOR),23)
 ARM64 := aarch64-unknown-linux-gnu
 ifneq ($(shell uname -m),aarch64)
@@ -22,7 +23,7 @@ say = @printf '==> %s\n' '$(1)'
 .NOTPARALLEL:
 .PHONY: build package check test test-all lint unit-test guest guest-test pool-test programs-test soak-test kinds-test
 .PHONY: mutants node-test outcomes-test machine-test simulate upgrade-test slow-test kernel-test install-test guest-shell demo bench traces
-.PHONY: advice-test advised-test browser-test fleet-test job-ads modules-test package-arm64
+.PHONY: advice-test advised-test browser-test fleet-test job-ads modules-test package-arm64 slurm-test slurm-nodes-test
 
 build:
 	@scripts/setup build
@@ -172,6 +173,14 @@ fleet-test: guest package
 	$(call say,running a pool of three guests with tokens and default timers)
 	GUEST_NODES=2 GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,fleet) --nocapture $(TEST)
 
+slurm-test: guest
+	$(call say,running the tests that need Slurm in the guest)
+	GUEST_IMAGE=$(SLURM_IMAGE) GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,slurm) $(if $(filter 26,$(SLURM)),--skip=both_schedulers) $(TEST)
+
+slurm-nodes-test: guest package
+	$(call say,running a Slurm cluster of three guests with and without the package)
+	GUEST_IMAGE=$(SLURM_IMAGE) GUEST_NODES=2 GUEST_QUICK=1 GUEST_SHAPE=smt $(call in_guest,slurm_nodes) --nocapture $(TEST)
+
 soak-test: guest
 	$(call say,running the fault and scale tests in the guest)
 	GUEST_BOOT=norandmaps $(call in_guest,soak) $(TEST)
@@ -188,17 +197,21 @@ guest-shell: guest
 	@tests/guest/run
 
 # KEEP=1 leaves the pool up. NODES=2 gives it that many execute nodes, each a guest of its own.
+# SCHEDULER=slurm runs it on Slurm.
 demo: guest $(if $(NODES),package)
 	$(if $(filter-out 2 3 4,$(NODES)),$(error NODES must be 2, 3 or 4))
-	@$(if $(NODES),GUEST_NODES=$(NODES) GUEST_QUICK=1 GUEST_SHAPE=smt) \
-		$(if $(KEEP),GUEST_INTERACTIVE=1 $(if $(NODES),,GUEST_PORT=9765)) tests/guest/run $(TARGET)/release/demo $(if $(KEEP),--keep)
+	$(if $(filter-out htcondor slurm,$(SCHEDULER)),$(error SCHEDULER must be htcondor or slurm))
+	$(if $(and $(NODES),$(filter slurm,$(SCHEDULER))),$(error the demo on Slurm has one node))
+	@$(if $(filter slurm,$(SCHEDULER)),GUEST_IMAGE=$(SLURM_IMAGE)) $(if $(NODES),GUEST_NODES=$(NODES) GUEST_QUICK=1 GUEST_SHAPE=smt) \
+		$(if $(KEEP),GUEST_INTERACTIVE=1 $(if $(NODES),,GUEST_PORT=9765)) tests/guest/run $(TARGET)/release/demo \
+		$(if $(KEEP),--keep) $(if $(filter slurm,$(SCHEDULER)),--slurm)
 
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
 CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk start node48 node256 \
-	lending storm pool bomb prometheus collector)
+	slurm48 slurm256 lending storm pool bomb prometheus collector)
 COUNTED := $(filter calls jobs tree mounts agent active disk start,$(CASES))
-WHOLE_NODES := $(filter node48 node256,$(CASES))
+WHOLE_NODES := $(filter node48 node256 slurm48 slurm256,$(CASES))
 TIMED := $(filter lending storm pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
 	GUEST_TIMEOUT=7200 tests/guest/run
@@ -215,7 +228,8 @@ else
 	$(if $(COUNTED),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(if $(SYSTEMTAP),--systemtap /share/peer.ko) $(COUNTED))
 	$(if $(filter fallbacks,$(CASES)),GUEST_INPUT=$$(tests/guest/build-modules) GUEST_CLOCK=instructions \
 		tests/guest/run $(TARGET)/release/bench fallbacks)
-	$(foreach node,$(WHOLE_NODES),$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
+	$(foreach node,$(WHOLE_NODES),$(if $(filter slurm%,$(node)),GUEST_IMAGE=$(SLURM_IMAGE)) \
+		$(ON_INSTRUCTION_CLOCK) $(TARGET)/release/bench $(node) &&) true
 	$(if $(TIMED),GUEST_PARALLEL=1 tests/guest/run $(TARGET)/release/bench $(TIMED))
 	$(if $(filter bomb,$(CASES)),GUEST_PARALLEL=1 GUEST_SHAPE=small tests/guest/run $(TARGET)/release/bench bomb)
 endif

@@ -15,5 +15,8 @@ if [ -d /run/systemd/system ]; then
         echo "slotguard: $stale; send SIGHUP to condor_master" >&2
     fi
     systemctl disable --now slotguard.service slotguard-pool.service
+    # It would write that the agent has stopped.
+    systemctl stop slotguard-comment.service 2> /dev/null || true
+    slotguard slurm comment --remove || echo "slotguard: the node's Comment in Slurm still names slotguard" >&2
     slotguard release || echo "slotguard: running jobs may keep their limits until they end" >&2
 fi

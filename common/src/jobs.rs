@@ -68,7 +68,9 @@ pub struct Gate {
     /// One of [`payloads`].
     pub payloads: u32,
     /// Where a payload's bomb is stopped, the gate closes with one in this many of the task limit to spare. 0 spares none.
-    pub spared_share: u32,
+    pub spared_share: u16,
+    /// The cgroup this many levels above the job's has the job's memory limit too, and is usually the first to reach it.
+    pub memory_limit_above: u16,
     /// The probes count these two, which start from 0 with each serial: the payloads' forks that have passed the gate and
     /// not yet returned, and those that the closed gate keeps waiting.
     pub forks_under_way: i32,

@@ -58,6 +58,7 @@ pub struct TaskLayout {
     pub cpu_time: u32,
     pub minor_faults: u32,
     pub execs: u32,
+    pub ptrace: u32,
     pub exit_code: u32,
     pub signal: u32,
     pub signal_live: u32,

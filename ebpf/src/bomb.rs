@@ -40,7 +40,7 @@ pub fn at_a_fork(gate: &Gate, family: &FamilyCounters, in_a_payload: bool, tasks
     let limit = tasks.max.min(gate.task_limit) as u32;
     let is_due = match stops_early {
         // Hundreds of a bomb's forks can be past the gate and not yet counted, and would take what is spared.
-        true => tasks.current + gate.forks_under_way >= (limit - limit / gate.spared_share) as i32,
+        true => tasks.current + gate.forks_under_way >= (limit - limit / u32::from(gate.spared_share)) as i32,
         false => tasks.current >= limit as i32 && is_multiplying(family, tasks),
     };
     if is_swarm_limit {

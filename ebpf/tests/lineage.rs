@@ -16,6 +16,7 @@ const GATE: Gate = Gate {
     serial: 0,
     payloads: 0,
     spared_share: 0,
+    memory_limit_above: 0,
     forks_under_way: 0,
     forks_waiting: 0,
 };

@@ -60,6 +60,10 @@ impl Node {
         output
     }
 
+    pub fn wait_until_up(&self) {
+        wait_until("a node to boot", || self.try_script("true").is_ok());
+    }
+
     pub fn write(&self, path: &str, text: &str) {
         self.sh(&writing(path, text));
     }

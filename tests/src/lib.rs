@@ -10,6 +10,8 @@ pub mod pool;
 pub mod scenario;
 pub mod server;
 pub mod shell;
+pub mod slurm;
+pub mod slurm_scenario;
 pub mod swap;
 
 /// Ends the process anywhere but in the throwaway guest.

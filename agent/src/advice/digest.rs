@@ -10,7 +10,7 @@ use super::{
     needs::{Basis, Resource, ran_out_of},
     waste::{self, Hours},
 };
-use crate::model::{Change, ClusterRow, JobView, QueueStatus};
+use crate::model::{Change, ClusterRow, JobView, QueueStatus, Request, Source};
 
 /// Beyond this many, the half that have wasted least are given up.
 const MOST_CLUSTERS: usize = 40_000;
@@ -27,6 +27,8 @@ pub struct Digest {
 struct Sums {
     row: Option<String>,
     cluster: String,
+    source: Source,
+    request: Request,
     program: Option<String>,
     jobs: u64,
     lacking_jobs: u64,
@@ -66,6 +68,8 @@ impl Digest {
         let new = || Sums {
             row: row.clone(),
             cluster: cluster.into(),
+            source: job.identity.source,
+            request: job.request.clone(),
             program: job.program.as_ref().map(|name| name.chars().take(LONGEST_NAME).collect()),
             jobs: 0,
             lacking_jobs: 0,
@@ -100,12 +104,14 @@ impl Digest {
         let mut rows = BTreeMap::<_, Vec<_>>::new();
         for sums in clusters {
             let changes = sums.changes().collect();
-            let Sums { row, cluster, program, jobs, lacking_jobs, wasted, .. } = *sums;
+            let Sums { row, cluster, source, request, program, jobs, lacking_jobs, wasted, .. } = *sums;
             let [wasted_core_hours, wasted_memory_gib_hours, wasted_gpu_hours] = wasted;
             let row = rows.entry(row).or_default();
             if row.len() < most {
                 row.push(ClusterRow {
                     cluster,
+                    source,
+                    request,
                     program,
                     jobs,
                     lacking_jobs,

@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(test), forbid(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+mod balance;
 pub mod cluster;
 #[cfg(test)]
 mod cluster_tests;
@@ -30,7 +31,7 @@ pub use requests::doubt_about_memory;
 pub use time::{idle_cpu_seconds, time_spent};
 pub use usage::{Tally, wasted_cores};
 
-use crate::model::JobView;
+use crate::model::{Change, JobView};
 
 /// The job's advice, the most valuable first.
 pub fn of(job: &JobView) -> Vec<Recommendation> {
@@ -39,6 +40,7 @@ pub fn of(job: &JobView) -> Vec<Recommendation> {
         requests::cpus,
         requests::disk,
         requests::gpus,
+        balance::of_nodes,
         speed::mounts,
         speed::network,
         speed::locks,
@@ -47,4 +49,10 @@ pub fn of(job: &JobView) -> Vec<Recommendation> {
     let mut advice: Vec<_> = topics.iter().filter_map(|topic| topic(job)).collect();
     advice.sort_by(|a, b| b.worth.total_cmp(&a.worth));
     advice
+}
+
+/// The change for a job that is being evicted for a lack of something.
+pub fn remedy(job: &JobView) -> Option<Change> {
+    let topic = ran_out_of(job).filter(|_| job.eviction.is_some())?;
+    of(job).into_iter().find(|piece| piece.finding.topic() == topic)?.change
 }

@@ -3,10 +3,11 @@
 //! A request that is too small costs a whole run, so each need has headroom.
 
 use super::{
+    balance,
     recommendation::{CORES_PER_GPU, GIBIBYTE, GIBIBYTES_OF_DISK_PER_CORE, GIBIBYTES_OF_MEMORY_PER_CORE},
     time::{share_of, while_runnable},
 };
-use crate::model::{Change, Hold, JobState, JobView, Rule, TimeUse, Topic};
+use crate::model::{Change, Hold, JobState, JobView, NodeUse, Rule, TimeUse, Topic};
 
 /// The averages of a shorter job are mostly those of its start.
 pub const SHORTEST_SECONDS: f64 = 20.0;
@@ -167,6 +168,10 @@ fn hold(job: &JobView) -> Option<&Hold> {
     job.from_ad.as_ref()?.hold.as_ref()
 }
 
+fn nodes(job: &JobView) -> &[NodeUse] {
+    job.from_ad.as_ref().map_or(&[], |ad| &ad.nodes)
+}
+
 /// What a job that breaks the rule has too little of.
 pub fn lacked_under(rule: &Rule) -> Option<Topic> {
     match rule.name() {
@@ -222,6 +227,9 @@ fn memory(job: &JobView) -> Option<Need> {
     }
     // Without room for the files that it goes back to, the job would thrash.
     let most = possible_memory(job).unwrap_or(0).saturating_add(memory.peak_reused_cache_bytes.unwrap_or(0));
+    // Each node gets the same, which must do for the fullest.
+    let fullest = nodes(job).iter().filter_map(|node| node.most_needed_bytes).max().unwrap_or(0);
+    let most = most.max(fullest.saturating_mul(job.request.layout.map_or(1, |layout| layout.nodes.into())));
     let is_whole = ran_to_its_end(job) && job.has_final_figures() && memory.peak_possible_bytes.is_some();
     Some(Need::within(asked, with_headroom(most), is_whole))
 }
@@ -261,16 +269,30 @@ fn cpus(job: &JobView) -> Option<Need> {
     let held_back = cpus * share_of(&spent, |time| matches!(time, TimeUse::CpuWait | TimeUse::MemoryWait));
     // Nor are those that waited for someone else, who may be quicker next time.
     let for_others = share_of(&spent, |time| matches!(time, TimeUse::Network { .. } | TimeUse::Lock { file: Some(_) }));
-    if for_others >= MOSTLY_HELD_UP {
+    // The average of a job whose nodes differ says nothing of what the busiest needs.
+    if for_others >= MOSTLY_HELD_UP || balance::of_nodes(job).is_some() {
         return Some(Need::within(asked, asked, false));
     }
+    let at_its_pace =
+        |node: &NodeUse| Some(cpus * node.cpu_seconds? / f64::from(node.cpus) / job.cpu_measured_seconds()?);
+    let used = nodes(job).iter().filter_map(at_its_pace).fold(used, f64::max);
     let wanted = (used + held_back) / (1.0 - for_others);
     // A serial program is at one whole CPU, and needs no second.
     let for_its_average = if wanted <= 1.1 { 1.0 } else { wanted * HEADROOM };
     // On k CPUs, a moment that used u takes u/k - 1 longer, which is at most u²/4k². The mean of u² is `used` × `busy_cpus`.
     let for_its_bursts = (used * job.busy_cpus.unwrap_or(0.0) / 4.0 / MOST_SLOWDOWN).sqrt();
-    let enough = for_its_average.max(for_its_bursts).ceil() as u64;
+    let enough = as_it_can_be_asked(job, for_its_average.max(for_its_bursts).ceil() as u64).unwrap_or(asked);
     Some(Need::within(asked, enough, is_whole && job.sample.memory.needed_bytes.is_none()))
+}
+
+/// The next number of CPUs that the job's ranks or nodes can share evenly. `None` if it has asked for no more than that,
+/// and was given the rest with whole cores or nodes.
+fn as_it_can_be_asked(job: &JobView, cpus: u64) -> Option<u64> {
+    let Some(layout) = job.request.layout else { return Some(cpus) };
+    // Only where each rank has one CPU does a job need fewer ranks in order to have fewer CPUs.
+    let ranks = layout.ranks.filter(|&ranks| ranks < layout.asked_cpus);
+    let even = cpus.next_multiple_of(ranks.unwrap_or(layout.nodes).max(1).into());
+    (even < layout.asked_cpus.into()).then_some(even)
 }
 
 fn gpus(job: &JobView) -> Option<Need> {

@@ -1,6 +1,6 @@
 //! A piece of advice as data. Each scheduler puts it into the words of its own submit files.
 
-use crate::model::{Change, MainPeer, Topic};
+use crate::model::{Change, Extremes, MainPeer, Topic};
 
 pub const GIBIBYTE: f64 = (1 << 30) as f64;
 /// What takes as much of a usual node as one core does, and how many cores go with a GPU.
@@ -69,6 +69,11 @@ pub enum Finding {
         count: u32,
         utilization: f64,
     },
+    UnusedNodes {
+        unused: u32,
+        nodes: u32,
+    },
+    Imbalance(Extremes),
     /// The mount was slow for most jobs on the node, so this job was not the cause.
     WaitedForASlowMount {
         mount: String,
@@ -106,6 +111,7 @@ impl Finding {
             Self::RanOutOfDisk { .. } | Self::TooLittleDisk { .. } | Self::TooMuchDisk { .. } => Topic::Disk,
             Self::TooFewCpus { .. } | Self::TooManyCpus { .. } | Self::TooManyThreads { .. } => Topic::Cpu,
             Self::IdleGpus { .. } => Topic::Gpu,
+            Self::UnusedNodes { .. } | Self::Imbalance(_) => Topic::Balance,
             Self::WaitedForASlowMount { .. } | Self::WorkedOnAMount { .. } => Topic::Io,
             Self::WaitedForTheNetwork { .. } => Topic::Network,
             Self::WaitedForALock { .. } => Topic::Lock,

@@ -12,7 +12,7 @@ pub fn job() -> JobView {
         memory_bytes: Some(1000 * MIB),
         disk_bytes: Some(1000 * MIB),
         disk_stated: true,
-        tasks: None,
+        ..Request::default()
     };
     let mut job = JobView {
         request,

@@ -21,7 +21,7 @@ use crate::{
     control::{self, Credentials, Port, web::Web},
     driver::{Driver, Parts, RecordFiles},
     model::Mode,
-    scheduler::{Patterns, Scheduler, htcondor},
+    scheduler::{Patterns, Scheduler, htcondor, slurm},
     sensors::node,
 };
 
@@ -124,11 +124,17 @@ async fn start_driver(config: &Config, records: RecordFiles) -> Result<Driver> {
     let (sender, news) = mpsc::unbounded_channel();
     let mut schedulers: Vec<Box<dyn Scheduler>> = Vec::new();
     if config.htcondor.enabled && htcondor::tools::is_installed() {
-        schedulers.push(Box::new(htcondor::Htcondor::start(config, sender).await));
-    } else if config.htcondor.enabled {
-        info!("HTCondor's tools are not on PATH, so only cgroup patterns are followed");
+        schedulers.push(Box::new(htcondor::Htcondor::start(config, sender.clone()).await));
     }
-    schedulers.push(Box::new(Patterns::new(config.patterns.clone())));
+    let slurm = slurm::Tools::find(&config.slurm);
+    let has_slurm = slurm.is_some();
+    if let Some(tools) = slurm {
+        schedulers.push(Box::new(slurm::Slurm::start(config, tools, sender)?));
+    }
+    if schedulers.is_empty() && (config.htcondor.enabled || config.slurm.enabled) {
+        info!("neither HTCondor's tools nor Slurm's are on PATH, so only cgroup patterns are followed");
+    }
+    schedulers.push(Box::new(Patterns::new(config.patterns.clone(), has_slurm)));
     let (probes, records) = (config.wanted_probes(true), Some(records));
     let mut driver = Driver::new(Parts { config: config.clone(), schedulers, news, probes, records, trace: None })?;
     driver.start().await;

@@ -1,7 +1,6 @@
 use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result, ensure};
-use rustix::process::Pid;
+use anyhow::{Result, ensure};
 
 use super::{
     output::{print, print_or_write},
@@ -11,7 +10,7 @@ use crate::{
     config::Config,
     enforce::environment,
     model::Mode,
-    scheduler::htcondor::{Terms, access_point, drop_in, keeper, limits::Updater, prompts, pushes, relay, wrapper},
+    scheduler::htcondor::{access_point, drop_in, limits::Updater, prompts, pushes, relay, wrapper},
 };
 
 #[derive(clap::Subcommand)]
@@ -39,22 +38,6 @@ pub enum Command {
     Wrap {
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
         command: Vec<OsString>,
-    },
-    /// Continue each job that the kernel holds at its start, once its limits are in force; the agent runs this
-    #[command(hide = true, after_help = "Example:\n  slotguard condor keep-starts --agent 812 --events 40 --wait 5s")]
-    KeepStarts {
-        /// The agent's process id
-        #[arg(long, value_name = "PID")]
-        agent: i32,
-        /// The id of the probe's ring buffer
-        #[arg(long, value_name = "ID")]
-        events: u32,
-        /// How long a start waits for the agent
-        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-        wait: Duration,
-        /// Then send the job back to the queue, and do not start it
-        #[arg(long)]
-        fail_closed: bool,
     },
     /// Copy readings and verdicts into slot ads; the startd runs this as a cron job
     #[command(after_help = "Example, to see what the startd is told:\n  slotguard condor relay --table")]
@@ -105,10 +88,6 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             let words = wrapper::prepare(command).await?;
             let cpus = rustix::thread::sched_getaffinity(None).map_or(usize::MAX, |mask| mask.count() as usize);
             Ok(replace_with(&words, |command| environment::prepare(command, cpus)))
-        }
-        Command::KeepStarts { agent, events, wait, fail_closed } => {
-            let agent = Pid::from_raw(agent).context("--agent is no process id")?;
-            keeper::run(agent, events, Terms { wait, fail_closed }).await.map(|()| ExitCode::SUCCESS)
         }
         Command::Config { config, mode, access_point, write } => {
             let mut config = Config::load(config.as_deref())?;

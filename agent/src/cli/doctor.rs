@@ -18,7 +18,10 @@ use crate::{
     config::Config,
     control,
     model::{Failure, Finding, Gap, GapKind, JobView, NodeView, Probe, in_brief, in_one_line, printable},
-    scheduler::htcondor::{checkup, exercise::Exercise},
+    scheduler::{
+        htcondor::{self, checkup, exercise::Exercise},
+        slurm,
+    },
     sensors::{
         CgroupTree, Probes,
         cost::{self, Cost},
@@ -145,9 +148,11 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         effect: "no job is measured or guarded",
         fix: "run `systemctl start slotguard`",
     });
-    if config.htcondor.enabled {
+    let of_slurm = slurm::checkup::run(&config).await;
+    if config.htcondor.enabled && (of_slurm.is_empty() || htcondor::tools::is_installed()) {
         findings.extend(checkup::run(&config).await);
     }
+    findings.extend(of_slurm);
     let of_jobs = jobs.as_deref().map(of_jobs).unwrap_or_default();
     let mut checks = Checks { checks: findings.into_iter().map(Check::from).chain(of_jobs).collect(), cost: None };
     if let Some(exercise) = exercise {

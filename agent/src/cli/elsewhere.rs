@@ -8,7 +8,10 @@ use crate::{
     config::Config,
     control::{self, Agent, admins::Key, remote::Client},
     model::{Identity, JobState, JobView},
-    scheduler::htcondor::{nodes, whereabouts},
+    scheduler::{
+        Node,
+        htcondor::{nodes, whereabouts},
+    },
 };
 
 #[derive(clap::Args)]
@@ -32,7 +35,7 @@ impl KeyFile {
     pub async fn agent_of(&self, job: &JobView) -> Result<Agent> {
         let (key, config) = (Key::read(&self.path()?)?, Config::load(None)?.pool);
         let slot = job.identity.slot.as_deref().context("the job has not run yet")?;
-        let has_the_slot = |node: &nodes::Node| node.startds.iter().any(|startd| startd == nodes::startd_of(slot));
+        let has_the_slot = |node: &Node| node.startds.iter().any(|startd| startd == nodes::startd_of(slot));
         let node = nodes::ask(&config).await?.into_iter().find(has_the_slot);
         let node = node.with_context(|| format!("the collector does not know the node of {slot}"))?;
         let endpoint = node.endpoint.with_context(|| format!("{} has no slotguard", node.name))?;

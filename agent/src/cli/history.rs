@@ -14,7 +14,7 @@ use crate::{
     export::journal,
     model::{Entry, EntryFilter},
     policy::RULES,
-    scheduler::htcondor::ad_verdicts::Collection,
+    scheduler::ad_verdicts::Collection,
     sensors::clock,
     units::parse_time,
 };
@@ -35,7 +35,7 @@ pub struct Arguments {
     /// Only the entries of this user's jobs
     #[arg(long, value_name = "USER")]
     owner: Option<String>,
-    /// List the verdicts in these job ads, or with - in the standard input: a history file, or -json, -jsonl or -long output
+    /// List the verdicts in these job ads, or with - in the standard input: a history file, -json, -jsonl or -long output, or that of sacct --json
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
     /// The most entries to show, counted from the latest

@@ -12,6 +12,7 @@ mod explain;
 mod generate;
 mod gpus;
 mod history;
+mod keep_starts;
 mod logging;
 mod output;
 mod pardon;
@@ -23,6 +24,7 @@ mod report;
 mod restart_pending;
 mod run;
 mod show;
+mod slurm;
 mod status;
 mod top;
 mod usage;
@@ -37,7 +39,7 @@ use crate::{model::printable, scheduler::htcondor::wrapper};
 /// A job can keep several waiting, and must not leave another job without.
 const MOST_THREADS: usize = 16_384;
 
-/// Measures and guards the jobs on an HTCondor execute node
+/// Measures and guards the jobs on a node of HTCondor or Slurm
 #[derive(Parser)]
 #[command(name = "slotguard", bin_name = "slotguard", version, after_help = "Example:\n  slotguard doctor")]
 enum Command {
@@ -61,10 +63,14 @@ enum Command {
     /// Connect HTCondor to the agent
     #[command(subcommand, after_help = "Example:\n  slotguard condor config")]
     Condor(condor::Command),
+    /// Connect Slurm to the agent
+    #[command(subcommand, after_help = "Example:\n  slotguard slurm config")]
+    Slurm(slurm::Command),
     /// See and monitor every node, from the central manager or an access point
     #[command(subcommand, after_help = "Example:\n  slotguard pool status")]
     Pool(pool::Command),
     Generate(generate::Arguments),
+    KeepStarts(keep_starts::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -89,7 +95,8 @@ pub fn main() -> ExitCode {
         command,
         Command::Agent(_)
             | Command::Pool(pool::Command::Serve(_))
-            | Command::Condor(condor::Command::Limits(_) | condor::Command::KeepStarts { .. })
+            | Command::KeepStarts(_)
+            | Command::Condor(condor::Command::Limits(_))
     ));
     execute(command).unwrap_or_else(|error| {
         eprintln!("slotguard: {}", printable(&format!("{error:#}")));
@@ -121,6 +128,8 @@ fn execute(command: Command) -> Result<ExitCode> {
             Command::Doctor(arguments) => doctor::execute(arguments).await,
             Command::CheckConfig(arguments) => check_config::execute(arguments),
             Command::Pool(command) => pool::execute(command).await,
+            Command::KeepStarts(arguments) => keep_starts::execute(arguments).await,
+            Command::Slurm(command) => slurm::execute(command).await,
             Command::Condor(command) => condor::execute(command).await,
         }
     });

@@ -7,7 +7,7 @@ use super::{output::print, process::require_root};
 use crate::{
     driver::RecordFiles,
     enforce,
-    scheduler::htcondor::keeper,
+    scheduler::starts::keeper,
     sensors::{self, CgroupTree},
 };
 

@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     ads, explain, history,
@@ -32,13 +32,14 @@ const MOST_MATCHES: usize = 10;
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  slotguard report 812.0\n  condor_history 812.0 -json | slotguard report 812.0 --ads -\n  \
+ sacct -D -j 812 --json | slotguard report 812 --ads -\n  \
  condor_history 812 -json | slotguard report 812 --ads - --html 812.html"
 )]
 pub struct Arguments {
-    /// A job id, a global job id or a slot name; or a cluster, such as 812 or ap.example.org#812
+    /// A job id, a global job id or a slot name; or a cluster or an array, such as 812 or ap.example.org#812
     #[arg(required_unless_present = "html")]
     job: Option<String>,
-    /// Read job ads from here, or from - for the standard input: a history file, or -json, -jsonl or -long output
+    /// Read job ads from here, or from - for the standard input: a history file, -json, -jsonl or -long output, or that of sacct --json
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
     /// Print the job object, with "time"; or the cluster object
@@ -62,22 +63,20 @@ pub async fn execute(Arguments { job, ads, json, html }: Arguments) -> Result<Ex
         // In `report --html 812.0`, the option has taken the job for its file.
         (None, name) => (name.filter(|name| name != "-").context("name a job or a cluster")?, Some("-".into())),
     };
-    // A job that a pattern has found can have a bare number for its id.
-    let is_a_job = async || ads.is_none() && explain::running_or_ended(&name).await.is_ok();
-    if let Some(cluster) = ClusterName::parse(&name)
-        && !is_a_job().await
-    {
-        let report = of_cluster(cluster, ads.as_deref()).await?;
-        return match html {
-            Some(file) => write_page(&file, &report.web_page()),
-            None if json => print_json(&report),
-            None => print(&report.text()),
-        };
-    }
-    let job = scheduler::with_advice(match &ads {
-        Some(path) => from_ads(path, &name)?,
-        None => with_its_timeline(explain::running_or_ended(&name).await?).await,
-    });
+    let found = match &ads {
+        Some(path) => in_ads(path, &name)?,
+        None => on_this_node(&name).await?,
+    };
+    let job = match found {
+        Found::Job(job) => scheduler::with_advice(*job),
+        Found::Cluster(report) => {
+            return match html {
+                Some(file) => write_page(&file, &report.web_page()),
+                None if json => print_json(&report),
+                None => print(&report.text()),
+            };
+        }
+    };
     match html {
         Some(file) => write_page(&file, &report::web_page(&job)),
         None if json => print_json(&Report { time: advice::time_spent(&job), job }),
@@ -104,10 +103,17 @@ async fn with_its_timeline(job: JobView) -> JobView {
     job
 }
 
-fn from_ads(path: &Path, name: &str) -> Result<JobView> {
-    let mut found = Vec::<JobView>::new();
+/// A bare number names a cluster, unless it is the id of a job: one of Slurm's, or one that a pattern has found.
+enum Found {
+    Job(Box<JobView>),
+    Cluster(Box<ClusterReport>),
+}
+
+fn in_ads(path: &Path, name: &str) -> Result<Found> {
+    let (mut found, mut members) = (Vec::<JobView>::new(), Members::of(name));
     ads::each_job(path, |job| {
-        if !job.identity.answers_to(name) {
+        // Slurm's last task of an array has the array's number in its global id.
+        if members.as_mut().is_some_and(|members| members.add(&job)) || !job.identity.answers_to(name) {
             return;
         }
         // A job can have an ad for each of its runs, and be in the queue and in the history at once.
@@ -117,52 +123,64 @@ fn from_ads(path: &Path, name: &str) -> Result<JobView> {
             _ => {}
         }
     })?;
-    control::only(name, found)?
-        .with_context(|| format!("no job in the ads is called {name:?}; give its id as cluster.process, such as 812.0"))
+    match (control::only(name, found)?, members) {
+        (Some(job), _) => Ok(Found::Job(job.into())),
+        (None, Some(members)) => members.report("in the ads"),
+        (None, None) => bail!("no job in the ads is called {name:?}; give its id, such as 812.0, or 812_0 under Slurm"),
+    }
 }
 
-#[derive(Clone, Copy)]
-struct ClusterName<'a> {
+async fn on_this_node(name: &str) -> Result<Found> {
+    match (explain::running_or_ended(name).await, Members::of(name)) {
+        (Err(_), Some(mut members)) => {
+            last_runs().await?.values().for_each(|job| _ = members.add(job));
+            members.report("on this node that you may see")
+        }
+        (job, _) => Ok(Found::Job(with_its_timeline(job?).await.into())),
+    }
+}
+
+/// The jobs of one cluster that have been seen so far.
+struct Members<'a> {
     queue: Option<&'a str>,
     number: &'a str,
+    cluster: Cluster,
+    queues: BTreeSet<String>,
+    first: Option<JobView>,
 }
 
-impl<'a> ClusterName<'a> {
-    fn parse(name: &'a str) -> Option<Self> {
+impl<'a> Members<'a> {
+    /// `None` if that is no cluster's name.
+    fn of(name: &'a str) -> Option<Self> {
         let (queue, number) = name.split_once('#').map_or((None, name), |(queue, number)| (Some(queue), number));
-        number.parse::<u64>().is_ok().then_some(Self { queue, number })
+        let (cluster, queues) = (Cluster::default(), BTreeSet::new());
+        number.parse::<u64>().is_ok().then_some(Self { queue, number, cluster, queues, first: None })
     }
 
-    /// The job's number within the cluster, if it belongs to it.
-    fn process_of(self, job: &JobView) -> Option<u32> {
-        let (cluster, process) = job.identity.id.as_ref()?.split_once('.')?;
-        let is_its_own = cluster == self.number && self.queue.is_none_or(|queue| job.identity.queue() == Some(queue));
-        process.parse().ok().filter(|_| is_its_own)
-    }
-}
-
-async fn of_cluster(name: ClusterName<'_>, ads: Option<&Path>) -> Result<ClusterReport> {
-    let (mut cluster, mut queues, mut first) = (Cluster::default(), BTreeSet::new(), None);
-    let mut add = |job: JobView| {
-        let Some(process) = name.process_of(&job) else { return };
-        if queues.len() < MOST_MATCHES {
-            queues.extend(job.identity.queue().map(|queue| format!("{queue}#{}", name.number)));
+    /// Returns false if the job is of no cluster, or of another.
+    fn add(&mut self, job: &JobView) -> bool {
+        let identity = &job.identity;
+        let is_its_own =
+            identity.cluster() == Some(self.number) && self.queue.is_none_or(|queue| identity.queue() == Some(queue));
+        let Some(process) = identity.number_in_cluster().filter(|_| is_its_own) else { return false };
+        if self.queues.len() < MOST_MATCHES {
+            self.queues.extend(identity.queue().map(|queue| format!("{queue}#{}", self.number)));
         }
-        cluster.add(process, &job);
-        first.get_or_insert(job);
-    };
-    match ads {
-        Some(path) => ads::each_job(path, &mut add)?,
-        None => on_this_node().await?.into_values().for_each(&mut add),
+        self.cluster.add(process, job);
+        self.first.get_or_insert_with(|| job.clone());
+        true
     }
-    ensure!(queues.len() <= 1, "{} access points have a cluster {}; name one of {queues:?}", queues.len(), name.number);
-    let place = if ads.is_some() { "in the ads" } else { "on this node that you may see" };
-    let first = first.with_context(|| format!("no job {place} is of cluster {}", name.number))?;
-    Ok(ClusterReport::new(name.number, first, cluster.summary()))
+
+    fn report(self, place: &str) -> Result<Found> {
+        let Self { number, queues, first, cluster, .. } = self;
+        ensure!(queues.len() <= 1, "{} access points have a cluster {number}; name one of {queues:?}", queues.len());
+        let first = first.with_context(|| format!("no job {place} is of cluster {number}, or has that id"))?;
+        Ok(Found::Cluster(ClusterReport::new(number, first, cluster.summary()).into()))
+    }
 }
 
 /// The last run of each job, by its global id.
-async fn on_this_node() -> Result<BTreeMap<Option<String>, JobView>> {
+async fn last_runs() -> Result<BTreeMap<Option<String>, JobView>> {
     let entries = history::entries(&control::Agent::Local, EntryFilter::default(), MOST_ENTRIES).await?;
     let ended = entries.into_iter().filter(|entry| entry.event == Event::Ended).map(|entry| entry.into_job());
     let jobs = ended.chain(control::running_jobs().await.unwrap_or_default());

@@ -77,6 +77,7 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
         tasks: arguments.tasks.map(|tasks| tasks.get().into()),
         disk_bytes: arguments.disk,
         disk_stated: arguments.disk.is_some(),
+        layout: None,
     };
     let scratch = arguments.scratch.or(arguments.disk.map(|_| ".".into()));
     let owner = user.as_ref().map(|user| (user.uid.as_raw(), user.gid.as_raw()));

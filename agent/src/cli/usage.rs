@@ -22,6 +22,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  slotguard usage --by program --since 7d\n  condor_history -json | slotguard usage --ads -\n  \
+ sacct -aD -S now-7days --json | slotguard usage --ads -\n  \
  condor_history ada -json | slotguard usage --ads - --since 7d --digest | mail -E -s 'Your jobs' ada"
 )]
 pub struct Arguments {
@@ -33,7 +34,7 @@ pub struct Arguments {
     /// The waste to rank by
     #[arg(long, default_value = "all")]
     sort: Waste,
-    /// Read job ads from here, or from - for the standard input: a history file, or -json, -jsonl or -long output
+    /// Read job ads from here, or from - for the standard input: a history file, -json, -jsonl or -long output, or that of sacct --json
     #[arg(long, value_name = "FILE")]
     ads: Option<PathBuf>,
     /// Print a few lines for each row whose requests should change, fit to be mailed, and nothing for the rest
@@ -83,7 +84,7 @@ pub async fn execute(Arguments { by, since, sort, ads, digest, json }: Arguments
     };
     rows.sort_by(|a, b| waste(b).total_cmp(&waste(a)));
     for cluster in rows.iter_mut().flat_map(|row| &mut row.clusters) {
-        cluster.submit = cluster.changes.iter().copied().map(scheduler::submit_line).collect();
+        cluster.submit = scheduler::submit_lines(cluster.source, &cluster.request, &cluster.changes);
     }
     match (json, digest) {
         (true, _) => print_json(&Listing { rows }),

@@ -38,6 +38,46 @@ impl Default for Htcondor {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slurm {
+    pub enabled: bool,
+    /// The folder of Slurm's commands, if they are not on `PATH`.
+    pub bin: Option<AbsolutePath>,
+    /// `{id}` and `{user}` stand for the job's. With `None`, a job's scratch is its private `/tmp`, if it has one.
+    pub scratch: Option<AbsolutePath>,
+    /// Whether a job may store no more in scratch than its `--tmp`.
+    pub limit_tmp: bool,
+    /// The limit of a job for which `--tmp` sets none.
+    #[serde(deserialize_with = "units::some_size")]
+    pub disk: Option<u64>,
+    /// Whether a job's figures go into its accounting record.
+    pub store_figures: bool,
+    /// A shorter job's figures are stored only if it had a verdict, or ran out of memory.
+    #[serde(deserialize_with = "units::delay")]
+    pub min_job_age: Duration,
+    /// Whether those figures name the job's peers. Most clusters let any user read any job's record.
+    pub store_peers: bool,
+    /// Whether the node's health goes into its `Comment`, where `pool status` finds it.
+    pub node_comment: bool,
+}
+
+impl Default for Slurm {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            bin: None,
+            scratch: None,
+            limit_tmp: false,
+            disk: None,
+            store_figures: true,
+            min_job_age: Duration::from_secs(60),
+            store_peers: false,
+            node_comment: true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pattern {
     pub path: CgroupPattern,

@@ -20,7 +20,7 @@ use strum::VariantArray;
 
 pub use self::{
     files::read_small_file,
-    jobs::{Htcondor, Pattern, Pilots},
+    jobs::{Htcondor, Pattern, Pilots, Slurm},
     listen::Listen,
     node::{Breaker, Class, Closing, Eviction, Journal, Permits, Webhook, Wrapper},
     overrides::{JobConfig, Override},
@@ -77,6 +77,7 @@ pub struct Config {
     pub permits: Permits,
     pub pilots: Pilots,
     pub htcondor: Htcondor,
+    pub slurm: Slurm,
     pub patterns: Vec<Pattern>,
     pub probes: Probes,
     pub web: Web,
@@ -115,6 +116,7 @@ impl Default for Config {
             permits: Permits::default(),
             pilots: Pilots::default(),
             htcondor: Htcondor::default(),
+            slurm: Slurm::default(),
             patterns: Vec::new(),
             probes: Probes::default(),
             web: Web::default(),
@@ -209,7 +211,7 @@ impl Config {
             Probe::Mmap => follows_scratch,
             Probe::Growth => follows_volumes,
             Probe::Affinity => self.placement.enabled,
-            Probe::Starts => self.htcondor.enabled,
+            Probe::Starts => self.htcondor.enabled || self.slurm.enabled,
             _ => true,
         };
         Probe::VARIANTS.iter().copied().filter(is_wanted).collect()
@@ -221,6 +223,8 @@ impl Config {
             ("listen", self.listen != new.listen),
             ("probes", self.probes != new.probes),
             ("htcondor", self.htcondor != new.htcondor),
+            ("slurm.enabled", self.slurm.enabled != new.slurm.enabled),
+            ("slurm.bin", self.slurm.bin != new.slurm.bin),
             ("journal", self.journal != new.journal),
             ("volumes", self.volumes.is_empty() && !new.volumes.is_empty()),
             ("placement.enabled", !self.placement.enabled && new.placement.enabled),

@@ -19,6 +19,7 @@ pub const START: u64 = 10;
 pub const BATCH: Abilities = Abilities {
     lists_jobs: true,
     reuses_cgroups: true,
+    has_steps: false,
     sees_ends: true,
     evicts: true,
     advertises: true,

@@ -147,6 +147,7 @@ impl Outside {
         for event in events {
             match event {
                 JobEvent::Registered { cgroup, path } => self.describe(cgroup, path),
+                JobEvent::Other { cgroup, event: KernelEvent::FirstExited(_) } if !self.tells_the_outcome(cgroup) => {}
                 JobEvent::Other { cgroup, event } => self.queue.push(Input::Kernel { cgroup, event }),
                 JobEvent::NewKind => self.probes.review_io_hooks(),
                 JobEvent::DeviceGone(device) => _ = gone.insert(device),
@@ -160,6 +161,11 @@ impl Outside {
             // A new file system may have one of those numbers already.
             self.read_mounts();
         }
+    }
+
+    /// Whether the exit of the cgroup's first process says how its job has ended.
+    fn tells_the_outcome(&self, cgroup: CgroupId) -> bool {
+        self.cgroups.handle(cgroup).is_none_or(|cgroup| self.schedulers.tell_the_outcome(&cgroup.path))
     }
 
     pub fn describe(&mut self, cgroup: CgroupId, path: String) {
@@ -375,12 +381,10 @@ impl Outside {
     /// The spool names the job, so the next agent removes the record if this one dies before it has.
     fn end(&mut self, job: JobKey, entry: Box<Entry>, asks_cause: bool) {
         log::entry(&entry);
-        let identity = &self.last_ended.insert(entry.job.clone()).identity;
-        let inquiry = self
-            .schedulers
-            .of(identity.source)
-            .filter(|_| asks_cause)
-            .map(|scheduler| scheduler.cause_of_end(identity));
+        let ended = self.last_ended.insert(entry.job.clone());
+        let scheduler = self.schedulers.of(ended.identity.source);
+        scheduler.iter().for_each(|scheduler| scheduler.take_end(ended));
+        let inquiry = scheduler.filter(|_| asks_cause).map(|scheduler| scheduler.cause_of_end(&ended.identity));
         let spooled = self.journal.spool(entry, Some(job));
         self.carry_out(Effect::Save { name: RecordName::Job(job), record: None });
         self.journal.write(spooled, move |entry| match inquiry.and_then(|inquiry| inquiry()) {

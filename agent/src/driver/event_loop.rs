@@ -75,6 +75,7 @@ impl Driver {
         for scheduler in schedulers.iter_mut().filter(|scheduler| scheduler.abilities().advertises) {
             scheduler.advertise(&link, &mut probes);
         }
+        let schedulers = Schedulers::new(schedulers, &config);
         let config = Arc::new(config);
         let mount_table = MountTable::open()?;
         let state =
@@ -83,7 +84,7 @@ impl Driver {
             config,
             cgroups,
             probes,
-            schedulers: Schedulers(schedulers),
+            schedulers,
             scratches: Scratches::default(),
             machine,
             gpus: GpuMeter::start(),
@@ -136,7 +137,7 @@ impl Driver {
     }
 
     pub fn reload(&mut self, config: Config) {
-        self.outside.schedulers.0.iter_mut().for_each(|scheduler| scheduler.reconfigure(&config));
+        self.outside.schedulers.reconfigure(&config);
         self.outside.queue.push(Input::Watches(self.outside.schedulers.watches()));
         self.outside.config = Arc::new(config);
         self.outside.read_mounts();
@@ -148,9 +149,7 @@ impl Driver {
         self.tell(Input::Stop);
         self.settle().await;
         self.outside.journal.flushed().await;
-        if self.outside.cgroups.any_is_registered()
-            || self.outside.schedulers.0.iter().any(|scheduler| scheduler.fails_closed())
-        {
+        if self.outside.cgroups.any_is_registered() || self.outside.schedulers.fail_closed() {
             self.outside.probes.attach_general_io_hooks();
             info!("the running jobs keep their limits and probes; `slotguard release` lifts them");
         } else if let Err(error) = sensors::detach_probes() {

@@ -42,7 +42,8 @@ impl MachineMeter {
     pub fn machine(&mut self, with_memory: bool, cgroups: &Cgroups) -> Input {
         let new_topology = (self.online_cpus != topology::online_cpus()).then(|| self.topology());
         let mut taken_cpus = self.taken_cpus.clone();
-        let runs = cgroups.tree.list(&Watch { prefix: format!("{RUN_PARENT}/"), level: 2, only_jobs: false });
+        let runs =
+            cgroups.tree.list(&Watch { prefix: format!("{RUN_PARENT}/"), level: 2, name: None, only_jobs: false });
         for (path, _) in runs.iter().filter(|(_, id)| cgroups.handle(*id).is_none()) {
             let cpus = cgroups.tree.open(path).ok().and_then(|run| run.read("cpuset.cpus")?.parse().ok());
             taken_cpus.add(&cpus.unwrap_or_default());
@@ -56,8 +57,7 @@ impl MachineMeter {
             self.skipped_calls = probes.skipped();
             self.next_skips = now + SKIPS_EVERY;
         }
-        let readings =
-            self.node.read(|| schedulers.0.iter().flat_map(|scheduler| scheduler.scratch_roots()).collect(), now);
+        let readings = self.node.read(|| schedulers.scratch_roots(), now);
         Input::Node {
             at: now,
             readings: NodeReadings {
@@ -67,7 +67,7 @@ impl MachineMeter {
             },
             losses: Losses { journal_entries, events: probes.lost(), skipped_calls: self.skipped_calls.clone() },
             probes: probes.statuses.clone(),
-            problems: schedulers.0.iter().flat_map(|scheduler| scheduler.problems()).collect(),
+            problems: schedulers.problems(),
         }
     }
 }

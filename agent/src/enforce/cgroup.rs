@@ -19,6 +19,9 @@ use crate::{
 /// Held around each write of `cpu.max`, so that a renewal cannot bring back a cap that has just been changed.
 static CPU_CAPS: Mutex<()> = Mutex::new(());
 
+/// The kernel lists a controller before it has made that controller's files, so nobody looks while another enables one.
+static ENABLING: Mutex<()> = Mutex::new(());
+
 fn write(directory: &Path, file: &str, value: &str) -> Result<()> {
     let outcome = fs::File::options()
         .write(true)
@@ -29,6 +32,7 @@ fn write(directory: &Path, file: &str, value: &str) -> Result<()> {
 
 /// Turns a controller on from the root down to the job. Schedulers seldom enable `cpuset`.
 pub fn enable(job: &Cgroup, controller: &str) -> Result<()> {
+    let _turn = ENABLING.lock();
     let offers = |up: usize| {
         let list = job.read(&format!("{}cgroup.controllers", "../".repeat(up)));
         list.is_some_and(|list| list.split_whitespace().any(|name| name == controller))

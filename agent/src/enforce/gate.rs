@@ -8,12 +8,14 @@ use crate::{
     sensors::Probes,
 };
 
-fn for_the_kernel(ForkGate { task_limit, swarm_limit, is_armed, payloads, spared_share }: ForkGate) -> Gate {
+fn for_the_kernel(gate: ForkGate) -> Gate {
+    let ForkGate { task_limit, swarm_limit, is_armed, payloads, spared_share, memory_limit_above } = gate;
     Gate {
         task_limit: task_limit as i32,
         swarm_limit: swarm_limit.unwrap_or(0) as i32,
         armed: is_armed.into(),
-        spared_share,
+        spared_share: spared_share.try_into().unwrap_or(u16::MAX),
+        memory_limit_above,
         payloads: match payloads {
             PayloadGate::Ignore => payloads::IGNORE,
             PayloadGate::Count => payloads::COUNT,

@@ -1,3 +1,6 @@
+/// How far the cgroup of a step lies below that of its whole job.
+pub const STEP_DEPTH: u16 = 2;
+
 /// What a scheduler does for its jobs. The core goes by this alone, and never by which scheduler it is.
 ///
 /// The default does nothing but make cgroups. Each field says what the scheduler promises by declaring it, and what slotguard
@@ -11,6 +14,9 @@ pub struct Abilities {
     /// A slot's next job can enter the cgroup of its last, so a process that comes from outside raises a doubt until the
     /// next listing. This needs `lists_jobs`. Otherwise such a process is the same job's.
     pub reuses_cgroups: bool,
+    /// A job runs in steps, each in a cgroup that the scheduler makes for it, divides further, and removes afterwards. The
+    /// steps share the memory limit of the cgroup [`STEP_DEPTH`] levels above theirs. This needs `lists_jobs`.
+    pub has_steps: bool,
     /// The scheduler can usually tell that a run is over without asking a daemon, so an end seldom needs a listing.
     pub sees_ends: bool,
     /// The scheduler ends a job when asked, and gives its owner the reason. Otherwise slotguard sends the signals.
@@ -34,7 +40,7 @@ pub enum Starts {
     /// A job starts at once, perhaps before its limits are in force.
     #[default]
     Free,
-    /// Where `wrapper.enabled` is set, a job waits for its limits and gets slotguard's environment.
+    /// Where `wrapper.enabled` is set, a job waits for its limits, and gets slotguard's environment if it is placed.
     Held,
     /// slotguard starts the job itself, with its limits and its environment.
     Launched,
@@ -43,6 +49,6 @@ pub enum Starts {
 impl Abilities {
     /// Whether each ability comes with those that it needs.
     pub fn is_consistent(self) -> bool {
-        (self.lists_jobs || !self.reuses_cgroups) && (self.advertises || !self.has_pool_limits)
+        (self.lists_jobs || !(self.reuses_cgroups || self.has_steps)) && (self.advertises || !self.has_pool_limits)
     }
 }

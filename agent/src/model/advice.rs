@@ -23,6 +23,7 @@ pub enum Topic {
     Numa,
     Network,
     Lock,
+    Balance,
 }
 
 /// A part of the time for which a job had its CPUs.
@@ -78,6 +79,7 @@ pub enum Change {
     Disk(u64),
     Cpus(u32),
     Gpus(u32),
+    Nodes(u32),
     WorkInScratch,
     OneNumaNode,
 }

@@ -9,11 +9,13 @@ use super::{Failed, Holdups, IdSet, JobSpec, Sample};
 pub struct CgroupId(pub u64);
 
 /// Where jobs' cgroups appear.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Watch {
     pub prefix: String,
     /// The number of components in a job's path.
     pub level: usize,
+    /// The last of those components, where it is always the same.
+    pub name: Option<&'static str>,
     /// Everything that matches is a job, so the kernel may stop a bomb before the agent has looked.
     pub only_jobs: bool,
 }

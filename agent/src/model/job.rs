@@ -12,11 +12,19 @@ pub struct JobKey(pub u64);
 pub enum Source {
     #[default]
     Htcondor,
+    Slurm,
     Pattern,
     Run,
     /// The simulator's second scheduler.
     #[cfg(test)]
     Hooked,
+}
+
+impl Source {
+    /// What stands between the number of a cluster and that of one of its jobs.
+    pub fn cluster_separator(self) -> char {
+        if self == Self::Slurm { '_' } else { '.' }
+    }
 }
 
 /// Who a job is. Everything here comes from its scheduler, never from the job.
@@ -42,9 +50,19 @@ impl Identity {
         self.run() == other.run()
     }
 
-    /// The number that the job shares with those that were submitted with it, such as `812` for `812.0`.
+    /// The number that the job shares with those that were submitted with it, such as `812` for `812.0` or `812_0`.
     pub fn cluster(&self) -> Option<&str> {
-        Some(self.id.as_deref()?.split_once('.')?.0).filter(|number| number.parse::<u64>().is_ok())
+        let id = self.id.as_deref()?;
+        let number = match id.split_once(self.source.cluster_separator()) {
+            None if self.source == Source::Slurm => id,
+            parts => parts?.0,
+        };
+        number.parse::<u64>().is_ok().then_some(number)
+    }
+
+    /// The job's number among those that were submitted with it.
+    pub fn number_in_cluster(&self) -> Option<u32> {
+        self.id.as_deref()?.split_once(self.source.cluster_separator())?.1.parse().ok()
     }
 
     /// Where the job was submitted. Each such place numbers its own clusters.
@@ -78,6 +96,21 @@ pub struct Request {
     /// Someone chose `disk_bytes`; it is not the scheduler's default.
     #[serde(default)]
     pub disk_stated: bool,
+    /// `None` where a job simply asks for some CPUs and some memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
+}
+
+/// How a request comes about, where a job asks for nodes and for ranks: copies of its program, which Slurm calls tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The request is the sum over this many nodes.
+    pub nodes: u32,
+    pub ranks: Option<u32>,
+    /// A job that is given whole cores or nodes has more CPUs than these.
+    pub asked_cpus: u32,
+    /// Fewer CPUs would come with less memory.
+    pub memory_is_per_cpu: bool,
 }
 
 /// Where a job keeps its files.
@@ -128,6 +161,8 @@ pub struct JobSpec {
     pub gpus: Vec<String>,
     pub interactive: bool,
     pub parallel: bool,
+    /// Other nodes run the rest of the job, so this part may rest for as long as they work.
+    pub is_partial: bool,
     /// The job runs other people's jobs inside its own.
     pub pilot: bool,
     /// Its scheduler chooses its CPUs, so a cpuset would leave it only the overlap.

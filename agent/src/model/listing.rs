@@ -35,7 +35,8 @@ impl Listed {
 /// A job in a scheduler's history.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finished {
-    pub first_pid: u32,
+    /// `None` where the path of a cgroup is enough to tell whose it was.
+    pub first_pid: Option<u32>,
     pub job: Listed,
 }
 

@@ -88,6 +88,9 @@ impl Sample {
         Sign::Plus.merge(&mut self.memory.used_bytes, other.memory.used_bytes);
         Sign::Plus.merge(&mut self.memory.cache_bytes, other.memory.cache_bytes);
         Sign::Plus.merge(&mut self.memory.swap_bytes, other.memory.swap_bytes);
+        // The peaks of the two may have come at the same moment.
+        Sign::Plus.merge(&mut self.memory.peak_possible_bytes, other.memory.peak_possible_bytes);
+        Sign::Plus.merge(&mut self.memory.peak_reused_cache_bytes, other.memory.peak_reused_cache_bytes);
         let (details, others) = (&mut self.details, &other.details);
         Sign::Plus.merge(&mut details.unreclaimable_bytes, others.unreclaimable_bytes);
         Sign::Plus.merge(&mut details.socket_mark, others.socket_mark);

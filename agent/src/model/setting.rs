@@ -78,6 +78,8 @@ pub struct ForkGate {
     pub payloads: PayloadGate,
     /// Where it stops payloads, it closes with one in this many of the task limit to spare. 0 spares none.
     pub spared_share: u32,
+    /// The job's memory limit is also that of the cgroup this many levels above.
+    pub memory_limit_above: u16,
 }
 
 /// What tells slotguard's values in a cgroup from those of others.

@@ -60,6 +60,9 @@ pub struct JobView {
     /// The job has ended, and the node has measured all of it.
     #[serde(rename = "final", skip_serializing_if = "std::ops::Not::not")]
     pub is_final: bool,
+    /// The same for this node's part, which is all of a job that has no other.
+    #[serde(skip)]
+    pub is_final_here: bool,
     /// How the job's first process ended, if it is known to have failed.
     pub failed: Option<Failed>,
     /// The job's scheduler ended the run.

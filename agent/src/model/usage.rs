@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Topic};
+use super::{Change, Request, Source, Topic};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -62,6 +62,9 @@ pub struct PeerHours {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ClusterRow {
     pub cluster: String,
+    pub source: Source,
+    /// That of one of its jobs.
+    pub request: Request,
     pub program: Option<String>,
     pub jobs: u64,
     /// How many of the jobs had too little of something.

@@ -7,7 +7,9 @@ use anyhow::{Result, anyhow};
 use crate::{
     config::Config,
     control::Link,
-    model::{Abilities, Description, EvictionOrder, Finished, Identity, Listing, PoolCount, Problem, Source, Watch},
+    model::{
+        Abilities, Description, EvictionOrder, Finished, Identity, JobView, Listing, PoolCount, Problem, Source, Watch,
+    },
     sensors::{Cgroup, Location, Probes},
 };
 
@@ -55,6 +57,14 @@ pub trait Scheduler {
     /// and each job's last figures.
     fn advertise(&mut self, _link: &Link, _probes: &mut Probes) {}
 
+    /// For `advertises`: called once for each run, as its end goes into the journal.
+    fn take_end(&self, _job: &JobView) {}
+
+    /// Whether the job has failed if the first process of the cgroup at `path` has.
+    fn tells_the_outcome(&self, _path: &str) -> bool {
+        true
+    }
+
     fn cause_of_end(&self, _job: &Identity) -> Inquiry {
         Box::new(|| None)
     }
@@ -73,18 +83,9 @@ pub trait Scheduler {
         Box::pin(async { Err(anyhow!("this scheduler has no concurrency limits")) })
     }
 
-    /// For held `starts`: called before the agent is ready, and then once a second. The scheduler may have
-    /// the probes hold its jobs' starts.
-    fn hold_starts(&mut self, _probes: &mut Probes) {}
-
     /// What keeps the agent from hearing of its jobs, or from having one evicted.
     fn problems(&self) -> Vec<Problem> {
         Vec::new()
-    }
-
-    /// Whether the scheduler starts no job without the agent. The probes must then go on finding jobs after the agent has stopped.
-    fn fails_closed(&self) -> bool {
-        false
     }
 
     fn reconfigure(&mut self, _config: &Config) {}

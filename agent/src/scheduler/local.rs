@@ -25,7 +25,7 @@ impl Scheduler for Local {
     }
 
     fn watches(&self) -> Vec<Watch> {
-        vec![Watch { prefix: self.path.clone(), level: self.path.matches('/').count(), only_jobs: false }]
+        vec![Watch { prefix: self.path.clone(), level: self.path.matches('/').count(), name: None, only_jobs: false }]
     }
 
     fn describe(&self, path: &str, _: Option<&Cgroup>) -> Description {

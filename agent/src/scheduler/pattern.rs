@@ -13,18 +13,21 @@ pub struct Patterns {
     patterns: Vec<Pattern>,
     /// However wide a pattern is, a cgroup that holds one of these is no job.
     protected: Vec<String>,
+    /// Slurm's cgroups are another scheduler's.
+    spares_slurm: bool,
 }
 
 impl Patterns {
-    pub fn new(patterns: Vec<Pattern>) -> Self {
+    pub fn new(patterns: Vec<Pattern>, spares_slurm: bool) -> Self {
         let own = procfs::process::Process::myself().ok().and_then(|process| CgroupTree::path_of(&process));
         let protected = ["/init.scope", super::htcondor::DAEMONS_CGROUP, RUN_PARENT].map(String::from);
-        Self { patterns, protected: protected.into_iter().chain(own).collect() }
+        Self { patterns, protected: protected.into_iter().chain(own).collect(), spares_slurm }
     }
 
     fn matching(&self, path: &str) -> Option<&Pattern> {
         let overlaps = |other: &String| Path::new(other).starts_with(path) || Path::new(path).starts_with(other);
-        let is_protected = self.protected.iter().any(|other| other != "/" && overlaps(other));
+        let is_protected = self.protected.iter().any(|other| other != "/" && overlaps(other))
+            || (self.spares_slurm && path.contains(super::slurm::SCOPE));
         self.patterns.iter().find(|pattern| pattern.path.0.matches(path) && !is_protected)
     }
 }
@@ -42,6 +45,7 @@ impl Scheduler for Patterns {
         let watch = |pattern: &Pattern| Watch {
             prefix: pattern.path.literal_prefix().to_owned(),
             level: pattern.path.0.text().matches('/').count(),
+            name: None,
             only_jobs: false,
         };
         self.patterns.iter().map(watch).collect()
@@ -72,6 +76,7 @@ impl Scheduler for Patterns {
                 tasks: pattern.tasks.map(|tasks| tasks.get().into()),
                 disk_bytes: pattern.disk,
                 disk_stated: pattern.disk.is_some(),
+                layout: None,
             },
             pilot: pattern.pilot,
             ..JobSpec::default()
@@ -90,13 +95,16 @@ mod tests {
     }
 
     fn patterns(path: &str) -> Patterns {
-        Patterns::new(Config::parse(&format!("[[patterns]]\npath = '{path}'")).unwrap().patterns)
+        Patterns::new(Config::parse(&format!("[[patterns]]\npath = '{path}'")).unwrap().patterns, true)
     }
 
     #[test]
     fn a_job_is_named_by_the_part_that_varies() {
         let scheduler = patterns("/sys/fs/cgroup/batch.slice/job-*.service/");
-        assert_eq!(scheduler.watches(), [Watch { prefix: "/batch.slice/job-".into(), level: 2, only_jobs: false }]);
+        assert_eq!(
+            scheduler.watches(),
+            [Watch { prefix: "/batch.slice/job-".into(), level: 2, name: None, only_jobs: false }]
+        );
         assert!(!scheduler.owns("/batch.slice/job-1.scope") && !scheduler.owns("/batch.slice/job-1/a.service"));
         let path = "/batch.slice/job-1.service";
         let Description::Known(job) = scheduler.describe(path, None) else { panic!("not identified") };
@@ -107,6 +115,7 @@ mod tests {
     fn a_wide_pattern_leaves_the_system_alone() {
         assert!(patterns("*/*").owns("/system.slice/batch.service"));
         assert!(!patterns("*/*").owns("/system.slice/condor.service"));
+        assert!(!patterns("*/*/*").owns("/system.slice/n1_slurmstepd.scope/job_7"));
         assert!(!patterns("*/*").owns("/slotguard/run-1"));
         assert!(!patterns("*").owns("/system.slice") && !patterns("*").owns("/init.scope"));
     }

@@ -48,6 +48,7 @@ impl CgroupTree {
             found = found.iter().flat_map(|(path, _)| self.children(path)).collect();
             found.retain(|(path, _)| path.starts_with(&watch.prefix));
         }
+        found.retain(|(path, _)| watch.name.is_none_or(|name| Path::new(path).ends_with(name)));
         found
     }
 
@@ -77,7 +78,7 @@ mod tests {
         }
         fs::write(root.path().join("a/job.file"), "").unwrap();
         let list = |prefix: &str, level| {
-            let watch = Watch { prefix: prefix.into(), level, only_jobs: false };
+            let watch = Watch { prefix: prefix.into(), level, name: None, only_jobs: false };
             let mut paths: Vec<_> =
                 CgroupTree::at(root.path()).list(&watch).into_iter().map(|(path, _)| path).collect();
             paths.sort();

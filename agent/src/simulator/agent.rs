@@ -177,7 +177,8 @@ impl Agent {
             is_asking: false,
             next_question: None,
         };
-        let watch = |(prefix, only_jobs): (&str, bool)| Watch { prefix: prefix.into(), level: 2, only_jobs };
+        let watch =
+            |(prefix, only_jobs): (&str, bool)| Watch { prefix: prefix.into(), level: 2, name: None, only_jobs };
         let watches =
             [("/batch/", true), ("/steps/", true), ("/containers/", false), ("/units/", false)].map(watch).into();
         world.pool.inspected.clear();

@@ -28,6 +28,8 @@ pub const LICENCES: usize = 2;
 pub fn abilities() -> BTreeMap<Source, Abilities> {
     let of_hooks = Abilities {
         lists_jobs: true,
+        has_steps: true,
+        sees_ends: true,
         evicts: true,
         starts: Starts::Held,
         owns_cpusets: true,
@@ -147,7 +149,7 @@ impl Pool {
 
     pub fn history(&self) -> Vec<Finished> {
         let done = self.runs.iter().filter(|run| self.answers_for(run) && run.stage == Stage::Done);
-        done.map(|run| Finished { first_pid: run.last_pid, job: Self::listed(run) }).collect()
+        done.map(|run| Finished { first_pid: Some(run.last_pid), job: Self::listed(run) }).collect()
     }
 
     pub fn describe(&self, path: &str, weight: Option<u64>) -> Description {

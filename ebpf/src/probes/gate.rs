@@ -20,7 +20,9 @@ use slotguard_ebpf::{
 
 use crate::{
     failures,
-    jobs::{GATES, Job, SETTINGS, cgroup_id, current_job, is_unified, likely_job, tell_agent},
+    jobs::{
+        GATES, Job, SETTINGS, ancestor_id, cgroup_id, cgroup_of_task, current_job, is_unified, likely_job, tell_agent,
+    },
     kernel::{Address, SIGKILL, SIGSTOP, Struct, atomic_add, current_task, entry, offset},
     payloads,
     processes::{Processes, process_key},
@@ -177,11 +179,22 @@ fn count_a_payloads_fork(job: u64, under_way: i32, waiting: u32) {
     }
 }
 
+/// Whether the exhausted cgroup lies above the job's, and has the limit that the job's steps share.
+#[inline(always)]
+fn is_shared_limit(exhausted: Address, job: u64) -> bool {
+    let cgroup = exhausted.follow(offset!(cgroup.state_cgroup));
+    let Some(gate) = entry(&GATES, &job).filter(|gate| gate.memory_limit_above != 0) else { return false };
+    let (level, own) = (cgroup.get::<u32>(offset!(cgroup.level)) as u8, cgroup_of_task(current_task()));
+    ancestor_id(own, level) == cgroup_id(cgroup)
+        && ancestor_id(own, level.wrapping_add(gate.memory_limit_above as u8)) == job
+        && is_unified(cgroup)
+}
+
 /// The OOM killer would end the whole job, with no word of a bomb. It stands down for a process that is dying already.
 #[inline(always)]
 fn forestall_the_oom_killer(exhausted: Address) -> i32 {
     if let Some(mut job) = current_job()
-        && is_of_job(exhausted, job.id)
+        && (is_of_job(exhausted, job.id) || is_shared_limit(exhausted, job.id))
         && is_barred(&mut job, 0, |gate, job, _| bomb::out_of_memory(gate, &job.counters.family, tasks(job)))
         && lineage::is_one_of_many(&Processes, process_key(current_task(), job.id))
     {

@@ -164,7 +164,7 @@ fn find_job<T>(ancestor_at: impl Fn(u8) -> u64, none: T, some: impl FnOnce(Job) 
 }
 
 #[inline(always)]
-fn ancestor_id(cgroup: Address, level: u8) -> u64 {
+pub fn ancestor_id(cgroup: Address, level: u8) -> u64 {
     if cgroup.get::<u32>(offset!(cgroup.level)) < level.into() {
         return 0;
     }
@@ -202,17 +202,28 @@ pub fn tell_agent(kind: u32, job: u64, number: u32, path: Address) {
     slot.submit(0);
 }
 
+/// slurmstepd's cgroup lies beside that of its step's processes, and no prefix tells the two apart. `length` counts the
+/// zero that ends the path.
+#[inline(always)]
+fn is_for_slurmstepd(path: Address, length: i64) -> bool {
+    const ENDING: u64 = u64::from_le_bytes(*b"\0/slurm\0");
+
+    length >= 8 && Address(path.0 + length as u64 - 8).get::<u64>(0) & !0xff == ENDING
+}
+
 /// Registers the watched cgroup that is, or holds, `cgroup`.
 #[inline(always)]
 fn register(ctx: &BtfTracePointContext, cgroup: Address, path: Address, is_new: bool) -> Option<()> {
     let mut key = Key::new(8 * size_of::<WatchKey>() as u32, WatchKey { level: 0, prefix: [0; WATCH_PREFIX_LEN] });
     let prefix = (&raw mut key.data.prefix).cast();
     // SAFETY: the helper writes at most the length of the prefix.
-    unsafe { bpf_probe_read_kernel_str(prefix, WATCH_PREFIX_LEN as u32, path.0 as *const _) };
+    let length = unsafe { bpf_probe_read_kernel_str(prefix, WATCH_PREFIX_LEN as u32, path.0 as *const _) };
+    let is_a_daemons = is_for_slurmstepd(path, length);
     let depth: u32 = cgroup.get(offset!(cgroup.level));
 
     for &level in SETTINGS.get(0)?.levels.iter().take_while(|&&level| level != 0) {
-        if depth < level.into() || (is_new && depth != level.into()) {
+        let is_at_the_level = depth == level.into();
+        if depth < level.into() || (is_new && !is_at_the_level) || (is_a_daemons && is_at_the_level) {
             continue;
         }
         let id = ancestor_id(cgroup, level);

@@ -15,7 +15,7 @@ use crate::{
         remote::{Client, Endpoint},
     },
     model::printable,
-    scheduler::htcondor::nodes::Node,
+    scheduler::Node,
 };
 
 /// The firing alerts, by their label `instance`. `None` if the body is no notification.
@@ -95,13 +95,14 @@ pub async fn send(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{config::Config, scheduler::htcondor::nodes::State};
+    use crate::{config::Config, scheduler::NodeState as State};
 
     fn node(name: &str, endpoint: Option<(&str, bool)>) -> Node {
         let endpoint = endpoint.map(|(address, has_tls)| Endpoint { address: address.into(), has_tls });
-        let (name, state, startds) = (name.into(), State::Healthy, Vec::new());
+        let (state, startds) = (State::Healthy, Vec::new());
         Node {
-            name,
+            host: name.into(),
+            name: name.into(),
             version: None,
             mode: None,
             both_modes: false,

@@ -17,19 +17,19 @@ use super::{
 use crate::{
     config::Config,
     control::admins::Key,
-    scheduler::htcondor::nodes::{self, Node},
+    scheduler::{Node, pool},
 };
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List every node that the collector knows, the troubled ones first
+    /// List every node that HTCondor's collector or Slurm knows, the troubled ones first
     #[command(after_help = "Example:\n  slotguard pool status")]
     Status {
         /// Print {"nodes": [...]}
         #[arg(long)]
         json: bool,
     },
-    /// Print Prometheus's targets for file_sd, or fail if the collector gives none
+    /// Print Prometheus's targets for file_sd, or fail if the scheduler gives none
     #[command(after_help = "Example:\n  slotguard pool targets --write /etc/prometheus/slotguard.json")]
     Targets {
         /// Replace this file whole, or leave it as it was. While a new collector fills, its old targets stay
@@ -58,7 +58,7 @@ pub async fn execute(command: Command) -> Result<ExitCode> {
             // An ordinary user may not be allowed to read the config.
             let config =
                 Config::load(None).inspect_err(|error| tracing::warn!("pool.expected is not known: {error:#}"));
-            let nodes = nodes::ask(&config.unwrap_or_default().pool).await?;
+            let nodes = pool::nodes(&config.unwrap_or_default()).await?;
             if json { print_json(&Listing { nodes }) } else { print(&show::nodes::text(&nodes)) }
         }
         Command::Targets { write } => targets::execute(write.as_deref()).await,

@@ -12,8 +12,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    config,
-    scheduler::htcondor::nodes::{self, Node},
+    config::Config,
+    scheduler::{Node, NodeState, pool},
 };
 
 /// However many callers there are, the collector is asked at most this often.
@@ -48,12 +48,12 @@ impl Roster {
     }
 
     /// Asks the collector whenever a caller wants that, with one call outstanding at most.
-    pub async fn follow(self: Arc<Self>, config: config::Pool) {
+    pub async fn follow(self: Arc<Self>, config: Config) {
         loop {
             let mut known = self.known.borrow().clone();
-            match nodes::ask(&config).await {
+            match pool::nodes(&config).await {
                 Ok(mut nodes) => {
-                    let gone = nodes::still_expected(&known.nodes, &nodes, |node| &node.name).await;
+                    let gone = pool::still_expected(&config, &known.nodes, &nodes, |node| &node.name).await;
                     nodes.extend(gone.into_iter().map(no_longer_heard));
                     if known.failure.is_some() {
                         info!("the collector answers again");
@@ -77,5 +77,5 @@ impl Roster {
 
 /// What a node last said of its health is no evidence once the collector has lost it.
 fn no_longer_heard(node: Node) -> Node {
-    if node.healthy.is_some() { Node { state: nodes::State::Silent, healthy: None, ..node } } else { node }
+    if node.healthy.is_some() { Node { state: NodeState::Silent, healthy: None, ..node } } else { node }
 }

@@ -21,7 +21,7 @@ use crate::{
         webhook::{Gate, NO_NOTIFICATION},
     },
     export::metrics::{self, Families},
-    scheduler::htcondor::nodes::{self, Node},
+    scheduler::{Node, NodeState},
 };
 
 const CONNECTIONS: usize = 256;
@@ -64,10 +64,11 @@ pub async fn execute(arguments: Arguments) -> Result<ExitCode> {
     let listener = listen.bind().with_context(|| format!("cannot listen on {listen}"))?;
 
     let (web, token) = (Arc::new(Web::default()), callers.token.clone().unwrap_or_default());
-    let centre = Centre { config: config.pool, roster: Arc::default(), gate: Gate::new(ALERT_CALLS_PER_MINUTE), token };
+    let centre =
+        Centre { config: config.pool.clone(), roster: Arc::default(), gate: Gate::new(ALERT_CALLS_PER_MINUTE), token };
     web.set(settings);
     centre.gate.set_callers(callers);
-    tokio::spawn(centre.roster.clone().follow(centre.config.clone()));
+    tokio::spawn(centre.roster.clone().follow(config.clone()));
     let routes =
         Router::new().route("/targets", get(list)).route("/metrics", get(scrape)).route(http::WEBHOOK, post(alerts));
     info!(address = %listener.local_addr()?, "serving the pool");
@@ -90,7 +91,7 @@ async fn scrape(State(centre): Shared) -> Response {
     let (known, mut families) = (centre.roster.current().await, Families::default());
     let is_up = known.answered_at.is_some() && known.failure.is_none();
     families.add("pool_collector_up", &[], Some(is_up.into()));
-    for &state in nodes::State::VARIANTS.iter().filter(|_| is_up) {
+    for &state in NodeState::VARIANTS.iter().filter(|_| is_up) {
         let count = known.nodes.iter().filter(|node| node.state == state).count();
         families.add("pool_nodes", &[("state", state.into())], Some(count as f64));
     }

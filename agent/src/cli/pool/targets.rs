@@ -9,7 +9,7 @@ use crate::{
     cli::output::print_or_write,
     config::Config,
     control::remote::Endpoint,
-    scheduler::htcondor::nodes::{self, Node},
+    scheduler::{Node, pool},
 };
 
 const SCHEME: &str = "__scheme__";
@@ -22,16 +22,17 @@ struct Group {
 }
 
 pub async fn execute(file: Option<&Path>) -> Result<ExitCode> {
-    let mut targets: Vec<_> = nodes::ask(&Config::load(None)?.pool).await?.iter().filter_map(Node::target).collect();
+    let config = Config::load(None)?;
+    let mut targets: Vec<_> = pool::nodes(&config).await?.iter().filter_map(Node::target).collect();
     let old = file.filter(|file| file.is_file()).and_then(|file| std::fs::read(file).ok()).unwrap_or_default();
-    let gone = nodes::still_expected(&parse(&old), &targets, |target| &target.address).await;
+    let gone = pool::still_expected(&config, &parse(&old), &targets, |target| &target.address).await;
     targets.extend(gone);
     print_or_write(&text(targets)?, file)
 }
 
 /// Never an empty list. No label asks for plain HTTP, so that a node cannot make Prometheus send its password in the clear.
 pub fn text(mut targets: Vec<Endpoint>) -> Result<String> {
-    ensure!(!targets.is_empty(), "no node in the collector has slotguard, and pool.expected names none");
+    ensure!(!targets.is_empty(), "none of the scheduler's nodes has slotguard, and pool.expected names none");
     targets.sort_by(|a, b| (a.has_tls, &a.address).cmp(&(b.has_tls, &b.address)));
     targets.dedup();
     let group = |alike: &[Endpoint]| Group {

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     advice::cluster::{Figure, Outlier, Spread, Summary},
-    model::{Change, JobView},
-    scheduler::submit_line,
+    model::{Change, JobView, Source},
+    scheduler::submit_lines,
     units::{round_size, time_in_words},
 };
 
@@ -23,6 +23,7 @@ const OUTLIERS_LISTED: usize = 1000;
 #[derive(Serialize)]
 pub struct Report {
     cluster: String,
+    source: Source,
     owner: Option<String>,
     program: Option<String>,
     #[serde(flatten)]
@@ -45,15 +46,17 @@ fn value(figure: Figure, value: f64) -> String {
 impl Report {
     /// `job` is any one of the cluster's.
     pub fn new(cluster: &str, job: JobView, mut summary: Summary) -> Self {
+        let lines = |changes: &[Change]| submit_lines(job.identity.source, &job.request, changes);
         let retry = summary
             .retry
             .iter()
             .flat_map(|retry| [Change::Memory(retry.usual_bytes), Change::MemoryOnRetry(retry.most_bytes)]);
-        let (submit_with_retry, outlier_count) = (retry.map(submit_line).collect(), summary.outliers.len());
+        let (submit_with_retry, outlier_count) = (lines(&retry.collect::<Vec<_>>()), summary.outliers.len());
         summary.outliers.truncate(OUTLIERS_LISTED);
-        let submit = summary.changes.iter().copied().map(submit_line).collect();
+        let submit = lines(&summary.changes);
         Self {
             cluster: cluster.into(),
+            source: job.identity.source,
             owner: job.identity.owner,
             program: job.program,
             summary,
@@ -68,7 +71,11 @@ impl Report {
     }
 
     pub fn web_page(&self) -> String {
-        html::page(&format!("Cluster {}", self.cluster), &self.sections())
+        html::page(&self.name(), &self.sections())
+    }
+
+    fn name(&self) -> String {
+        format!("{} {}", if self.source == Source::Slurm { "Array" } else { "Cluster" }, self.cluster)
     }
 
     fn sections(&self) -> Vec<Section> {
@@ -95,7 +102,7 @@ impl Report {
             count => format!(" The figures of {} are not final.", jobs(count as u64)),
         };
         let count = jobs(summary.jobs as u64);
-        format!("Cluster {}{program} of {owner} has {count}: {}.{partial}", self.cluster, statuses.join(", "))
+        format!("{}{program} of {owner} has {count}: {}.{partial}", self.name(), statuses.join(", "))
     }
 
     fn spread(&self) -> Option<Section> {
@@ -151,7 +158,7 @@ impl Report {
                 (Figure::MemoryBytes, Some(size)) => format!("used {size} of memory"),
                 (Figure::DiskBytes, Some(size)) => format!("used {size} of disk"),
             };
-            format!("{}.{process} {what}", self.cluster)
+            format!("{}{}{process} {what}", self.cluster, self.source.cluster_separator())
         };
         let more =
             (self.outlier_count > OUTLIERS_SHOWN).then(|| format!("and {} more", self.outlier_count - OUTLIERS_SHOWN));

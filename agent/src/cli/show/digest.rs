@@ -1,7 +1,10 @@
 //! What `slotguard usage --digest` tells each owner.
 
 use super::prose::{hours, jobs, page, paragraph, submit_lines};
-use crate::model::{ClusterRow, UsageRow};
+use crate::{
+    model::{ClusterRow, UsageRow},
+    scheduler::Vocabulary,
+};
 
 /// Empty if no request should change, so that cron sends no mail.
 pub fn text(rows: &[UsageRow]) -> String {
@@ -41,7 +44,8 @@ fn of_cluster(row: &ClusterRow) -> String {
         0 => String::new(),
         count => format!(" Of those, {count} asked for too little."),
     };
-    let sentence = format!("Cluster {}{program} had {}{waste}.{lack} Change to:", row.cluster, jobs(row.jobs));
+    let (noun, count) = (Vocabulary::of(row.source).cluster, jobs(row.jobs));
+    let sentence = format!("{noun} {}{program} had {count}{waste}.{lack} Change to:", row.cluster);
     paragraph(&sentence, "", "") + &submit_lines(&row.submit)
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::{table, time_use};
 use crate::{
     model::{Check, Entry, Event, GapKind, JobState, JobView, Mode, PermitState, Rule, Source, printable},
-    scheduler::htcondor,
+    scheduler::{htcondor, slurm},
 };
 
 pub fn history(entries: &[Entry]) -> String {
@@ -49,10 +49,14 @@ pub fn of_job(job: &JobView, checks: &[Check], entries: &[Entry]) -> String {
 
 /// Why nothing more has happened, or what comes next.
 fn outlook(job: &JobView) -> Vec<String> {
-    let by_its_scheduler = htcondor::outlook(job).filter(|_| job.identity.source == Source::Htcondor);
+    let by_its_scheduler = match job.identity.source {
+        Source::Htcondor => htcondor::outlook(job),
+        Source::Slurm => slurm::wording::outlook(job),
+        _ => None,
+    };
     let standing = match job.eviction {
         _ if matches!(job.state, JobState::Ended | JobState::Unguarded) => None,
-        _ if job.state == JobState::Starting => {
+        _ if job.state == JobState::Starting && by_its_scheduler.is_none() => {
             Some("It has no process: its files are being transferred, or its image is.")
         }
         Some(_) if job.eviction_overdue => Some("Its eviction is overdue: run `slotguard doctor`."),

@@ -7,9 +7,9 @@ use serde::Serialize;
 use super::{explanation, table, time_use};
 use crate::{
     model::{Action, JobView, Mode, QueueStatus, Rule, printable},
-    scheduler::htcondor::{
+    scheduler::{
         ad_verdicts::{self, AdVerdict},
-        nodes,
+        htcondor::nodes,
     },
 };
 

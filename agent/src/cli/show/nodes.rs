@@ -3,7 +3,7 @@
 use strum::VariantArray;
 
 use super::table;
-use crate::scheduler::htcondor::nodes::{Node, State};
+use crate::scheduler::{Node, NodeState as State};
 
 pub fn text(nodes: &[Node]) -> String {
     let row = |node: &Node| {

@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     advice::{self, Basis, Resource, Sizing},
-    model::{AdFacts, Failed, GpuUse, JobState, JobView, QueueStatus, Topic, in_brief},
+    model::{AdFacts, Failed, GpuUse, JobState, JobView, NodeUse, QueueStatus, Topic, in_brief},
+    scheduler::Vocabulary,
     units::{round_size, time_in_words},
 };
 
@@ -23,6 +24,7 @@ fn sections(job: &JobView) -> Vec<Section> {
     let findings = [
         Section::of([Block::Paragraph(heading(job))]),
         requests(job),
+        nodes(job),
         time_use::by_cause(job),
         time_use::over_time(job),
         time_use::by_program(job),
@@ -54,12 +56,16 @@ fn heading(job: &JobView) -> String {
         ad.and_then(|ad| ad.hosts)
             .filter(|&hosts| hosts > 1)
             .map(|hosts| format!("It had {hosts} hosts, and the figures are for each.")),
+        job.request
+            .layout
+            .filter(|layout| layout.nodes > 1)
+            .map(|layout| format!("It had {} nodes, and the figures are their sum.", layout.nodes)),
         ad.filter(|ad| ad.runs > 1).map(|ad| format!("That is the last of its {} runs.", ad.runs)),
         job.suspended_seconds
             .filter(|&seconds| seconds >= 1.0)
             .map(|seconds| format!("It was suspended for {} of that.", time_in_words(seconds))),
         outcome(job),
-        ad.filter(|_| job.run_seconds > Some(0.0)).and_then(coverage),
+        ad.filter(|_| job.run_seconds > Some(0.0)).and_then(|ad| coverage(ad, Vocabulary::of(identity.source))),
     ];
     sentences.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
@@ -86,12 +92,12 @@ fn outcome(job: &JobView) -> Option<String> {
     })
 }
 
-fn coverage(ad: &AdFacts) -> Option<String> {
+fn coverage(ad: &AdFacts, Vocabulary { scheduler, record, .. }: Vocabulary) -> Option<String> {
     match ad.measured_seconds {
         _ if ad.is_final => None,
-        None => Some("Its ad has only HTCondor's own figures, which are not final.".into()),
+        None => Some(format!("Its {record} has only {scheduler}'s own figures, which are not final.")),
         Some(seconds) => {
-            Some(format!("slotguard's figures in its ad are not final: they stop at {}.", time_in_words(seconds)))
+            Some(format!("slotguard's figures in its {record} are not final: they stop at {}.", time_in_words(seconds)))
         }
     }
 }
@@ -152,6 +158,16 @@ fn requests(job: &JobView) -> Option<Section> {
     Section::of([requests].into_iter().chain(table::oom_kills(job).map(Block::Paragraph)))
 }
 
+fn nodes(job: &JobView) -> Option<Section> {
+    let row = |node: &NodeUse| {
+        let used = node.cpu_seconds.zip(job.cpu_measured_seconds()).map(|(used, all)| format!("{:.1}", used / all));
+        let [used, memory] = [used, node.peak_used_bytes.map(round_size)].map(|cell| cell.unwrap_or("unknown".into()));
+        [node.name.clone(), node.cpus.to_string(), used, memory]
+    };
+    let nodes = job.from_ad.as_ref().map(|ad| &ad.nodes).filter(|nodes| !nodes.is_empty())?;
+    Section::of([Block::table(["Node", "CPUs", "Used", "Memory"], nodes.iter().map(row))])
+}
+
 fn writes(job: &JobView) -> Option<Section> {
     let volumes = || job.sample.io.volumes.iter().flatten();
     let list = |(title, items): (&str, Vec<String>)| {
@@ -188,7 +204,8 @@ fn fit(job: &JobView) -> Option<String> {
         }
         (Some(Basis::PartOfARun), _) => "Whether its request for CPUs fits is unknown.",
         (_, Some(Basis::PartOfARun)) => {
-            "Its peak of memory may have been missed, so no smaller request_memory is advised."
+            let request = Vocabulary::of(job.identity.source).memory_request;
+            &format!("Its peak of memory may have been missed, so no smaller {request} is advised.")
         }
         _ => return job.advice.is_empty().then(|| "It is well sized: no request needs to change.".into()),
     };
@@ -216,7 +233,7 @@ fn advice(job: &JobView) -> [Option<Section>; 3] {
     [
         Section::of(size.map(Block::Paragraph)),
         Section::titled(format!("Advice{so_far}, the most valuable first"), [pieces]),
-        Section::titled("For the submit file", [lines]),
+        Section::titled(format!("For the {}", Vocabulary::of(job.identity.source).submit_file), [lines]),
     ]
 }
 

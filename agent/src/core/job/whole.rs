@@ -238,6 +238,10 @@ impl Job {
             sample.add_levels(&part);
             sample.keep_peaks(&part);
         }
+        if self.abilities.has_steps {
+            let limits = self.members.iter().filter_map(|member| member.reading()?.sample.details.memory_max);
+            sample.details.memory_max = limits.max();
+        }
         if let Some(totals) = &self.past.totals {
             sample.merge_totals(totals, Sign::Plus);
             sample.keep_peaks(totals);
@@ -401,6 +405,23 @@ mod tests {
 
         assert_eq!((job.cgroups(), &job.past.path), (vec![CgroupId(1), CgroupId(2)], &path(1)));
         assert_eq!((job.detach(CgroupId(1)).map(|member| member.id()), &job.past.path), (Some(CgroupId(1)), &path(2)));
+    }
+
+    #[test]
+    fn steps_share_one_memory_limit_and_may_have_peaked_together() {
+        let summed = |has_steps| {
+            let mut job = job_with(1, |job| job.abilities.has_steps = has_steps);
+            job.members = vec![unread_member(1), unread_member(2)];
+            for (member, bytes) in job.members.iter_mut().zip([30, 50]) {
+                let mut reading = reading(11, Occupancy::Populated);
+                reading.sample.details.memory_max = Some(2 * bytes);
+                reading.sample.memory.peak_possible_bytes = Some(bytes);
+                member.take_reading(reading.into());
+            }
+            job.sum_up();
+            [job.sample.details.memory_max, job.sample.memory.peak_possible_bytes]
+        };
+        assert_eq!([true, false].map(summed), [[Some(100), Some(80)], [Some(160), Some(80)]]);
     }
 
     #[test]

@@ -128,7 +128,7 @@ pub fn take_event(cgroup: CgroupId, event: KernelEvent, jobs: &mut Jobs, cgroups
         (KernelEvent::Entered { pid }, Some(job)) => note_arrival(job, cgroup, pid, out),
         (KernelEvent::FirstExited(failed), Some(job)) => last_look::begin(job, cgroup, failed, out),
         (KernelEvent::Emptied, Some(job)) => {
-            last_look::begin(job, cgroup, None, out);
+            last_look::take_emptying(job, cgroup, out);
             out.after(EMPTY_WITHIN, Alarm::Read(cgroup));
         }
         (KernelEvent::Grew, Some(_)) => out.within(GROWN_WITHIN, Alarm::Measure(cgroup)),
@@ -264,7 +264,8 @@ mod tests {
     #[test]
     fn a_first_gate_is_set_only_where_every_cgroup_is_a_job_and_an_agent_runs() {
         let is_armed = |only_jobs, is_stopping| {
-            let (watches, mut out) = ([Watch { prefix: "/jobs/".into(), level: 2, only_jobs }].into(), outbox(20));
+            let (watches, mut out) =
+                ([Watch { prefix: "/jobs/".into(), level: 2, name: None, only_jobs }].into(), outbox(20));
             write_watches(&Node { watches, is_stopping, ..Node::default() }, &enforcing(""), &mut out);
             matches!(&out.effects[..], [Effect::Watch(gates)] if gates[0].1.is_armed)
         };

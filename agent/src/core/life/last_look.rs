@@ -27,6 +27,12 @@ pub fn begin(job: &mut Job, cgroup: CgroupId, failed: Option<Failed>, out: &mut 
     }
 }
 
+/// For a cgroup whose last task is exiting. That says nothing of how the first process of another cgroup has ended.
+pub fn take_emptying(job: &mut Job, cgroup: CgroupId, out: &mut Outbox) {
+    let failed = job.last_look.filter(|look| look.cgroup != cgroup && job.abilities.has_steps);
+    begin(job, cgroup, failed.and_then(|look| look.failed), out);
+}
+
 /// Takes a launcher's word that its job is over. The launcher has waited for the last reading of the job's scratch.
 pub fn take_exit(cgroup: CgroupId, jobs: &mut Jobs, out: &mut Outbox) {
     let now = out.now.uptime;
@@ -107,6 +113,17 @@ mod tests {
 
     fn read_as(second: u64, occupancy: Occupancy) -> Input {
         Input::Readings(vec![(CGROUP, reading(second, occupancy).into())])
+    }
+
+    #[test]
+    fn a_failure_outlasts_the_emptying_of_another_step_however_late_that_comes() {
+        let failed = |has_steps, cgroup| {
+            let mut job = job_with(1, |job| job.abilities.has_steps = has_steps);
+            begin(&mut job, CGROUP, Some(Failed::Code(2)), &mut outbox(20));
+            take_emptying(&mut job, CgroupId(cgroup), &mut outbox(999));
+            job.last_look.unwrap().failed.is_some()
+        };
+        assert_eq!([failed(true, 2), failed(true, 1), failed(false, 2)], [true, false, false]);
     }
 
     #[test]

@@ -45,7 +45,7 @@ pub fn take_history(history: Vec<Finished>, lives: &mut Lives) {
     for Finished { first_pid, job: listed } in history {
         let is_it = |job: &&Job| {
             matches!(job.phase, Phase::EmptyUnnamed { .. })
-                && job.past.first_pid == Some(first_pid)
+                && first_pid.is_none_or(|pid| job.past.first_pid == Some(pid))
                 && listed.has_cgroup(&job.past.path)
         };
         let found = lives.jobs.iter().find(is_it).map(|job| job.key);
@@ -153,6 +153,8 @@ fn name(job: &mut Job, spec: JobSpec, Lives { jobs, config, out, .. }: &mut Live
     }
     out.must_arrange = true;
     let phase = match job.phase {
+        // Further steps may follow the one that has gone.
+        Phase::EmptyUnnamed { since } if abilities.has_steps => Phase::Empty { since },
         Phase::EmptyUnnamed { .. } => Phase::Over { since: now.uptime },
         Phase::Starting => job.phase,
         _ if job.members.is_empty() => job.phase,
@@ -260,7 +262,7 @@ mod tests {
             job.past.first_pid = Some(7);
             let mut state = node_with("", 21, [job]);
             has_ended.then(|| state.listings.note_end(&spec(number).identity, at(20)));
-            take_history(vec![Finished { first_pid, job: listed(number) }], &mut state.lives());
+            take_history(vec![Finished { first_pid: Some(first_pid), job: listed(number) }], &mut state.lives());
             first(&state).phase == Phase::Over { since: at(21) }
         };
         let (gone, running) = (Phase::EmptyUnnamed { since: at(20) }, Phase::Unnamed { since: at(20) });
@@ -274,6 +276,15 @@ mod tests {
             ],
             [false; 4]
         );
+    }
+
+    #[test]
+    fn a_step_that_went_unnamed_is_known_by_its_path_and_does_not_end_its_job() {
+        let mut state = node_with("", 21, [job_in(1, Phase::EmptyUnnamed { since: at(20) })]);
+        let mut step = listed(1);
+        step.spec.identity.source = Source::Hooked;
+        take_history(vec![Finished { first_pid: None, job: step }], &mut state.lives());
+        assert_eq!(first(&state).phase, Phase::Empty { since: at(20) });
     }
 
     #[test]

@@ -75,7 +75,9 @@ fn finished_cgroups(job: &Job) -> Vec<CgroupId> {
     let is_split = |member: &Member| {
         matches!(job.phase, Phase::Unnamed { .. }) && member.has_arrivals() && member.is_read_since(Duration::ZERO)
     };
-    let is_finished = |member: &&Member| member.is_finished(job.past.began.is_some(), is_final) || is_split(member);
+    // A step can take its time to start, however long its job has run.
+    let has_begun = |member: &Member| job.past.began.is_some() && (member.has_run() || !job.abilities.has_steps);
+    let is_finished = |member: &&Member| member.is_finished(has_begun(member), is_final) || is_split(member);
     job.members.iter().filter(is_finished).map(Member::id).collect()
 }
 
@@ -237,6 +239,17 @@ mod tests {
             [before, unread, finished_cgroups(&job).len()]
         };
         assert_eq!([unnamed(1), job(1)].map(around_an_arrival), [[0, 0, 1], [0; 3]]);
+    }
+
+    #[test]
+    fn a_step_may_take_any_time_to_start() {
+        let finished = |has_steps| {
+            let (mut job, mut step) = (job_with(1, |job| job.abilities.has_steps = has_steps), unread_member(2));
+            [11, 99].into_iter().for_each(|second| step.take_reading(reading(second, Occupancy::Empty).into()));
+            job.attach(step);
+            finished_cgroups(&job)
+        };
+        assert_eq!([true, false].map(finished), [vec![], vec![CgroupId(2)]]);
     }
 
     #[test]

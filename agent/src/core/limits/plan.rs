@@ -99,7 +99,8 @@ pub fn plan(config: &Config, Grounds { job, limits, gate, cpuset, storm_cap, is_
         // An unnamed job keeps its weight, since the guess of its CPUs may come from that.
         cpu: if job.is_named() { cpu } else { CpuLimits::default() },
         memory_high: memory_high.into_iter().chain(fixed_memory).min().filter(|_| !judgement.pardoned),
-        forbids_sub_cgroups: !own.tasks.sub_cgroups,
+        // A step's sub-cgroups are its scheduler's.
+        forbids_sub_cgroups: !own.tasks.sub_cgroups && !job.abilities.has_steps,
     };
     Plan {
         quota,

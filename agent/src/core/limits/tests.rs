@@ -10,8 +10,14 @@ use crate::core::{
 };
 
 const ID: CgroupId = CgroupId(1);
-const TERMS: ForkGate =
-    ForkGate { task_limit: 100, swarm_limit: None, is_armed: true, payloads: PayloadGate::Ignore, spared_share: 0 };
+const TERMS: ForkGate = ForkGate {
+    task_limit: 100,
+    swarm_limit: None,
+    is_armed: true,
+    payloads: PayloadGate::Ignore,
+    spared_share: 0,
+    memory_limit_above: 0,
+};
 const FREEZE: Setting = Setting::Freeze(true);
 const THAW: Setting = Setting::Freeze(false);
 

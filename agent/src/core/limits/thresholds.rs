@@ -32,7 +32,7 @@ pub fn limits(config: &Config, job: &JobSpec, abilities: Abilities, usable_cpus:
         on_payload_bomb: if guards_payloads { bomb.action } else { Action::Off },
         disk: of_disk(&rules.disk_limit, job, abilities, hardest),
         hardest,
-        may_look_hung: rules.hung.exempt.iter().any(|&kind| job.is(kind)),
+        may_look_hung: job.is_partial || rules.hung.exempt.iter().any(|&kind| job.is(kind)),
         read_floor: rules.hung.read_floor,
     }
 }
@@ -82,6 +82,15 @@ mod tests {
         assert_eq!(of(50 << 20, false, true), (150, Action::Report, Action::Hold));
         assert_eq!(of(2000 << 20, true, true), (2200, Action::Hold, Action::Hold));
         assert_eq!(of(50 << 20, true, false), (50, Action::Hold, Action::Hold));
+    }
+
+    #[test]
+    fn no_config_lets_a_part_of_a_job_be_taken_for_hung() {
+        let config = Config::parse("rules.hung.exempt = []").unwrap();
+        let may_rest = |is_partial| {
+            limits(&config, &JobSpec { is_partial, ..job(None) }, Abilities::default(), 1, false).may_look_hung
+        };
+        assert_eq!([true, false].map(may_rest), [true, false]);
     }
 
     #[test]

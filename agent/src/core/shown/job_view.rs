@@ -22,10 +22,12 @@ pub fn of(state: &State, job: &Job) -> JobView {
 
 /// For a job whose main process has exited.
 pub fn at_its_end(state: &State, job: &Job) -> JobView {
+    let is_final_here = job.last_look.is_some() && !job.past.is_adopted;
     let mut view = JobView {
         state: JobState::Ended,
         // The other hosts of a parallel job may need more than this one.
-        is_final: job.last_look.is_some() && !job.past.is_adopted && !job.spec.parallel,
+        is_final: is_final_here && !job.spec.parallel,
+        is_final_here,
         failed: job.last_look.and_then(|look| look.failed),
         timeline: job.profile.timeline(),
         ..so_far(state, job)
@@ -61,6 +63,7 @@ fn so_far(state: &State, job: &Job) -> JobView {
             .map(|(weighted, plain)| weighted / plain),
         threads_per_cpu: job.spec.threads_per_cpu,
         is_final: false,
+        is_final_here: false,
         failed: None,
         interrupted: false,
         state: if is_frozen { JobState::Frozen } else { JobState::Running },

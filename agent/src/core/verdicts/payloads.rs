@@ -195,8 +195,14 @@ mod tests {
 
     const HOLDER: CgroupId = CgroupId(1);
     const CLOSURE: Bomb = Bomb { limit: BombLimit::Tasks, tasks: 100, copies: 90 };
-    const STOPPING: ForkGate =
-        ForkGate { task_limit: 100, swarm_limit: None, is_armed: false, payloads: PayloadGate::Stop, spared_share: 4 };
+    const STOPPING: ForkGate = ForkGate {
+        task_limit: 100,
+        swarm_limit: None,
+        is_armed: false,
+        payloads: PayloadGate::Stop,
+        spared_share: 4,
+        memory_limit_above: 0,
+    };
 
     fn payload(number: u64, tasks: u64, barred_forks: u32) -> Payload {
         Payload { cgroup: CgroupId(number), holder: HOLDER, tasks, barred_forks, ..Payload::default() }

@@ -23,7 +23,7 @@ use crate::{
         messages::{Alarm, Effect, Mark, Outbox},
         node::Node,
     },
-    model::{Activity, ForkGate, Limits, Mode, Observation, Setting},
+    model::{Activity, ForkGate, Limits, Mode, Observation, STEP_DEPTH, Setting},
     policy::fork_bomb,
 };
 
@@ -91,6 +91,7 @@ pub fn review(
 fn set_gate(job: &mut Job, limits: &Limits, mode: Mode, cgroups: &mut Cgroups) -> ForkGate {
     // A job that ran before the agent may be a pilot with payloads under way, so its gate may not stop it until it is named.
     let gate = plan::fork_gate(limits, job.is_named() || !job.past.is_adopted);
+    let gate = ForkGate { memory_limit_above: if job.abilities.has_steps { STEP_DEPTH } else { 0 }, ..gate };
     let gate = watch_mode::restrict_gate(mode, payloads::gate(job, limits, gate));
     for member in &mut job.members {
         member.gate_since = cgroups.set_gate(member.id(), gate);

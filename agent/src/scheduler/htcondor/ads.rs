@@ -135,7 +135,7 @@ pub fn slots(json: &str) -> Result<Slots> {
 pub fn finished_jobs(json: &str) -> Result<Vec<Finished>> {
     let finished = |ad: Ad| {
         let job = ad.job(ad.job_id()?, IN_HISTORY)?;
-        Some(Finished { first_pid: ad.number("JobPid")?.try_into().ok()?, job })
+        Some(Finished { first_pid: Some(ad.number("JobPid")?.try_into().ok()?), job })
     };
     Ok(ads(json)?.filter_map(finished).collect())
 }

@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use super::{figures, wording};
+use super::{job_ads, wording};
 use crate::model::{AgentView, JobView, NodeView, PermitState, in_one_line, printable};
+use crate::scheduler::figures;
 
 pub const GROWTH_PREFIX: &str = "SlotguardGrowth_";
 /// A change too small to matter is sent after this long.
@@ -58,7 +59,7 @@ pub const SLOT_ATTRIBUTES: [&str; 18] = [
     "SlotguardMemoryPeak",
     "SlotguardOomKills",
     "SlotguardOperations",
-    figures::ATTRIBUTE,
+    job_ads::FIGURES,
 ];
 pub const PEAK_SCRATCH: &str = "SlotguardScratchUsage";
 pub const RECENT_SCRATCH: &str = "RecentSlotguardScratchUsage";

@@ -29,12 +29,14 @@ pub fn watches(base: &str, startd_cgroup: Option<&str>) -> Vec<Watch> {
         ["condor_", "_"].map(|start| Watch {
             prefix: format!("{parent}/{base}/{start}"),
             level: level(parent),
+            name: None,
             only_jobs: true,
         })
     };
     let of_starters = parent.filter(|parent| parent.contains("_for_")).map(|parent| Watch {
         prefix: format!("{parent}/STARTER_"),
         level: level(parent) + 1,
+        name: None,
         only_jobs: true,
     });
     let parent = parent.filter(|_| of_starters.is_none());

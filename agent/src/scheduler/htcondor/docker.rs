@@ -93,8 +93,12 @@ impl Containers {
 
     /// No gate stands there from the start, since most containers on a node may be no jobs.
     pub fn watches(&self) -> Vec<Watch> {
-        let watch =
-            |prefix: &str| Watch { prefix: prefix.into(), level: prefix.matches('/').count(), only_jobs: false };
+        let watch = |prefix: &str| Watch {
+            prefix: prefix.into(),
+            level: prefix.matches('/').count(),
+            name: None,
+            only_jobs: false,
+        };
         let table = self.table();
         let is_usual = |path: &str| USUAL_PREFIXES.iter().any(|prefix| path.starts_with(prefix));
         let elsewhere = table.found().map(|(_, container)| &*container.cgroup).filter(|path| !is_usual(path));

@@ -18,12 +18,13 @@ use super::{
     attributes::{PEAK_SCRATCH, kibibytes},
     checkpoints,
     docker::Containers,
-    figures, job_ads,
+    job_ads,
     poller::Settings,
     scratch, start_log,
     update_ad::{HeldAd, LOOK_EVERY},
     wording,
 };
+use crate::scheduler::figures;
 use crate::{
     config,
     control::Link,
@@ -178,8 +179,8 @@ fn lines(job: JobView, ad: &Ad) -> Option<String> {
     // This syntax has an escape for a quote, and none for a backslash.
     let advice = wording::in_one_line(&job).map(|text| printable(&text).replace('\\', "/").replace('"', "\\\""));
     let attributes = [
-        (figures::ATTRIBUTE, Some(quoted(figures::encode(&job, Some(run)))?)),
-        (figures::FINAL_ATTRIBUTE, quoted(figures::encode_in_full(&job, run))),
+        (job_ads::FIGURES, Some(quoted(figures::encode(&job, Some(run)))?)),
+        (job_ads::FINAL_FIGURES, quoted(figures::encode_in_full(&job, run))),
         (PEAK_SCRATCH, job.sample.disk.peak_bytes.map(|bytes| format!("{}.0", kibibytes(bytes)))),
         (ADVICE_RUN, advice.as_ref().map(|_| run.to_string())),
         (ADVICE, advice.map(|text| format!("\"{text}\"")).or(ad.get(ADVICE).map(|_| "undefined".into()))),
@@ -219,7 +220,7 @@ mod tests {
         let changes: [fn(&mut JobView); 2] = [|job| job.interrupted = true, |job| job.failed = Some(Failed::Code(2))];
         for change in changes {
             let ad = written("", change).unwrap();
-            assert!(ad.text(figures::FINAL_ATTRIBUTE).is_some() && ad.get(ADVICE).is_none());
+            assert!(ad.text(job_ads::FINAL_FIGURES).is_some() && ad.get(ADVICE).is_none());
             assert_eq!(written(&format!("{ADVICE} = \"old\""), change).unwrap().get(ADVICE), Some(&().into()));
         }
     }

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use foldhash::HashSet;
 
-use super::{ad::Ad, figures, holds, job_times};
+use super::{ad::Ad, holds, job_times};
 use crate::model::{AdFacts, Failed, GpuUse, Identity, JobState, JobView, QueueStatus, Request};
+use crate::scheduler::figures;
 
 const ATTRIBUTES: &str = "AccountingGroup AcctGroup ClusterId Cmd CommittedSuspensionTime CompletionDate CondorVersion \
     CpusProvisioned CumulativeRemoteSysCpu CumulativeRemoteUserCpu CumulativeSuspensionTime \
@@ -19,6 +20,11 @@ const ATTRIBUTES: &str = "AccountingGroup AcctGroup ClusterId Cmd CommittedSuspe
     ResidentSetSize_RAW ServerTime SlotguardFinalUsage SlotguardJobUsage SlotguardScratchUsage \
     StatsLifetimeStarter SubmitVersion TransferInputSizeMB UncommittedSuspensionTime VacateReason \
     VacateReasonCode VacateReasonSubCode";
+
+/// The job's figures. The starter copies only attributes that are named after a metric of some cron job.
+pub const FIGURES: &str = "SlotguardJobUsage";
+/// The same at the end of a run. No slot has it, so a slot's older figures can never replace it.
+pub const FINAL_FIGURES: &str = "SlotguardFinalUsage";
 
 const IDLE: u64 = 1;
 const RUNNING: u64 = 2;
@@ -81,7 +87,7 @@ pub fn request(ad: &Ad) -> Request {
         memory_bytes: given("RequestMemory", "MemoryProvisioned", 1 << 20),
         disk_bytes: given("RequestDisk", "DiskProvisioned", 1024),
         disk_stated,
-        tasks: None,
+        ..Request::default()
     }
 }
 
@@ -134,9 +140,7 @@ pub fn view(ad: &Ad) -> JobView {
         request: request(ad),
         ..JobView::default()
     };
-    let coverage = [figures::FINAL_ATTRIBUTE, figures::ATTRIBUTE]
-        .iter()
-        .find_map(|name| figures::decode(&ad.text(name)?, &mut job));
+    let coverage = [FINAL_FIGURES, FIGURES].iter().find_map(|name| figures::decode(&ad.text(name)?, &mut job));
     let sample = &mut job.sample;
     sample.cpu_seconds = times.cpu_seconds.map(|seconds| seconds / f64::from(facts.hosts.unwrap_or(1)));
     let listed = ad.gpu_use(ad.number("RequestGPUs").or(ad.number("GPUsProvisioned")));

@@ -1,14 +1,14 @@
 //! The pool's execute nodes, as the collector knows them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
 
 use super::{ad::Ad, ads, tools};
 use crate::{
-    config::{self, Listen},
+    config,
     control::remote::Endpoint,
+    scheduler::node::{self, Node, NodeState as State},
     sensors::clock,
 };
 
@@ -20,56 +20,9 @@ const USUAL_UPDATE_SECONDS: u64 = 300;
 /// A collector that has just started lacks the nodes whose next update has not come yet.
 const COLLECTOR_FILLS_WITHIN: u64 = 900;
 
-/// From the most troubled to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr, strum::VariantArray)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum State {
-    Unhealthy,
-    /// The collector has not heard from it lately.
-    Silent,
-    /// It has no slotguard, though `pool.expected` names it.
-    Missing,
-    Without,
-    /// It hibernates.
-    Offline,
-    Healthy,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Node {
-    pub name: String,
-    pub version: Option<String>,
-    pub mode: Option<String>,
-    /// Some override puts its jobs in the other mode.
-    pub both_modes: bool,
-    pub healthy: Option<bool>,
-    pub problem: Option<String>,
-    pub state: State,
-    /// `None` for a node without slotguard, and for one whose name could not stand in a URL.
-    #[serde(skip)]
-    pub endpoint: Option<Endpoint>,
-    /// What follows the `@` in the names of its slots.
-    #[serde(skip)]
-    pub startds: Vec<String>,
-}
-
-impl Node {
-    /// Where Prometheus should find an agent, whether or not there is one.
-    pub fn target(&self) -> Option<Endpoint> {
-        match self.state {
-            State::Missing => endpoint(&self.name, &Ad::default()),
-            State::Offline => None,
-            _ => self.endpoint.clone(),
-        }
-    }
-}
-
 fn endpoint(machine: &str, ad: &Ad) -> Option<Endpoint> {
-    let is_a_name =
-        !machine.is_empty() && machine.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    let listen: Listen = ad.text("SlotguardListen").and_then(|text| text.parse().ok()).unwrap_or_default();
-    is_a_name.then(|| Endpoint { address: listen.seen_from_outside(machine), has_tls: ad.is("SlotguardTls") })
+    let listen = ad.text("SlotguardListen").and_then(|text| text.parse().ok()).unwrap_or_default();
+    node::endpoint(machine, &listen, ad.is("SlotguardTls"))
 }
 
 fn of_startd(ad: &Ad, config: &config::Pool, now: u64) -> Option<Node> {
@@ -100,6 +53,7 @@ fn of_startd(ad: &Ad, config: &config::Pool, now: u64) -> Option<Node> {
         state,
         endpoint: endpoint(&name, ad).filter(|_| has_slotguard),
         startds: ad.text("Name").iter().map(|slot| startd_of(slot).into()).collect(),
+        host: name.clone(),
         name,
     })
 }
@@ -137,14 +91,7 @@ pub async fn ask(config: &config::Pool) -> Result<Vec<Node>> {
     Ok(nodes)
 }
 
-/// Those of an `earlier` list that the collector lacks `now`, for as long as they may only not have reached it yet.
-pub async fn still_expected<T: Clone>(earlier: &[T], now: &[T], name: fn(&T) -> &str) -> Vec<T> {
-    let names: BTreeSet<_> = now.iter().map(name).collect();
-    let gone: Vec<_> = earlier.iter().filter(|node| !names.contains(name(node))).cloned().collect();
-    if gone.is_empty() || is_collector_filling().await { gone } else { Vec::new() }
-}
-
-async fn is_collector_filling() -> bool {
+pub async fn is_collector_filling() -> bool {
     let starts = tools::output("condor_status", &["-collector", "-af", "DaemonStartTime"]).await.unwrap_or_default();
     let latest = starts.lines().filter_map(|line| line.trim().parse::<u64>().ok()).max();
     latest.is_none_or(|start| clock::seconds_since_epoch() < start + COLLECTOR_FILLS_WITHIN)

@@ -4,14 +4,11 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::sync::{mpsc, watch};
-use tracing::warn;
 
 use super::{
     ads,
     docker::Containers,
     final_figures::Reporter,
-    keeper,
-    keeper_process::KeeperProcess,
     limits,
     poller::{Poller, Requests, Settings},
     prompts, scratch,
@@ -22,8 +19,7 @@ use crate::{
     config::{self, Config},
     control::Link,
     model::{
-        Abilities, Description, EvictionOrder, Identity, JobSpec, PoolCount, Problem, ProblemKind, Request, Source,
-        Starts, Watch,
+        Abilities, Description, EvictionOrder, Identity, JobSpec, PoolCount, Problem, Request, Source, Starts, Watch,
     },
     scheduler::interface::{Call, Cause, Inquiry, News, Scheduler, ScratchFinder},
     sensors::{Cgroup, Probes, clock},
@@ -38,8 +34,6 @@ pub struct Htcondor {
     containers: Containers,
     /// The way to the relay. `None` until the driver has given it.
     link: Option<Link>,
-    keeper: KeeperProcess,
-    keeper_failure: Option<String>,
     config: watch::Sender<config::Htcondor>,
 }
 
@@ -51,14 +45,8 @@ impl Htcondor {
         // The poller tries again, and reports a failure then.
         let _ = poller.survey().await;
         tokio::spawn(poller.run());
-        let mut keeper = KeeperProcess::default();
-        keeper.reconfigure(config);
-        if !keeper.is_wanted() {
-            // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
-            tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
-        }
         let config = watch::Sender::new(config.htcondor.clone());
-        Self { settings, requests, containers, link: None, keeper, keeper_failure: None, config }
+        Self { settings, requests, containers, link: None, config }
     }
 
     fn describe_container(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
@@ -79,6 +67,7 @@ impl Scheduler for Htcondor {
         Abilities {
             lists_jobs: true,
             reuses_cgroups: true,
+            has_steps: false,
             sees_ends: true,
             evicts: true,
             advertises: true,
@@ -160,28 +149,14 @@ impl Scheduler for Htcondor {
         }
     }
 
-    fn hold_starts(&mut self, probes: &mut Probes) {
-        let failure = self.keeper.review(probes).err().map(|error| format!("{error:#}"));
-        if let Some(cause) = failure.as_ref().filter(|_| failure != self.keeper_failure) {
-            warn!("jobs may start before their limits are in force: {cause}");
-        }
-        self.keeper_failure = failure;
-    }
-
     fn problems(&self) -> Vec<Problem> {
         let (settings, now) = (self.settings.borrow(), clock::uptime());
         let has_a_relay = |startd: &Standing| self.link.as_ref().is_some_and(|link| startd.has_a_relay(&link.relays));
-        let of_startds = settings.startds.iter().filter_map(|startd| startd.problem(has_a_relay(startd), now));
-        of_startds.chain(self.keeper_failure.iter().map(|cause| ProblemKind::Starts.because(cause))).collect()
-    }
-
-    fn fails_closed(&self) -> bool {
-        self.keeper.fails_closed()
+        settings.startds.iter().filter_map(|startd| startd.problem(has_a_relay(startd), now)).collect()
     }
 
     fn reconfigure(&mut self, config: &Config) {
         self.config.send_replace(config.htcondor.clone());
-        self.keeper.reconfigure(config);
     }
 
     fn cause_of_end(&self, job: &Identity) -> Inquiry {

@@ -62,13 +62,6 @@ impl Starters {
     }
 }
 
-/// The starters that root runs, under any startd.
-pub fn all() -> Vec<i32> {
-    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    let statuses = processes.filter_map(|process| process.status().ok());
-    statuses.filter(|status| status.name == "condor_starter" && status.ruid == 0).map(|status| status.pid).collect()
-}
-
 pub fn has_exited(starter: i32) -> bool {
     Pid::from_raw(starter).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::{ad::Ad, ads, attributes::quoted, figures, job_ads, tools};
+use super::{ad::Ad, ads, attributes::quoted, job_ads, tools};
 use crate::model::{JobState, JobView};
 
 /// What a name says of where to look.
@@ -56,7 +56,7 @@ pub async fn find(name: &str) -> Result<JobView> {
     }
     let is_this_jobs = |slot: &Ad| job.state == JobState::Running && slot.text("SlotguardJob") == global_id;
     let Some(slot) = slot.filter(is_this_jobs) else { return Ok(job) };
-    for (of_slot, of_job) in [(figures::ATTRIBUTE, figures::ATTRIBUTE), ("Name", "RemoteHost")] {
+    for (of_slot, of_job) in [(job_ads::FIGURES, job_ads::FIGURES), ("Name", "RemoteHost")] {
         slot.text(of_slot).into_iter().for_each(|text| ad.0.insert(0, (of_job.into(), Value::from(text))));
     }
     Ok(with_readings(job_ads::view(&ad), &slot))

@@ -110,7 +110,7 @@ impl Trial {
         let cgroup = Arc::new(CgroupTree::find()?.open(&path)?);
         let (job, level) = (cgroup.id, path.matches('/').count());
         // The default gate never closes, whatever else runs in the cgroup.
-        probes.watch(&[(Watch { prefix: path, level, only_jobs: false }, Gate::default())])?;
+        probes.watch(&[(Watch { prefix: path, level, name: None, only_jobs: false }, Gate::default())])?;
         probes.register(job, false)?;
         probes.count_traffic(cgroup).map_or(Ok(()), |attach| attach())?;
 

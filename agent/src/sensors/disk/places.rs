@@ -19,6 +19,8 @@ use crate::{
 pub struct Opened {
     volumes: Vec<OwnVolume>,
     roots: Vec<Root>,
+    /// Where to look for deleted files that are still open, if not only in the cgroup that the meter is for.
+    users: Option<Arc<Cgroup>>,
     /// The probes can add up the space of new files themselves. They know a job by its device, so it must have one root.
     suits_fresh_trees: bool,
 }
@@ -29,6 +31,10 @@ impl Opened {
         for location in locations {
             match location {
                 Location::Path(path) => opened.roots.push(Root::at(&path)?),
+                Location::Shared(path, users) => {
+                    opened.roots.push(Root::at(&path)?);
+                    opened.users = Some(users.into());
+                }
                 Location::SeenBy { pid, path } => opened.roots.push(Root::seen_by(pid, path)?),
                 Location::VolumeOf(pid) => opened.volumes.push(OwnVolume::of(pid)?),
             }
@@ -47,7 +53,7 @@ pub struct Places {
 
 impl Places {
     pub fn follow(
-        Opened { volumes, roots, suits_fresh_trees }: Opened,
+        Opened { volumes, roots, users, suits_fresh_trees }: Opened,
         job: &Arc<Cgroup>,
         probes: &mut Probes,
         config: &config::Disk,
@@ -57,7 +63,7 @@ impl Places {
         for root in roots {
             let has_events = root.suits_a_ledger && probes.follow_scratch(job.id, root.key());
             let fresh = (has_events && suits_fresh_trees).then(|| probes.fresh_trees(job.id, root.device)).flatten();
-            trees.push(Survey::new(root, job.clone(), config, has_events, fresh));
+            trees.push(Survey::new(root, users.as_ref().unwrap_or(job).clone(), config, has_events, fresh));
         }
         Self { volumes, trees, peak_bytes: None }
     }

@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     model::Space,
-    sensors::mounts::{self, Mount},
+    sensors::{
+        Cgroup,
+        mounts::{self, Mount},
+    },
 };
 
 const EXT4: u32 = 0xef53;
@@ -28,6 +31,8 @@ const ZFS: u32 = 0x2fc1_2fc1;
 pub enum Location {
     /// A path with no symbolic link in it.
     Path(PathBuf),
+    /// The same, for a directory that all the processes below that cgroup use.
+    Shared(PathBuf, Cgroup),
     /// From the working directory of a process of the scheduler's, which may have a mount namespace of its own.
     SeenBy { pid: i32, path: &'static str },
     /// Such a process works at the root of a file system that is the job's alone.

@@ -139,6 +139,7 @@ fn task(btf: &Btf) -> Result<TaskLayout> {
         cpu_time: btf.offset("task_struct", "se.sum_exec_runtime")?,
         minor_faults: btf.offset("task_struct", "min_flt")?,
         execs: btf.offset("task_struct", "self_exec_id")?,
+        ptrace: btf.offset("task_struct", "ptrace")?,
         exit_code: btf.offset("task_struct", "exit_code")?,
         signal: btf.offset("task_struct", "signal")?,
         signal_live: btf.offset("signal_struct", "live")?,

@@ -10,6 +10,7 @@ mod mounts;
 mod node;
 mod overhead;
 mod pool;
+mod slurm;
 
 use std::{
     thread::sleep,
@@ -44,6 +45,8 @@ enum Case {
     Ads,
     Node48,
     Node256,
+    Slurm48,
+    Slurm256,
     Collector,
 }
 
@@ -66,6 +69,8 @@ fn main() {
             Case::Ads => ads::a_million(),
             Case::Node48 => node::with_jobs(48),
             Case::Node256 => node::with_jobs(256),
+            Case::Slurm48 => slurm::with_jobs(48),
+            Case::Slurm256 => slurm::with_jobs(256),
             Case::Collector => collector::feed(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),

@@ -13,11 +13,11 @@ use slotguard_tests::{
 };
 
 /// The startd's own interval between updates, so that each window has one.
-const WINDOW: Duration = Duration::from_secs(300);
+pub const WINDOW: Duration = Duration::from_secs(300);
 /// For the relay to spend the updates that it starts with.
-const SETTLED_AFTER: Duration = Duration::from_secs(60);
+pub const SETTLED_AFTER: Duration = Duration::from_secs(60);
 /// In each, one job ends and another starts.
-const ROUND: Duration = Duration::from_secs(60);
+pub const ROUND: Duration = Duration::from_secs(60);
 /// The default timers and rate of updates, in place of the tests' quick ones.
 const SITE: &str = "POLLING_INTERVAL = 5\nSTARTER_UPDATE_INTERVAL = 300\nSHADOW_QUEUE_UPDATE_INTERVAL = 900\n\
     NEGOTIATOR_CYCLE_DELAY = 20\nMEMORY = 65536\nSCHEDD_INTERVAL = 300\nNEGOTIATOR_INTERVAL = 60\n\
@@ -30,7 +30,7 @@ const PARTS: [(&str, &str); 4] = [
 ];
 
 /// With the children that it has waited for.
-fn seconds_of(pid: &str) -> f64 {
+pub fn seconds_of(pid: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let fields = status.rsplit(") ").next().unwrap().split(' ');
     let ticks: f64 = fields.skip(13).take(2).map(|field| field.parse::<f64>().unwrap()).sum();
@@ -41,7 +41,7 @@ fn submit(pool: &Pool, jobs: usize) {
     pool.submit("changing", &format!("request_memory = 64\nrequest_disk = 10M\nqueue {jobs}"), "exec workload resize");
 }
 
-fn is_running(jobs: usize) -> bool {
+pub fn is_running(jobs: usize) -> bool {
     sh("pgrep -cu ada -x workload || :") == jobs.to_string()
 }
 

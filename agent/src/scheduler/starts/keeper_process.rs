@@ -7,11 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use tracing::warn;
 
-use super::held_start::Terms;
+use super::{held_start::Terms, keeper};
 use crate::{
     config::Config,
-    model::Mode,
+    model::{Mode, Problem, ProblemKind},
     sensors::{Probes, StartHook},
 };
 
@@ -22,24 +23,47 @@ pub struct KeeperProcess {
     running: Option<(Child, Terms)>,
     /// The keepers that have been dismissed. They finish the starts that they hold, and are then reaped.
     dismissed: Vec<Child>,
+    /// Why starts went unheld before the last review.
+    failure: Option<String>,
 }
 
 impl KeeperProcess {
+    /// The first review starts the keeper.
+    pub fn new(config: &Config) -> Self {
+        let mut process = Self::default();
+        process.reconfigure(config);
+        if process.wanted.is_none() {
+            // In the background, since an earlier agent's keeper may be waiting for this agent's answer.
+            tokio::spawn(async { keeper::dismiss().await.inspect_err(|error| warn!("{error:#}")) });
+        }
+        process
+    }
+
     pub fn reconfigure(&mut self, config: &Config) {
         let terms = Terms { wait: config.wrapper.wait, fail_closed: config.wrapper.fail_closed };
         self.wanted = (config.mode == Mode::Enforce && config.wrapper.enabled).then_some(terms);
     }
 
-    pub fn is_wanted(&self) -> bool {
-        self.wanted.is_some()
+    pub fn problem(&self) -> Option<Problem> {
+        Some(ProblemKind::Starts.because(self.failure.as_ref()?))
     }
 
+    /// Whether some jobs do not start without the agent. The probes must then go on finding jobs after it has stopped.
     pub fn fails_closed(&self) -> bool {
         self.wanted.is_some_and(|terms| terms.fail_closed)
     }
 
-    /// Starts, replaces or dismisses the keeper. An error says that starts went unheld since the last call.
-    pub fn review(&mut self, probes: &mut Probes) -> Result<()> {
+    /// Starts, replaces or dismisses the keeper. Call it before the agent is ready, and then once a second.
+    pub fn review(&mut self, probes: &mut Probes) {
+        let failure = self.keep_running(probes).err().map(|error| format!("{error:#}"));
+        if let Some(cause) = failure.as_ref().filter(|_| failure != self.failure) {
+            warn!("jobs may start before their limits are in force: {cause}");
+        }
+        self.failure = failure;
+    }
+
+    /// An error says that starts went unheld since the last call.
+    fn keep_running(&mut self, probes: &mut Probes) -> Result<()> {
         self.dismissed.retain_mut(|keeper| matches!(keeper.try_wait(), Ok(None)));
         let failure = self.running.as_mut().and_then(|(keeper, _)| failure_of(keeper));
         if let Some((mut keeper, _)) = self.running.take_if(|_| failure.is_some()) {
@@ -78,7 +102,7 @@ fn failure_of(keeper: &mut Child) -> Option<&'static str> {
 fn spawn(StartHook { link, events_id }: StartHook, Terms { wait, fail_closed }: Terms) -> std::io::Result<Child> {
     Command::new("/proc/self/exe")
         .arg0("start-keeper")
-        .args(["condor", "keep-starts"])
+        .arg("keep-starts")
         .args([format!("--agent={}", std::process::id()), format!("--events={events_id}")])
         .arg(format!("--wait={}ms", wait.as_millis()))
         .args(fail_closed.then_some("--fail-closed"))

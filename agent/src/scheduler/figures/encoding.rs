@@ -1,6 +1,5 @@
-//! A job's figures as one attribute of its ad, which ends up in the pool's history. Every later release must read it.
-//!
-//! It is JSON with single quotes, since the relay's ClassAd syntax has no safe escapes.
+//! Writes and reads the figures. They are JSON with single quotes, since the ClassAd syntax of HTCondor's relay has no safe
+//! escapes.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +11,6 @@ use crate::{
     units::to_a_hundredth,
 };
 
-/// The starter copies only attributes that are named after a metric of some cron job.
-pub const ATTRIBUTE: &str = "SlotguardJobUsage";
-/// The same at the end of a run. No slot has it, so a slot's older figures can never replace it.
-pub const FINAL_ATTRIBUTE: &str = "SlotguardFinalUsage";
 const VERSION: u32 = 1;
 const MOST_MOUNTS: usize = 6;
 const MOST_VERDICTS: usize = 4;
@@ -44,7 +39,7 @@ struct Figures {
     /// The seconds for which its threads were sampled, and its idle seconds by cause. Left out by release 6552acd.
     #[serde(skip_serializing_if = "Option::is_none")]
     idle: Option<(f64, BTreeMap<Cause, f64>)>,
-    /// Only in [`FINAL_ATTRIBUTE`].
+    /// Only from [`encode_in_full`].
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
     /// Left out by release 6552acd, and while the job runs.
@@ -56,7 +51,7 @@ struct Figures {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct End {
-    /// The `JobCurrentStartDate` of the run. A job's ad keeps these figures when it runs again.
+    /// The start of the run. A job's ad keeps these figures when it runs again.
     run: u64,
     peak_possible: Option<u64>,
     peak_huge: Option<u64>,
@@ -86,12 +81,12 @@ struct Mount {
     slow: bool,
 }
 
-/// The value of the job's attribute, without the quotes around it. `ended_run` makes the figures final.
+/// `ended_run` makes the figures final.
 pub fn encode(job: &JobView, ended_run: Option<u64>) -> Option<String> {
     encode_with(job, ended_run, None)
 }
 
-/// The value of [`FINAL_ATTRIBUTE`].
+/// The final figures, with the job's programs, peers and timeline.
 pub fn encode_in_full(job: &JobView, ended_run: u64) -> Option<String> {
     encode_with(job, Some(ended_run), Some(Details::of(job)))
 }

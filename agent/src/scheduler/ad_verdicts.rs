@@ -70,8 +70,12 @@ mod tests {
     use super::*;
     use crate::{
         model::GivenVerdict,
-        scheduler::htcondor::{ad_lists, attributes::samples::bomb, figures},
+        scheduler::{figures, htcondor::ad_lists},
     };
+
+    fn bomb() -> Verdict {
+        Verdict { rule: Rule::named("fork_bomb"), action: Action::Hold, reason: "fork_bomb: too many".into() }
+    }
 
     fn ad(cluster: u32, more: &str) -> String {
         format!(
@@ -88,11 +92,11 @@ mod tests {
 
     #[test]
     fn each_verdict_is_found_once_with_its_mode_where_the_ad_tells_it() {
-        let watched = GivenVerdict { time: 100, mode: Mode::Watch, verdict: bomb(None).verdict.unwrap() };
+        let watched = GivenVerdict { time: 100, mode: Mode::Watch, verdict: bomb() };
         let reason = "HoldReason = \"Error from slot1@n: disk_limit: too much\"";
         let ads = [
             with_figures(1, JobView { verdicts_given: vec![watched], ..JobView::default() }),
-            with_figures(2, bomb(None)),
+            with_figures(2, JobView { verdict: Some(bomb()), ..JobView::default() }),
             ad(3, &format!("JobStatus = 5\nHoldReasonCode = 21\n{reason}")),
             ad(4, &format!("JobStatus = 4\nLastVacateTime = 200\nLastHoldReasonCode = 21\nLast{reason}")),
             ad(5, "JobStatus = 5\nHoldReasonCode = 21\nHoldReason = \"the site's policy\""),

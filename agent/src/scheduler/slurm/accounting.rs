@@ -1,0 +1,260 @@
+//! Adds a run's reason and figures to the `SystemComment` of its accounting record, through slurmdbd alone.
+//!
+//! jobstats and many sites replace `AdminComment`, and the owner has `Comment` and `Extra`. Slurm cannot append, so each
+//! node reads the comment and writes it back. The nodes of one job take turns, and each looks again afterwards.
+
+use std::{
+    fs,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::Notify, time::sleep};
+use tracing::warn;
+
+use super::{
+    allocation::Allocation,
+    comments,
+    parts::{self, Part},
+    record::Record,
+    sacct,
+    tools::Tools,
+    wording,
+};
+use crate::{
+    config::{self, RUNTIME_DIR},
+    model::JobView,
+    paths,
+    sensors::clock,
+};
+
+/// Each node of a job writes the parts of all, so a larger job stores only a reason.
+const MOST_NODES: u32 = 16;
+const TURN_SECONDS: u64 = 2;
+const LOOKED_AT_AGAIN_AFTER_SECONDS: u64 = 10;
+const ROUND_EVERY: Duration = Duration::from_secs(2);
+const RETRIED_EVERY: Duration = Duration::from_secs(60);
+const GIVEN_UP_AFTER_SECONDS: u64 = 24 * 3600;
+const MOST_WAITING: usize = 2000;
+const READ_AT_ONCE: usize = 100;
+
+/// What is to be added to one record.
+#[derive(Serialize, Deserialize)]
+pub struct Addition {
+    id: String,
+    number: u64,
+    restarts: u64,
+    reason: Option<String>,
+    part: Option<Part>,
+    is_shared: bool,
+    /// Seconds since the epoch.
+    made_at: u64,
+    due_at: u64,
+}
+
+#[derive(Debug, PartialEq)]
+enum Next {
+    Write(String),
+    /// slurmctld has not passed the run on to slurmdbd yet.
+    Wait,
+    Done,
+    GiveUp(&'static str),
+}
+
+impl Addition {
+    /// `None` if there is nothing to store.
+    pub fn of(job: &JobView, run: &Allocation, config: &config::Slurm) -> Option<Self> {
+        let reason = job
+            .verdict
+            .as_ref()
+            .filter(|_| job.eviction.is_some())
+            .map(|verdict| wording::for_the_record(verdict, run));
+        let is_notable = !job.verdicts_given.is_empty() || job.sample.memory.oom_kills > Some(0);
+        let is_long = job.run_seconds >= Some(config.min_job_age.as_secs_f64());
+        let mut job = job.clone();
+        if !config.store_peers {
+            job.sample.network.forget_addresses();
+        }
+        let is_wanted = config.store_figures && run.nodes <= MOST_NODES && (is_long || is_notable);
+        let part = is_wanted.then(|| Part::of(&job, &run.node, run.restarts)).flatten();
+        let now = clock::seconds_since_epoch();
+        (reason.is_some() || part.is_some()).then(|| Self {
+            id: run.id.clone(),
+            number: run.number,
+            restarts: run.restarts,
+            reason,
+            part,
+            is_shared: run.nodes > 1,
+            made_at: now,
+            due_at: now + TURN_SECONDS * u64::from(run.node_index % MOST_NODES),
+        })
+    }
+
+    /// `sacctmgr` reaches only a job's latest record.
+    fn next(&self, records: &[Record]) -> Next {
+        match records.iter().filter(|record| record.job_id == self.number).max_by_key(|record| record.restart_cnt) {
+            Some(latest) if latest.restart_cnt > self.restarts => Next::Done,
+            Some(latest) if latest.restart_cnt == self.restarts => match &latest.comment.system {
+                comment if !comments::may_be_extended(comment) => {
+                    Next::GiveUp("its SystemComment would not stay as it is")
+                }
+                comment => parts::comment_with(comment, self.reason.as_deref(), self.part.as_ref())
+                    .map_or(Next::Done, Next::Write),
+            },
+            _ => Next::Wait,
+        }
+    }
+
+    async fn write(&self, tools: &Tools, comment: &str) -> Result<()> {
+        let (job, value) = (format!("jobid={}", self.id), format!("SystemComment={comment}"));
+        tools.output("sacctmgr", &["--immediate", "modify", "job", "where", &job, "set", &value]).await.map(drop)
+    }
+
+    /// For a run that is about to be requeued, whose record can then no longer be reached.
+    pub async fn store_now(&self, tools: &Tools) -> Result<()> {
+        match self.next(&read(tools, &[&self.id]).await?) {
+            Next::Write(comment) => self.write(tools, &comment).await,
+            Next::Wait => anyhow::bail!("slurmdbd does not have the job yet"),
+            Next::GiveUp(cause) => anyhow::bail!(cause),
+            Next::Done => Ok(()),
+        }
+    }
+}
+
+async fn read(tools: &Tools, ids: &[&str]) -> Result<Vec<Record>> {
+    let arguments = ["--local", "--allusers", "--allocations", "--duplicates", "--json", "--jobs", &ids.join(",")];
+    let (answer, mut records) = (tools.output("sacct", &arguments).await?, Vec::new());
+    sacct::each_record(answer.as_bytes(), |record| records.push(record))?;
+    Ok(records)
+}
+
+/// The additions that wait, each in a file, so that they outlast the agent and an outage of slurmdbd.
+#[derive(Clone, Default)]
+pub struct Spool(Arc<Notify>);
+
+fn folder() -> PathBuf {
+    Path::new(RUNTIME_DIR).join("slurm")
+}
+
+fn file_of(addition: &Addition) -> PathBuf {
+    folder().join(format!("{}-{}.json", addition.number, addition.restarts))
+}
+
+fn save(addition: &Addition) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder())?;
+    paths::replace_whole(&file_of(addition), &serde_json::to_string(addition)?)
+}
+
+fn waiting() -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(folder()).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+impl Spool {
+    pub fn add(&self, addition: &Addition) {
+        let has_room = waiting().nth(MOST_WAITING).is_none();
+        if let Err(error) = has_room.then(|| save(addition)).context("too many wait for slurmdbd").flatten() {
+            warn!(job = addition.id, "the job's accounting record gets none of slotguard's figures: {error:#}");
+        }
+        self.0.notify_one();
+    }
+
+    pub async fn run(self, tools: Tools) {
+        let mut last_failure = None;
+        loop {
+            let all: Vec<Addition> =
+                waiting().filter_map(|file| serde_json::from_slice(&fs::read(file).ok()?).ok()).collect();
+            if all.is_empty() {
+                self.0.notified().await;
+                continue;
+            }
+            let now = clock::seconds_since_epoch();
+            let due = all.into_iter().filter(|addition| addition.due_at <= now).take(READ_AT_ONCE).collect();
+            let failure = round(&tools, due, now).await.err().map(|error| format!("{error:#}"));
+            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+                warn!("ended jobs' figures wait for slurmdbd: {cause}");
+            }
+            sleep(if failure.is_some() { RETRIED_EVERY } else { ROUND_EVERY }).await;
+            last_failure = failure;
+        }
+    }
+}
+
+async fn round(tools: &Tools, due: Vec<Addition>, now: u64) -> Result<()> {
+    let (old, due): (Vec<_>, Vec<_>) =
+        due.into_iter().partition(|addition| now > addition.made_at + GIVEN_UP_AFTER_SECONDS);
+    old.iter().try_for_each(|addition| fs::remove_file(file_of(addition)))?;
+    if due.is_empty() {
+        return Ok(());
+    }
+    let records = read(tools, &due.iter().map(|addition| addition.id.as_str()).collect::<Vec<_>>()).await?;
+    // Another node can change a shared comment at any time, so those are written while the reading is fresh.
+    let (shared, own): (Vec<_>, Vec<_>) = due.into_iter().partition(|addition| addition.is_shared);
+    for addition in shared.into_iter().chain(own) {
+        let next = addition.next(&records);
+        let outcome = if let Next::Write(comment) = &next { addition.write(tools, comment).await } else { Ok(()) };
+        let again_after = match next {
+            Next::Write(_) if outcome.is_err() => Some(RETRIED_EVERY.as_secs()),
+            Next::Write(_) => addition.is_shared.then(|| LOOKED_AT_AGAIN_AFTER_SECONDS + fastrand::u64(..10)),
+            Next::Wait => Some((now - addition.made_at.min(now)).clamp(5, 600)),
+            Next::GiveUp(cause) => {
+                warn!(job = addition.id, "the job's accounting record gets none of slotguard's figures: {cause}");
+                None
+            }
+            Next::Done => None,
+        };
+        match again_after {
+            Some(seconds) => save(&Addition { due_at: clock::seconds_since_epoch() + seconds, ..addition })?,
+            None => fs::remove_file(file_of(&addition))?,
+        }
+        outcome?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{config::Config, scheduler::slurm::allocation::tests::allocation};
+
+    fn addition(keys: &str, seconds: f64, oom_kills: u64) -> Option<Addition> {
+        let mut job = JobView { run_seconds: Some(seconds), ..JobView::default() };
+        job.sample.memory.oom_kills = Some(oom_kills);
+        Addition::of(&job, &allocation(7, json!({"restart_cnt": 1})), &Config::parse(keys).unwrap().slurm)
+    }
+
+    #[test]
+    fn a_short_job_costs_slurmdbd_nothing_unless_something_befell_it() {
+        let stored = [("", 59.0, 0), ("", 60.0, 0), ("", 1.0, 1), ("slurm.store_figures = false", 60.0, 1)];
+        assert_eq!(
+            stored.map(|(keys, seconds, kills)| addition(keys, seconds, kills).is_some()),
+            [false, true, true, false]
+        );
+    }
+
+    #[test]
+    fn only_the_record_of_that_very_run_is_written_and_only_if_its_text_would_stay() {
+        let next = |records: &[(u64, u64, &str)]| {
+            let record = |&(id, restarts, comment): &(u64, u64, &str)| {
+                let state = json!({"current": []});
+                json!({"job_id": id, "restart_cnt": restarts, "comment": {"system": comment}, "time": {}, "state": state})
+            };
+            let records: Vec<Record> =
+                records.iter().map(|it| serde_json::from_str(&record(it).to_string()).unwrap()).collect();
+            addition("", 60.0, 0).unwrap().next(&records)
+        };
+        assert_eq!(
+            [next(&[]), next(&[(7, 0, ""), (8, 1, "")]), next(&[(7, 1, ""), (7, 2, "")])],
+            [Next::Wait, Next::Wait, Next::Done]
+        );
+        assert!(
+            matches!(next(&[(7, 0, "old"), (7, 1, "site")]), Next::Write(comment) if comment.starts_with("site slotguard1{"))
+        );
+        assert!(matches!(next(&[(7, 1, "it's")]), Next::GiveUp(_)));
+    }
+}

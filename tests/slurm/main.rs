@@ -1,0 +1,28 @@
+//! Slurm on one machine, on its default timers: `make slurm-test`.
+
+mod evictions;
+mod identity;
+mod outages;
+mod reports;
+mod scratch;
+mod sites;
+
+use slotguard_tests::agent::Agent;
+
+/// For Slurm alone, though one of the guests has HTCondor too.
+fn start_agent(config: &str) -> Agent {
+    Agent::start(&format!("htcondor.enabled = false\n{config}"))
+}
+
+/// Each test's jobs wait for this file, where they must stay until the test has looked at them.
+const FINISH: &str = "/home/ada/finish";
+
+/// A line of bash that waits without a fork, until [`finish`].
+fn waiting() -> String {
+    let _ = std::fs::remove_file(FINISH);
+    format!("exec 7<> <(:); until [ -e {FINISH} ]; do read -t 1 -u 7 || :; done")
+}
+
+fn finish() {
+    std::fs::write(FINISH, "").unwrap();
+}
