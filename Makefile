@@ -241,3 +241,5 @@ traces: guest
 
 job-ads:
 	GUEST_OUTPUT=$(CURDIR)/tests/job_ads/$(or $(CONDOR),23) $(MAKE) --no-print-directory advice-test TEST=states::
+	GUEST_OUTPUT=$(CURDIR)/tests/job_ads/slurm $(MAKE) --no-print-directory slurm-test SLURM=26 TEST=reports::advice
+	GUEST_OUTPUT=$(CURDIR)/tests/job_ads/slurm $(MAKE) --no-print-directory slurm-nodes-test TEST=summed

@@ -35,6 +35,11 @@ fn only_the_bomb_of_an_array_is_held_and_its_next_run_starts_afresh() {
         cluster.runs(&bomb, "State,SystemComment").starts_with("REQUEUED|slotguard ended run 1 on node: fork_bomb: ")
     );
     assert!(cluster.with_sacct(&bomb, &format!("report {bomb}")).contains("Verdict fork_bomb: "));
+    assert_eq!(
+        cluster.runs(&bomb, "SystemComment").matches("slotguard ended").count(),
+        1,
+        "the next run's record has none"
+    );
     assert!(cluster.with_sacct(&array, "history").contains("fork_bomb"));
     assert_eq!(cluster.queued(&honest, "State RestartCnt admin_comment"), "RUNNING|0|(null)");
     assert!(!cluster.output(&honest).contains("slotguard"));

@@ -92,7 +92,8 @@ fn the_demo_gives_the_dashboards_data_and_fires_the_alerts() {
 
     let dashboards = slotguard_dashboards::queries_by_dashboard().into_iter().filter(|(name, _)| *name != "fleet");
     let mut queries: Vec<_> = dashboards.flat_map(|(_, queries)| queries).collect();
-    queries.retain(|query| !query.contains("gpu"));
+    // Other tests have the GPUs and watch mode.
+    queries.retain(|query| !query.contains("gpu") && !query.contains("mode=\"watch\""));
     queries.push("ALERTS{alertname='SlotguardForkBomb', alertstate='firing', owner='ada'}".into());
     let [first, second] = jobs.map(|job| monitoring.have_data(&queries, &job));
     let empty: Vec<_> = queries.iter().enumerate().filter(|(index, _)| !first[*index] && !second[*index]).collect();

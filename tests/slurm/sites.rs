@@ -1,5 +1,6 @@
 //! Setting a cluster up, and sites that differ from the usual.
 
+use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
     agent::{Agent, CONFIG},
@@ -9,7 +10,7 @@ use slotguard_tests::{
     slurm::Cluster,
 };
 
-use crate::start_agent;
+use crate::{finish, start_agent, waiting};
 
 /// The names of the checks of Slurm that fail.
 fn failing_checks() -> Vec<String> {
@@ -50,6 +51,40 @@ fn without_extern_steps_a_job_ends_with_its_script_or_after_its_last_step() {
     ));
     assert!(agent.wait_for_end(&batch)["forks"]["processes"].as_u64() > Some(20));
     assert_eq!(agent.wait_for_end(&id)["forks"]["processes"], 42);
+}
+
+#[test]
+fn a_running_job_that_a_pattern_has_guarded_becomes_slurms() {
+    let cluster = Cluster::get();
+    let config = "mode = 'enforce'\ntasks = { max = 300, per_extra_cpu = 0 }\npatterns = [{ path = 'system.slice/*slurmstepd.scope/[js][0-9A-Zo]*' }]";
+    let earlier = start_agent(&format!("{config}\nslurm.enabled = false"));
+    let id = cluster.submit("old", "", &waiting());
+    wait_until("the pattern's job", || {
+        earlier.jobs().iter().any(|job| job["source"] == "pattern" && job["forks"]["limit"] == 300)
+    });
+    earlier.end_by(Signal::TERM);
+
+    let agent = start_agent(config);
+    agent.wait_for_job(&id, |job| job["source"] == "slurm" && job["forks"]["limit"] == 300 && job["gaps"][0].is_null());
+    let limits =
+        || sh("cd /sys/fs/cgroup/system.slice/*slurmstepd.scope; grep -rvx max --include=pids.max . | cut -d/ -f3-");
+    wait_until("the pattern's limit to go", || limits() == "step_batch/user/pids.max:300");
+    finish();
+    assert_eq!((&*cluster.wait_for_end(&id), &agent.wait_for_end(&id)["source"]), ("COMPLETED|0:0", &"slurm".into()));
+}
+
+#[test]
+fn the_parts_of_a_heterogeneous_job_are_held_together() {
+    let (cluster, agent) = (Cluster::get(), start_agent("mode = 'enforce'\ntasks.max = 300"));
+    let id = cluster.submit("parts", "-n 1 : -n 1", "srun sleep 600 : bash -c ':(){ :|:& };:; sleep 600'");
+    wait_until("both parts to be held", || cluster.queued(&id, "State PriorityLong") == "PENDING|0\nPENDING|0");
+    assert!(cluster.output(&id).contains("fork_bomb: "));
+    assert_eq!(
+        [0, 1].map(|part| agent.wait_for_end(&format!("{id}+{part}"))["eviction"].clone()),
+        [Value::Null, "hold".into()]
+    );
+    assert!(cluster.runs(&format!("{id}+1"), "SystemComment").contains("fork_bomb: "));
+    cluster.wait_until_idle();
 }
 
 /// Only the guest with Slurm 24.11 has HTCondor.

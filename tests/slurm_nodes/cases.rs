@@ -60,7 +60,7 @@ pub const CASES: [Case; 22] = [
     case(
         "side-by-side",
         "-n 2",
-        "for n in 1 2; do srun --exact -n 1 sh -c 'sleep 2; echo done' & done; wait",
+        "for n in 1 2; do srun --quiet --overlap -n 1 sh -c 'sleep 2; echo done' & done; wait",
         COMPLETED,
         "done\ndone",
     ),

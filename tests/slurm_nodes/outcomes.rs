@@ -15,7 +15,7 @@ fn output(cluster: &Cluster, id: &str) -> String {
     let plain = format!(
         r"s/[0-9-]{{10}}T[0-9:.]+/TIME/g; s/job0*{id}\b/jobID/g; s/(JOB |STEP |StepId=){id}\b/\1ID/g; s/: +[0-9]+ (Killed|Terminated)/: PID \1/"
     );
-    cluster.nodes[0].sh(&format!("cd {OUTPUT}; shopt -s nullglob; cat {id}_* {id}* < /dev/null | sed -E '{plain}'"))
+    cluster.nodes[0].sh(&format!("cd {OUTPUT}; shopt -s extglob\ncat {id}?(_*) | sed -E '{plain}'"))
 }
 
 fn run_all(cluster: &Cluster) -> Vec<(String, String, String)> {

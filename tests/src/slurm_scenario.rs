@@ -25,7 +25,7 @@ pub fn play(agent: &Agent, cluster: &Cluster) -> [String; 2] {
         exec 3<> /dev/tcp/127.0.0.1/8123; echo network 12000 >&3; read -rn 1 -u 3
         until [ -e {FINISH} ]; do : > /mnt/shared/1; sleep 1; done"
     );
-    let honest = cluster.submit("honest", "--mem=1G --tmp=200M", &work);
+    let honest = cluster.submit("honest", "--cpus-per-task=2 --mem=1G --tmp=200M", &work);
     let bomb = cluster.submit("bomb", "--mem=1G", ":(){ :|:& };:; sleep 3600");
     let filler = cluster.submit("filler", "--tmp=20M", "while :; do head -c 8M /dev/zero >> /tmp/log; done");
 

@@ -94,8 +94,8 @@ mod tests {
                 ..AdFacts::default()
             }))
         };
-        assert_eq!(advised(3590.0), [Change::Cpus(8), Change::Memory(1500 * MIB)]);
-        assert_eq!(advised(4.0 * 3600.0), [Change::Memory(1500 * MIB)]);
+        assert_eq!(advised(3590.0), [Change::Cpus(8), Change::Memory(1600 * MIB)]);
+        assert_eq!(advised(4.0 * 3600.0), [Change::Memory(1600 * MIB)]);
     }
 
     #[test]

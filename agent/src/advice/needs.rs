@@ -131,8 +131,9 @@ impl Need {
 
 pub fn sizing(job: &JobView) -> Sizing {
     let was_stopped = job.interrupted || job.eviction.is_some() || job.sample.memory.oom_kills > Some(0);
+    let has_failed = job.failed.is_some() || job.from_ad.as_ref().is_some_and(|ad| ad.cut_short);
     match job.runnable_seconds() {
-        _ if was_stopped || job.failed.is_some() => Sizing::CutShort,
+        _ if was_stopped || has_failed => Sizing::CutShort,
         _ if job.state != JobState::Ended => Sizing::Unfinished,
         None => Sizing::Unknown,
         Some(..SHORTEST_SECONDS) => Sizing::TooShort,
@@ -228,10 +229,10 @@ fn memory(job: &JobView) -> Option<Need> {
     // Without room for the files that it goes back to, the job would thrash.
     let most = possible_memory(job).unwrap_or(0).saturating_add(memory.peak_reused_cache_bytes.unwrap_or(0));
     // Each node gets the same, which must do for the fullest.
-    let fullest = nodes(job).iter().filter_map(|node| node.most_needed_bytes).max().unwrap_or(0);
-    let most = most.max(fullest.saturating_mul(job.request.layout.map_or(1, |layout| layout.nodes.into())));
+    let fullest = nodes(job).iter().filter_map(|node| node.most_needed_bytes).max().map_or(0, with_headroom);
+    let on_all_nodes = fullest.saturating_mul(job.request.layout.map_or(1, |layout| layout.nodes.into()));
     let is_whole = ran_to_its_end(job) && job.has_final_figures() && memory.peak_possible_bytes.is_some();
-    Some(Need::within(asked, with_headroom(most), is_whole))
+    Some(Need::within(asked, with_headroom(most).max(on_all_nodes), is_whole))
 }
 
 fn disk(job: &JobView) -> Option<Need> {

@@ -57,7 +57,8 @@ pub fn topology() -> Topology {
 
 /// A node in enforce mode at this second.
 pub fn node_with(keys: &str, second: u64, jobs: impl IntoIterator<Item = Job>) -> State {
-    let mut state = State::new(enforcing(keys).into(), [(Source::default(), BATCH)].into(), topology(), Vec::new());
+    let abilities = [(Source::default(), BATCH), (Source::Hooked, Abilities { has_steps: true, ..BATCH })];
+    let mut state = State::new(enforcing(keys).into(), abilities.into(), topology(), Vec::new());
     for job in jobs {
         job.members.iter().for_each(|member| state.cgroups.open(member.id(), member.path(), &mut state.out));
         state.jobs.add(job.into());

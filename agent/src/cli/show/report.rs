@@ -81,6 +81,7 @@ fn outcome(job: &JobView) -> Option<String> {
         (_, Some(Failed::Code(code))) => return Some(format!("It failed, with code {code}.")),
         (_, Some(Failed::Signal(Some(signal)))) => return Some(format!("It failed, by signal {signal}.")),
         (_, Some(Failed::Signal(None))) => "It failed, by a signal",
+        (Some(QueueStatus::Failed), None) => "It failed",
         _ => return None,
     };
     // One of slotguard's own is among the verdicts.

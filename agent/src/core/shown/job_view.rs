@@ -9,7 +9,7 @@ use crate::{
         state::State,
         verdicts::judging,
     },
-    model::{Activity, Details, Entry, JobState, JobView, Sample},
+    model::{Activity, Details, Entry, IdSet, JobState, JobView, Sample},
     policy::fork_bomb,
 };
 
@@ -43,6 +43,9 @@ fn so_far(state: &State, job: &Job) -> JobView {
     let eviction = job.eviction.wanted.as_ref();
     let cpuset = arrangement::in_force(job, cgroups);
     let last_cpus = job.last_cpus.as_ref().filter(|_| job.has_ended());
+    // The scheduler's cpuset is the job's own only if it has no more CPUs than the job was given.
+    let is_its_own = |cpus: &&IdSet| job.abilities.owns_cpusets && Some(cpus.len() as u32) <= job.spec.request.cpus;
+    let given_cpus = job.sample.numa.cpus.as_ref().filter(is_its_own);
     let runs = !job.members.is_empty();
     let is_frozen = runs && job.members.iter().all(|member| cgroups.is_frozen(member.id()));
     let details = &job.sample.details;
@@ -74,7 +77,7 @@ fn so_far(state: &State, job: &Job) -> JobView {
         payload_bombs: assessment.judgement.payload_bombs,
         adopted: job.past.is_adopted,
         placed: cpuset.is_some() || last_cpus.is_some(),
-        own_cpus: cpuset.map(|cpuset| &cpuset.own).or(last_cpus).cloned(),
+        own_cpus: cpuset.map(|cpuset| &cpuset.own).or(last_cpus).or(given_cpus).cloned(),
         borrowed_cpus: cpuset.map(|cpuset| cpuset.shared.within(&job.loan.borrowed)).unwrap_or_default(),
         gang: job.cpus.gang.clone(),
         swarming: runs && !assessment.has(&fork_bomb::RULE) && assessment.is_swarming(),

@@ -94,10 +94,11 @@ impl Addition {
         })
     }
 
-    /// `sacctmgr` reaches only a job's latest record.
+    /// `sacctmgr` reaches only a job's latest record, and that of a requeued job's next run can come at any moment.
     fn next(&self, records: &[Record]) -> Next {
         match records.iter().filter(|record| record.job_id == self.number).max_by_key(|record| record.restart_cnt) {
             Some(latest) if latest.restart_cnt > self.restarts => Next::Done,
+            Some(latest) if latest.restart_cnt == self.restarts && latest.has_state("REQUEUED") => Next::Done,
             Some(latest) if latest.restart_cnt == self.restarts => match &latest.comment.system {
                 comment if !comments::may_be_extended(comment) => {
                     Next::GiveUp("its SystemComment would not stay as it is")
@@ -240,8 +241,9 @@ mod tests {
     #[test]
     fn only_the_record_of_that_very_run_is_written_and_only_if_its_text_would_stay() {
         let next = |records: &[(u64, u64, &str)]| {
+            // Each record's text is both its comment and its state.
             let record = |&(id, restarts, comment): &(u64, u64, &str)| {
-                let state = json!({"current": []});
+                let state = json!({"current": [comment]});
                 json!({"job_id": id, "restart_cnt": restarts, "comment": {"system": comment}, "time": {}, "state": state})
             };
             let records: Vec<Record> =
@@ -255,6 +257,7 @@ mod tests {
         assert!(
             matches!(next(&[(7, 0, "old"), (7, 1, "site")]), Next::Write(comment) if comment.starts_with("site slotguard1{"))
         );
+        assert_eq!([next(&[(7, 1, "REQUEUED")]), next(&[(7, 0, "REQUEUED")])], [Next::Done, Next::Wait]);
         assert!(matches!(next(&[(7, 1, "it's")]), Next::GiveUp(_)));
     }
 }

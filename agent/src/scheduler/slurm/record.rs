@@ -40,6 +40,10 @@ pub struct Record {
 }
 
 impl Record {
+    pub fn has_state(&self, state: &str) -> bool {
+        self.state.current.iter().any(|own| own == state)
+    }
+
     pub fn id(&self) -> String {
         job_id(
             self.job_id,

@@ -117,7 +117,8 @@ impl Scheduler for Slurm {
 
     fn watches(&self) -> Vec<Watch> {
         let found = self.scopes.borrow();
-        if found.is_empty() { &self.likely_scopes } else { &*found }.iter().map(|scope| cgroups::watch(scope)).collect()
+        let scopes = if found.is_empty() { &self.likely_scopes } else { &found };
+        scopes.iter().map(|scope| cgroups::watch(scope)).collect()
     }
 
     fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {

@@ -17,7 +17,7 @@ const IDLE_EXTERN_SECONDS: f64 = 2.0;
 
 /// The status, and the cause where Slurm ended the run.
 fn status(record: &Record) -> (QueueStatus, Option<&'static str>) {
-    let has = |state: &str| record.state.current.iter().any(|own| own == state);
+    let has = |state: &str| record.has_state(state);
     let stopped = [
         ("TIMEOUT", "it reached its time limit"),
         ("DEADLINE", "it reached its deadline"),
@@ -100,7 +100,9 @@ pub fn of(record: &Record) -> JobView {
     };
     let (nodes, has_run) =
         (request.layout.map_or(1, |layout| layout.nodes), time.start > 0 && state != JobState::Starting);
-    let by_signal = record.exit_code.signal.id.positive().map(|signal| Failed::Signal(Some(signal)));
+    // Slurm has numbers of its own beyond the real signals, such as one for running out of memory.
+    let by_signal =
+        record.exit_code.signal.id.positive().filter(|&signal| signal <= 64).map(|signal| Failed::Signal(Some(signal)));
     let failed = by_signal.or(record.exit_code.return_code.positive().map(Failed::Code));
     let mut job = JobView {
         identity: identity(record),
@@ -268,3 +270,6 @@ fn mean_idle_time(parts: &[Measured], cpus: Option<u32>) -> Option<Idle> {
     }
     Some(mean)
 }
+
+#[cfg(test)]
+mod tests;

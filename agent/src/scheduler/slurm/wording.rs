@@ -24,7 +24,12 @@ fn options(change: Change, all: &[Change], request: &Request) -> Option<(String,
     Some(match change {
         Change::Memory(bytes) | Change::MemoryOnRetry(bytes) => (
             format!("--mem={}", size(bytes, nodes)),
-            if memory_is_per_cpu { " (in place of any --mem-per-cpu)" } else { "" },
+            match (nodes > 1, memory_is_per_cpu) {
+                (false, false) => "",
+                (false, true) => " (in place of any --mem-per-cpu)",
+                (true, false) => " (for each node)",
+                (true, true) => " (for each node, in place of any --mem-per-cpu)",
+            },
         ),
         Change::Cpus(cpus) => {
             let (option, remark) = match request.layout.and_then(|layout| layout.ranks) {
