@@ -35,7 +35,8 @@ pub const CASES: [Case; 22] = [
     case("timeout", "--time=1", "echo begun; sleep 600", "TIMEOUT|0:0", "DUE TO TIME LIMIT"),
     case(
         "warned",
-        "--time=2 --signal=B:USR1@90",
+        // slurmd drops a signal that comes before the script has started, so this one is due after 30 s at the earliest.
+        "--time=3 --signal=B:USR1@120",
         "trap 'echo warned; exit 0' USR1; sleep 600 & wait",
         COMPLETED,
         "warned",
@@ -73,7 +74,13 @@ pub const CASES: [Case; 22] = [
         "task 3",
     ),
     case("mpirun", "-n 2 -c 2 -N 1", "mpirun /usr/local/bin/sum", COMPLETED, "sum 1"),
-    case("mpi-on-two-nodes", "-N 2 -n 2", "OMPI_MCA_btl=self,tcp mpirun /usr/local/bin/sum", COMPLETED, "sum 1"),
+    case(
+        "mpi-on-two-nodes",
+        "-N 2 -n 2",
+        "OMPI_MCA_btl=self,tcp OMPI_MCA_reachable=weighted mpirun /usr/local/bin/sum",
+        COMPLETED,
+        "sum 1",
+    ),
     case("two-nodes", "-N 2", "srun hostname -s | sort", COMPLETED, "exec1\nexec2"),
     case("out-of-memory", "--mem=100M", "exec workload peak 300 100", "OUT_OF_MEMORY|0:125", "oom_kill"),
     case(

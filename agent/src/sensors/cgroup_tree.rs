@@ -1,8 +1,9 @@
 //! Finds cgroups in the v2 tree. Paths start with `/` at its root, as in `/proc/PID/cgroup`.
 
 use std::{
-    fs, io,
-    os::unix::fs::DirEntryExt,
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::{DirEntryExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -44,12 +45,19 @@ impl CgroupTree {
     pub fn list(&self, watch: &Watch) -> Vec<(String, CgroupId)> {
         let start = watch.prefix.rsplit_once('/').map_or("", |(directory, _)| directory);
         let mut found = vec![(start.to_owned(), CgroupId(0))];
-        for _ in start.matches('/').count()..watch.level {
-            found = found.iter().flat_map(|(path, _)| self.children(path)).collect();
+        for level in start.matches('/').count() + 1..=watch.level {
+            found = match watch.name.filter(|_| level == watch.level) {
+                Some(name) => found.iter().filter_map(|(path, _)| self.at_path(format!("{path}/{name}"))).collect(),
+                None => found.iter().flat_map(|(path, _)| self.children(path)).collect(),
+            };
             found.retain(|(path, _)| path.starts_with(&watch.prefix));
         }
-        found.retain(|(path, _)| watch.name.is_none_or(|name| Path::new(path).ends_with(name)));
         found
+    }
+
+    fn at_path(&self, path: String) -> Option<(String, CgroupId)> {
+        let id = fs::metadata(self.directory(&path)).ok().filter(Metadata::is_dir)?.ino();
+        Some((path, CgroupId(id)))
     }
 
     pub fn children(&self, path: &str) -> Vec<(String, CgroupId)> {
@@ -88,5 +96,9 @@ mod tests {
         assert_eq!(list("/a/job", 3), ["/a/job1/x", "/a/job2/y"]);
         assert_eq!(list("/", 1), ["/a", "/b"]);
         assert!(list("/missing/", 2).is_empty());
+
+        let (tree, watch) =
+            (CgroupTree::at(root.path()), Watch { prefix: "/a/".into(), level: 3, name: Some("x"), only_jobs: true });
+        assert_eq!(tree.list(&watch), tree.children("/a/job1"));
     }
 }

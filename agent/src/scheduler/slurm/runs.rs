@@ -47,6 +47,8 @@ pub struct Run {
     pub must_ask_again: bool,
     pub has_a_batch_step: bool,
     pub has_had_a_login: bool,
+    /// The extern step's cgroup and its CPU seconds, when that was last found to hold no login.
+    pub extern_without_login: Option<(CgroupId, f64)>,
     has_had_a_step: bool,
     /// The run has a step that lasts as long as it does: its batch step, or its extern step.
     is_anchored: bool,

@@ -124,6 +124,14 @@ impl Scheduler for Slurm {
     fn describe(&self, path: &str, cgroup: Option<&Cgroup>) -> Description {
         let Some(step) = Step::at(path) else { return Description::NotAJob };
         let mut runs = self.runs.lock();
+        // Every scan comes by here, and a login shows in the step's CPU time.
+        let use_of_extern =
+            cgroup.filter(|_| step.kind == StepKind::Extern).and_then(|step| Some((step.id, step.cpu_seconds()?)));
+        if use_of_extern.is_some()
+            && runs.current.get(step.job).is_some_and(|run| run.extern_without_login == use_of_extern)
+        {
+            return Description::Undecided;
+        }
         let run = runs.see_step(&step, runs::sight(&self.tree, step.job), clock::uptime());
         match run.name {
             Name::Awaited => self.wishes.for_a_look_up.notify_one(),
@@ -133,6 +141,7 @@ impl Scheduler for Slurm {
         if step.kind == StepKind::Extern {
             // Slurm's placeholder would keep every job from looking idle or deadlocked.
             if !cgroup.is_some_and(cgroups::has_a_login) {
+                run.extern_without_login = use_of_extern.filter(|_| run.allocation().is_some());
                 return Description::Undecided;
             }
             run.has_had_a_login = true;
