@@ -77,7 +77,7 @@ pub const CASES: [Case; 22] = [
     case(
         "mpi-on-two-nodes",
         "-N 2 -n 2",
-        "OMPI_MCA_btl=self,tcp OMPI_MCA_reachable=weighted mpirun /usr/local/bin/sum",
+        "OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=10.77.0.0/24 mpirun /usr/local/bin/sum",
         COMPLETED,
         "sum 1",
     ),
