@@ -73,20 +73,6 @@ fn a_running_job_that_a_pattern_has_guarded_becomes_slurms() {
     assert_eq!((&*cluster.wait_for_end(&id), &agent.wait_for_end(&id)["source"]), ("COMPLETED|0:0", &"slurm".into()));
 }
 
-#[test]
-fn the_parts_of_a_heterogeneous_job_are_held_together() {
-    let (cluster, agent) = (Cluster::get(), start_agent("mode = 'enforce'\ntasks.max = 300"));
-    let id = cluster.submit("parts", "-n 1 : -n 1", "srun sleep 600 : bash -c ':(){ :|:& };:; sleep 600'");
-    wait_until("both parts to be held", || cluster.queued(&id, "State PriorityLong") == "PENDING|0\nPENDING|0");
-    assert!(cluster.output(&id).contains("fork_bomb: "));
-    assert_eq!(
-        [0, 1].map(|part| agent.wait_for_end(&format!("{id}+{part}"))["eviction"].clone()),
-        [Value::Null, "hold".into()]
-    );
-    assert!(cluster.runs(&format!("{id}+1"), "SystemComment").contains("fork_bomb: "));
-    cluster.wait_until_idle();
-}
-
 /// Only the guest with Slurm 24.11 has HTCondor.
 #[test]
 fn one_agent_guards_the_jobs_of_both_schedulers() {

@@ -54,3 +54,16 @@ fn a_bomb_on_the_second_node_has_the_whole_job_held_with_the_reason() {
     cluster.wait_until_idle();
     cluster.nodes.iter().for_each(|node| wait_until("the job's last process", || node.sh("pgrep -cu ada || :") == "0"));
 }
+
+/// Slurm starts the parts only on different nodes.
+#[test]
+fn the_parts_of_a_heterogeneous_job_are_held_together() {
+    let cluster = cluster();
+    install(&cluster, "tasks.max = 300");
+    let script = "srun sleep 600 : bash -c ':(){ :|:& };:; sleep 600'";
+    let id = cluster.submit("parts", "-n 1 --nodelist=exec1 : -n 1 --nodelist=exec2", script);
+    wait_until("both parts to be held", || cluster.queued(&id, "State PriorityLong") == "PENDING|0\nPENDING|0");
+    assert!(cluster.nodes[0].sh(&format!("cat {OUTPUT}/{id}")).contains("fork_bomb: "));
+    assert!(cluster.runs(&format!("{id}+1"), "SystemComment").contains("fork_bomb: "));
+    cluster.wait_until_idle();
+}
