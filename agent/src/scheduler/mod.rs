@@ -5,6 +5,7 @@ mod figures;
 pub mod htcondor;
 mod interface;
 pub mod job_lists;
+mod last_failure;
 mod local;
 mod node;
 mod pattern;

@@ -7,17 +7,21 @@ use anyhow::{Context, Result};
 use super::{htcondor, node::Node, slurm};
 use crate::config::Config;
 
-/// A host that has neither scheduler is told that HTCondor's tools are missing.
-fn asks_htcondor(config: &Config) -> bool {
-    slurm::Tools::find(&config.slurm).is_none() || (config.htcondor.enabled && htcondor::tools::is_installed())
+/// Slurm's tools if Slurm is to be asked, and whether HTCondor is. A host that has neither scheduler is told that
+/// HTCondor's tools are missing.
+fn whom_to_ask(config: &Config) -> (Option<slurm::Tools>, bool) {
+    let tools = slurm::Tools::find(&config.slurm);
+    let asks_htcondor = tools.is_none() || (config.htcondor.enabled && htcondor::tools::is_installed());
+    (tools, asks_htcondor)
 }
 
 /// The troubled ones first. It fails rather than leave one scheduler's nodes out.
 pub async fn nodes(config: &Config) -> Result<Vec<Node>> {
-    let Some(tools) = slurm::Tools::find(&config.slurm) else { return htcondor::nodes::ask(&config.pool).await };
-    if !asks_htcondor(config) {
-        return slurm::nodes::ask(&tools, &config.pool).await;
-    }
+    let tools = match whom_to_ask(config) {
+        (None, _) => return htcondor::nodes::ask(&config.pool).await,
+        (Some(tools), false) => return slurm::nodes::ask(&tools, &config.pool).await,
+        (Some(tools), true) => tools,
+    };
     let (of_htcondor, of_slurm) =
         tokio::join!(htcondor::nodes::ask(&config.pool), slurm::nodes::ask(&tools, &config.pool));
     let mut nodes = of_htcondor.context("HTCondor is installed here, and htcondor.enabled is not false")?;
@@ -40,6 +44,7 @@ pub async fn nodes(config: &Config) -> Result<Vec<Node>> {
 pub async fn still_expected<T: Clone>(config: &Config, earlier: &[T], now: &[T], name: fn(&T) -> &str) -> Vec<T> {
     let names: BTreeSet<_> = now.iter().map(name).collect();
     let gone: Vec<_> = earlier.iter().filter(|node| !names.contains(name(node))).cloned().collect();
-    let may_come = !gone.is_empty() && asks_htcondor(config) && htcondor::nodes::is_collector_filling().await;
+    let (_, asks_htcondor) = whom_to_ask(config);
+    let may_come = !gone.is_empty() && asks_htcondor && htcondor::nodes::is_collector_filling().await;
     if may_come { gone } else { Vec::new() }
 }

@@ -15,6 +15,8 @@ pub struct Vocabulary {
     pub memory_request: &'static str,
     /// The jobs that were submitted together, at the start of a sentence.
     pub cluster: &'static str,
+    /// The same, where they are known to be several that share an id.
+    pub cluster_of_several: &'static str,
 }
 
 impl Vocabulary {
@@ -26,6 +28,7 @@ impl Vocabulary {
                 submit_file: "batch script",
                 memory_request: "--mem",
                 cluster: "Submission",
+                cluster_of_several: "Array",
             },
             _ => Self {
                 scheduler: "HTCondor",
@@ -33,6 +36,7 @@ impl Vocabulary {
                 submit_file: "submit file",
                 memory_request: "request_memory",
                 cluster: "Cluster",
+                cluster_of_several: "Cluster",
             },
         }
     }

@@ -21,6 +21,7 @@ pub mod node;
 mod pace;
 pub mod payloads;
 mod probes;
+pub mod processes;
 mod programs;
 pub mod stops;
 pub mod topology;

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     advice::cluster::{Figure, Outlier, Spread, Summary},
     model::{Change, JobView, Source},
-    scheduler::submit_lines,
+    scheduler::{Vocabulary, submit_lines},
     units::{round_size, time_in_words},
 };
 
@@ -75,7 +75,7 @@ impl Report {
     }
 
     fn name(&self) -> String {
-        format!("{} {}", if self.source == Source::Slurm { "Array" } else { "Cluster" }, self.cluster)
+        format!("{} {}", Vocabulary::of(self.source).cluster_of_several, self.cluster)
     }
 
     fn sections(&self) -> Vec<Section> {

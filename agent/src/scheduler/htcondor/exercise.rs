@@ -11,6 +11,7 @@ use crate::{
     config::Config,
     control,
     model::{Finding, JobState, JobView, Mode},
+    scheduler::tools::run,
 };
 
 const FORKS: u64 = 20;
@@ -65,7 +66,7 @@ impl Exercise {
     async fn as_user(&self, program: &str, arguments: &[&str], input: &str) -> Result<String> {
         let mut command = Command::new(program);
         command.uid(self.user.uid.as_raw()).gid(self.user.gid.as_raw()).env("HOME", &self.user.dir).current_dir("/tmp");
-        tools::run(command.args(self.schedd.iter().flat_map(|name| ["-name", name])).args(arguments), input).await
+        run(command.args(self.schedd.iter().flat_map(|name| ["-name", name])).args(arguments), input).await
     }
 
     async fn submit(&self) -> Result<String> {

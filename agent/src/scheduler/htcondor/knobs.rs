@@ -4,8 +4,8 @@ use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{daemons::Daemon, tools};
-use crate::enforce::environment::OPEN_MPI;
+use super::daemons::Daemon;
+use crate::{enforce::environment::OPEN_MPI, scheduler::tools};
 
 const NAMES: [&str; 16] = [
     "BASE_CGROUP",

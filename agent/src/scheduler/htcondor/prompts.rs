@@ -19,11 +19,11 @@ use tracing::{info, warn};
 use super::{
     daemons::{self, Daemon},
     knobs::{self, Knobs},
-    tools,
 };
 use crate::{
     control::{self, Link, Request},
     model::NodeView,
+    scheduler::tools,
 };
 
 /// Each refusal leaves lines in the StartLog, so a refused way is not tried again for this long.

@@ -9,7 +9,7 @@ use rustix::{
 };
 
 use super::{daemons, docker::Client};
-use crate::sensors::CgroupTree;
+use crate::sensors::{CgroupTree, processes::children};
 
 /// A starter is the parent of the job's first process, and of whatever that leaves behind.
 const CHILDREN_TRIED: usize = 16;
@@ -64,11 +64,6 @@ impl Starters {
 
 pub fn has_exited(starter: i32) -> bool {
     Pid::from_raw(starter).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
-}
-
-pub fn children(pid: i32) -> Vec<i32> {
-    let children = Process::new(pid).and_then(|process| process.task_main_thread()?.children());
-    children.unwrap_or_default().into_iter().map(|child| child as i32).collect()
 }
 
 fn slot_of(pid: i32) -> Option<String> {

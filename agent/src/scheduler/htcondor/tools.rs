@@ -3,8 +3,7 @@
 use anyhow::Result;
 use tokio::process::Command;
 
-use crate::scheduler::tools::is_on_path;
-pub use crate::scheduler::tools::run;
+use crate::scheduler::tools::{is_on_path, run};
 
 pub fn is_installed() -> bool {
     is_on_path("condor_config_val")

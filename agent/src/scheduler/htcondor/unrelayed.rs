@@ -18,6 +18,7 @@ use super::{attributes::quoted, daemons, poller::Settings, standing::Standing, w
 use crate::{
     control::{Link, RELAY_HEARD_WITHIN},
     model::{Action, EvictionOrder, Snapshot},
+    scheduler::last_failure::LastFailure,
 };
 
 pub const FILE: &str = "/run/slotguard/evictions.conf";
@@ -28,7 +29,7 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
     let mut snapshots = link.snapshots.subscribe();
     // By slot. `None` stands for what an earlier agent has left in the file.
     let mut delivered = (!Path::new(FILE).exists()).then(BTreeMap::new);
-    let mut last_failure = None;
+    let mut failure = LastFailure::default();
     while snapshots.changed().await.is_ok() {
         let snapshot = snapshots.borrow_and_update().clone();
         let orders = link.evictions.borrow().clone();
@@ -52,13 +53,11 @@ pub async fn run(link: Link, settings: watch::Receiver<Settings>) {
                 wanted.iter().any(|(slot, lines)| old.get(slot) != Some(lines))
                     || busy_slots.any(|slot| old.get(slot) != wanted.get(slot))
             });
-            let failure =
-                deliver(&wanted, if matters { &startds } else { &[] }).err().map(|error| format!("{error:#}"));
-            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+            let error = deliver(&wanted, if matters { &startds } else { &[] }).err();
+            if let Some(cause) = failure.note(error) {
                 warn!("an eviction cannot reach a startd that runs no relay: {cause}");
             }
-            last_failure = failure;
-            if last_failure.is_some() {
+            if failure.cause().is_some() {
                 continue;
             }
             delivered = Some(wanted);

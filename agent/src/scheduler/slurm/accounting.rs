@@ -3,18 +3,8 @@
 //! jobstats and many sites replace `AdminComment`, and the owner has `Comment` and `Extra`. Slurm cannot append, so each
 //! node reads the comment and writes it back. The nodes of one job take turns, and each looks again afterwards.
 
-use std::{
-    fs,
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tokio::{sync::Notify, time::sleep};
-use tracing::warn;
 
 use super::{
     allocation::Allocation,
@@ -25,39 +15,28 @@ use super::{
     tools::Tools,
     wording,
 };
-use crate::{
-    config::{self, RUNTIME_DIR},
-    model::JobView,
-    paths,
-    sensors::clock,
-};
+use crate::{config, model::JobView, sensors::clock};
 
 /// Each node of a job writes the parts of all, so a larger job stores only a reason.
 const MOST_NODES: u32 = 16;
 const TURN_SECONDS: u64 = 2;
-const LOOKED_AT_AGAIN_AFTER_SECONDS: u64 = 10;
-const ROUND_EVERY: Duration = Duration::from_secs(2);
-const RETRIED_EVERY: Duration = Duration::from_secs(60);
-const GIVEN_UP_AFTER_SECONDS: u64 = 24 * 3600;
-const MOST_WAITING: usize = 2000;
-const READ_AT_ONCE: usize = 100;
 
 /// What is to be added to one record.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Addition {
-    id: String,
-    number: u64,
-    restarts: u64,
+    pub id: String,
+    pub number: u64,
+    pub restarts: u64,
     reason: Option<String>,
     part: Option<Part>,
-    is_shared: bool,
+    pub is_shared: bool,
     /// Seconds since the epoch.
-    made_at: u64,
-    due_at: u64,
+    pub made_at: u64,
+    pub due_at: u64,
 }
 
 #[derive(Debug, PartialEq)]
-enum Next {
+pub enum Next {
     Write(String),
     /// slurmctld has not passed the run on to slurmdbd yet.
     Wait,
@@ -75,12 +54,13 @@ impl Addition {
             .map(|verdict| wording::for_the_record(verdict, run));
         let is_notable = !job.verdicts_given.is_empty() || job.sample.memory.oom_kills > Some(0);
         let is_long = job.run_seconds >= Some(config.min_job_age.as_secs_f64());
-        let mut job = job.clone();
-        if !config.store_peers {
-            job.sample.network.forget_addresses();
-        }
         let is_wanted = config.store_figures && run.nodes <= MOST_NODES && (is_long || is_notable);
-        let part = is_wanted.then(|| Part::of(&job, &run.node, run.restarts)).flatten();
+        let part = is_wanted.then(|| job.clone()).and_then(|mut job| {
+            if !config.store_peers {
+                job.sample.network.forget_addresses();
+            }
+            Part::of(job, &run.node, run.restarts)
+        });
         let now = clock::seconds_since_epoch();
         (reason.is_some() || part.is_some()).then(|| Self {
             id: run.id.clone(),
@@ -95,7 +75,7 @@ impl Addition {
     }
 
     /// `sacctmgr` reaches only a job's latest record, and that of a requeued job's next run can come at any moment.
-    fn next(&self, records: &[Record]) -> Next {
+    pub fn next(&self, records: &[Record]) -> Next {
         match records.iter().filter(|record| record.job_id == self.number).max_by_key(|record| record.restart_cnt) {
             Some(latest) if latest.restart_cnt > self.restarts => Next::Done,
             Some(latest) if latest.restart_cnt == self.restarts && latest.has_state("REQUEUED") => Next::Done,
@@ -110,7 +90,7 @@ impl Addition {
         }
     }
 
-    async fn write(&self, tools: &Tools, comment: &str) -> Result<()> {
+    pub async fn write(&self, tools: &Tools, comment: &str) -> Result<()> {
         let (job, value) = (format!("jobid={}", self.id), format!("SystemComment={comment}"));
         tools.output("sacctmgr", &["--immediate", "modify", "job", "where", &job, "set", &value]).await.map(drop)
     }
@@ -126,104 +106,21 @@ impl Addition {
     }
 }
 
-async fn read(tools: &Tools, ids: &[&str]) -> Result<Vec<Record>> {
+pub async fn read(tools: &Tools, ids: &[&str]) -> Result<Vec<Record>> {
     let arguments = ["--local", "--allusers", "--allocations", "--duplicates", "--json", "--jobs", &ids.join(",")];
     let (answer, mut records) = (tools.output("sacct", &arguments).await?, Vec::new());
     sacct::each_record(answer.as_bytes(), |record| records.push(record))?;
     Ok(records)
 }
 
-/// The additions that wait, each in a file, so that they outlast the agent and an outage of slurmdbd.
-#[derive(Clone, Default)]
-pub struct Spool(Arc<Notify>);
-
-fn folder() -> PathBuf {
-    Path::new(RUNTIME_DIR).join("slurm")
-}
-
-fn file_of(addition: &Addition) -> PathBuf {
-    folder().join(format!("{}-{}.json", addition.number, addition.restarts))
-}
-
-fn save(addition: &Addition) -> Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder())?;
-    paths::replace_whole(&file_of(addition), &serde_json::to_string(addition)?)
-}
-
-fn waiting() -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder()).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-impl Spool {
-    pub fn add(&self, addition: &Addition) {
-        let has_room = waiting().nth(MOST_WAITING).is_none();
-        if let Err(error) = has_room.then(|| save(addition)).context("too many wait for slurmdbd").flatten() {
-            warn!(job = addition.id, "the job's accounting record gets none of slotguard's figures: {error:#}");
-        }
-        self.0.notify_one();
-    }
-
-    pub async fn run(self, tools: Tools) {
-        let mut last_failure = None;
-        loop {
-            let all: Vec<Addition> =
-                waiting().filter_map(|file| serde_json::from_slice(&fs::read(file).ok()?).ok()).collect();
-            if all.is_empty() {
-                self.0.notified().await;
-                continue;
-            }
-            let now = clock::seconds_since_epoch();
-            let due = all.into_iter().filter(|addition| addition.due_at <= now).take(READ_AT_ONCE).collect();
-            let failure = round(&tools, due, now).await.err().map(|error| format!("{error:#}"));
-            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
-                warn!("ended jobs' figures wait for slurmdbd: {cause}");
-            }
-            sleep(if failure.is_some() { RETRIED_EVERY } else { ROUND_EVERY }).await;
-            last_failure = failure;
-        }
-    }
-}
-
-async fn round(tools: &Tools, due: Vec<Addition>, now: u64) -> Result<()> {
-    let (old, due): (Vec<_>, Vec<_>) =
-        due.into_iter().partition(|addition| now > addition.made_at + GIVEN_UP_AFTER_SECONDS);
-    old.iter().try_for_each(|addition| fs::remove_file(file_of(addition)))?;
-    if due.is_empty() {
-        return Ok(());
-    }
-    let records = read(tools, &due.iter().map(|addition| addition.id.as_str()).collect::<Vec<_>>()).await?;
-    // Another node can change a shared comment at any time, so those are written while the reading is fresh.
-    let (shared, own): (Vec<_>, Vec<_>) = due.into_iter().partition(|addition| addition.is_shared);
-    for addition in shared.into_iter().chain(own) {
-        let next = addition.next(&records);
-        let outcome = if let Next::Write(comment) = &next { addition.write(tools, comment).await } else { Ok(()) };
-        let again_after = match next {
-            Next::Write(_) if outcome.is_err() => Some(RETRIED_EVERY.as_secs()),
-            Next::Write(_) => addition.is_shared.then(|| LOOKED_AT_AGAIN_AFTER_SECONDS + fastrand::u64(..10)),
-            Next::Wait => Some((now - addition.made_at.min(now)).clamp(5, 600)),
-            Next::GiveUp(cause) => {
-                warn!(job = addition.id, "the job's accounting record gets none of slotguard's figures: {cause}");
-                None
-            }
-            Next::Done => None,
-        };
-        match again_after {
-            Some(seconds) => save(&Addition { due_at: clock::seconds_since_epoch() + seconds, ..addition })?,
-            None => fs::remove_file(file_of(&addition))?,
-        }
-        outcome?;
-    }
-    Ok(())
-}
-
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use serde_json::json;
 
     use super::*;
     use crate::{config::Config, scheduler::slurm::allocation::tests::allocation};
 
-    fn addition(keys: &str, seconds: f64, oom_kills: u64) -> Option<Addition> {
+    pub fn addition(keys: &str, seconds: f64, oom_kills: u64) -> Option<Addition> {
         let mut job = JobView { run_seconds: Some(seconds), ..JobView::default() };
         job.sample.memory.oom_kills = Some(oom_kills);
         Addition::of(&job, &allocation(7, json!({"restart_cnt": 1})), &Config::parse(keys).unwrap().slurm)

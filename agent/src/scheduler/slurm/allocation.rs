@@ -3,10 +3,13 @@
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::tools::{Number, Tools, job_id};
+use super::{
+    identity::{Names, job_id, known},
+    tools::{Number, Tools},
+};
 use crate::{
     config,
-    model::{Identity, JobSpec, Layout, Request, Scratch, Source},
+    model::{Identity, JobSpec, Layout, Request, Scratch},
 };
 
 const LONGEST_NAME: usize = 200;
@@ -138,18 +141,19 @@ impl Allocation {
         let is_partial = nodes > 1 || first_part.is_some();
         let has_state = |state: &str| job.job_state.iter().any(|own| own == state);
         let gpus = index.and_then(|index| job.gres_detail.get(index)).map_or(0, |detail| gpus_in(detail));
-        let known = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+        let user = known(&job.user_name).unwrap_or_else(|| job.user_id.to_string());
         let spec = JobSpec {
-            identity: Identity {
-                id: Some(id.clone()),
-                global_id: Some(format!("{}#{}", job.cluster, job.job_id)),
-                slot: Some(format!("{}@{node}", job.partition)),
-                owner: known(&job.user_name).or(Some(job.user_id.to_string())),
-                group: known(&job.account),
-                source: Source::Slurm,
+            identity: Identity::from(Names {
+                id: id.clone(),
+                cluster: &job.cluster,
+                number: job.job_id,
+                partition: &job.partition,
+                nodes: Some(node),
+                user: &user,
+                account: &job.account,
                 // The start of a job that has been requeued already is that of its next run.
                 started_at: own.and(job.start_time.positive()),
-            },
+            }),
             request: Request {
                 cpus: own.map(|own| own.cpus.count).filter(|&cpus| cpus > 0),
                 memory_bytes: own.map(|own| own.memory.allocated.saturating_mul(1 << 20)).filter(|&bytes| bytes > 0),

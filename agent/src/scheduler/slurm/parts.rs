@@ -35,9 +35,9 @@ pub struct Measured {
 
 impl Part {
     /// `None` for a job that has not been read.
-    pub fn of(job: &JobView, node: &str, restarts: u64) -> Option<Self> {
+    pub fn of(job: JobView, node: &str, restarts: u64) -> Option<Self> {
         // The record says which job and run it is.
-        let job = JobView { identity: Identity::default(), ..job.clone() };
+        let job = JobView { identity: Identity::default(), ..job };
         let figures = if job.is_final_here { figures::encode_in_full(&job, 0) } else { figures::encode(&job, None) }?;
         Some(Self { node: node.into(), restarts, cpu_seconds: job.sample.cpu_seconds, request: job.request, figures })
     }
@@ -86,7 +86,7 @@ mod tests {
     fn part(node: &str, cpu_seconds: f64) -> Part {
         let mut job = JobView { run_seconds: Some(9.0), is_final_here: true, ..JobView::default() };
         job.sample.cpu_seconds = Some(cpu_seconds);
-        Part::of(&job, node, 0).unwrap()
+        Part::of(job, node, 0).unwrap()
     }
 
     #[test]

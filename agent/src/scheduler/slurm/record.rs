@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::tools::{Number, job_id};
+use super::{identity::job_id, tools::Number};
 
 #[derive(Deserialize)]
 pub struct Record {

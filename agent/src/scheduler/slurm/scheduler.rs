@@ -1,7 +1,7 @@
 //! Slurm's jobs. Identity and requests come from slurmctld, because a job chooses its own environment.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, atomic::Ordering},
 };
 
@@ -12,18 +12,19 @@ use tokio::{
 };
 
 use super::{
-    accounting::{Addition, Spool},
+    accounting::Addition,
     cgroups::{self, SCOPE, Step, StepKind},
     eviction::Evictor,
     runs::{self, Eviction, Name, SharedRuns},
     scratch,
     settings::Settings,
+    spool::Spool,
     surveyor::{Surveyor, Wishes},
     tools::{Tools, short_host_name},
     upkeep,
 };
 use crate::{
-    config::{self, Config},
+    config::{self, Config, RUNTIME_DIR},
     control::Link,
     model::{
         Abilities, Description, EvictionOrder, Identity, JobSpec, JobView, Problem, ProblemKind, Source, Starts, Watch,
@@ -47,13 +48,15 @@ pub struct Slurm {
     /// `None` until slurmctld has been asked.
     settings: watch::Receiver<Option<Result<Settings, String>>>,
     look_up_failure: watch::Receiver<Option<String>>,
-    spool: Spool,
+    spool: Arc<Spool>,
     /// `None` until the driver has given it.
     link: Option<Link>,
 }
 
 impl Slurm {
     pub fn start(config: &Config, tools: Tools, news: mpsc::UnboundedSender<News>) -> Result<Self> {
+        let has_slurmd = is_on_path("slurmd");
+        let expects_slurmd = has_slurmd || config.slurm.bin.is_some();
         let (tree, config) = (CgroupTree::find()?, watch::Sender::new(config.slurm.clone()));
         let (scopes, settings) = (watch::Sender::new(cgroups::scopes(&tree)), watch::Sender::new(None));
         let surveyor = Surveyor {
@@ -72,10 +75,10 @@ impl Slurm {
             runs: surveyor.runs.clone(),
             wishes: surveyor.wishes.clone(),
             scopes: scopes.subscribe(),
-            likely_scopes: if is_on_path("slurmd") { likely_scopes.into() } else { Vec::new() },
+            likely_scopes: if has_slurmd { likely_scopes.into() } else { Vec::new() },
             settings: settings.subscribe(),
             look_up_failure: surveyor.failure.subscribe(),
-            spool: Spool::default(),
+            spool: Arc::new(Spool::open(Path::new(RUNTIME_DIR).join("slurm"))),
             link: None,
             tools,
             tree,
@@ -84,7 +87,7 @@ impl Slurm {
         tokio::spawn(surveyor.clone().name_runs());
         tokio::spawn(surveyor.list_runs());
         tokio::spawn(upkeep::follow_settings(slurm.tools.clone(), scopes.subscribe(), settings));
-        tokio::spawn(upkeep::follow_scopes(slurm.tree.clone(), scopes));
+        tokio::spawn(upkeep::follow_scopes(slurm.tree.clone(), scopes, expects_slurmd));
         tokio::spawn(slurm.spool.clone().run(slurm.tools.clone()));
         Ok(slurm)
     }
@@ -206,9 +209,13 @@ impl Scheduler for Slurm {
     }
 
     fn take_end(&self, job: &JobView) {
+        if !self.may_have_accounting() {
+            return;
+        }
         let run = self.runs.lock().find(&job.identity).and_then(|run| run.allocation().cloned());
-        let addition = run.and_then(|run| Addition::of(job, &run, &self.config.borrow()));
-        addition.filter(|_| self.may_have_accounting()).iter().for_each(|addition| self.spool.add(addition));
+        if let Some(addition) = run.and_then(|run| Addition::of(job, &run, &self.config.borrow())) {
+            self.spool.add(addition);
+        }
     }
 
     /// A batch script may go on after a step has failed, and Slurm kills its own placeholder at every job's end.

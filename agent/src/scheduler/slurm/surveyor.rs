@@ -25,7 +25,7 @@ use super::{
 use crate::{
     config,
     model::{Finished, Listed, Listing, Source},
-    scheduler::interface::News,
+    scheduler::{interface::News, last_failure::LastFailure},
     sensors::{CgroupTree, clock},
 };
 
@@ -62,20 +62,20 @@ pub struct Surveyor {
 impl Surveyor {
     /// One call is outstanding at a time, and a controller that fails is asked ever less often, however many jobs wait.
     pub async fn name_runs(self) {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut failure) = (FIRST_PAUSE, LastFailure::default());
         loop {
             let Some(job) = self.next_to_ask_about() else {
+                failure.note(None);
                 self.failure.send_replace(None);
                 self.wishes.for_a_listing.notify_one();
                 self.wishes.for_a_look_up.notified().await;
                 continue;
             };
-            let failure = self.name(&job).await.err().map(|error| format!("{error:#}"));
-            if let Some(cause) = failure.as_ref().filter(|_| failure != *self.failure.borrow()) {
+            if let Some(cause) = failure.note(self.name(&job).await.err()) {
                 warn!("new jobs have the limits of a guess until Slurm says who they are: {cause}");
             }
-            self.failure.send_replace(failure.clone());
-            if failure.is_none() {
+            self.failure.send_replace(failure.cause().map(String::from));
+            if failure.cause().is_none() {
                 pause = FIRST_PAUSE;
             } else {
                 sleep(pause.mul_f64(1.0 + fastrand::f64() / 2.0)).await;

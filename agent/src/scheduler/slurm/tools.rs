@@ -70,13 +70,3 @@ impl Number {
         self.get().filter(|&number| number > 0)
     }
 }
-
-/// A job's id as `squeue` shows it, and as the tools must be given it. To them, the own number of an array's last task, or
-/// of the first part of a heterogeneous job, means all the others too.
-pub fn job_id(number: u64, array: (Option<u64>, Option<u64>), heterogeneous: (Option<u64>, Option<u64>)) -> String {
-    match (array, heterogeneous) {
-        ((Some(array @ 1..), Some(task)), _) => format!("{array}_{task}"),
-        (_, (Some(first @ 1..), offset)) => format!("{first}+{}", offset.unwrap_or(0)),
-        _ => number.to_string(),
-    }
-}

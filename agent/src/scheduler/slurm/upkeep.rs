@@ -16,6 +16,7 @@ use crate::{
     config,
     control::{self, Link, Request},
     model::NodeView,
+    scheduler::last_failure::LastFailure,
     sensors::{CgroupTree, clock},
 };
 
@@ -32,9 +33,10 @@ fn about(time: Duration) -> Duration {
     time.mul_f64(1.0 - fastrand::f64() / 4.0)
 }
 
-pub async fn follow_scopes(tree: CgroupTree, scopes: watch::Sender<Vec<String>>) {
+/// A host with only Slurm's client is in no hurry to find the first one.
+pub async fn follow_scopes(tree: CgroupTree, scopes: watch::Sender<Vec<String>>, expects_slurmd: bool) {
     loop {
-        let pause = if scopes.borrow().is_empty() { SCOPE_SOUGHT_EVERY } else { SCOPES_LISTED_EVERY };
+        let pause = if expects_slurmd && scopes.borrow().is_empty() { SCOPE_SOUGHT_EVERY } else { SCOPES_LISTED_EVERY };
         sleep(pause).await;
         let found = cgroups::scopes(&tree);
         scopes.send_if_modified(|known| std::mem::replace(known, found.clone()) != found);
@@ -60,7 +62,7 @@ pub async fn keep_health_current(tools: Tools, link: Link, config: watch::Receiv
         let node = &link.snapshots.borrow().node;
         (node.mode, node.has_both_modes, node.problems.clone(), config.borrow().node_comment)
     };
-    let (mut seen, mut written, mut next_at, mut last_failure) = (state(), None, Instant::now(), None);
+    let (mut seen, mut written, mut next_at, mut failure) = (state(), None, Instant::now(), LastFailure::default());
     loop {
         sleep(SETTLED_AFTER).await;
         let is_settled = std::mem::replace(&mut seen, state()) == seen;
@@ -69,17 +71,16 @@ pub async fn keep_health_current(tools: Tools, link: Link, config: watch::Receiv
         if !is_settled || (written.as_ref() == Some(&seen) && (Instant::now() < next_at || !is_wanted)) {
             continue;
         }
-        let failure = match publish(&tools, is_wanted).await {
+        let error = match publish(&tools, is_wanted).await {
             Ok(0) => continue,
-            outcome => outcome.err().map(|error| format!("{error:#}")),
+            outcome => outcome.err(),
         };
-        if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+        if let Some(cause) = failure.note(error) {
             warn!("`slotguard pool status` cannot be told of this node's health: {cause}");
         }
-        written = failure.is_none().then(|| seen.clone());
+        written = failure.cause().is_none().then(|| seen.clone());
         next_at = Instant::now() + about(REPEATED_WITHIN);
-        last_failure = failure;
-        sleep(about(if last_failure.is_some() { 4 * RETRIED_EVERY } else { RETRIED_EVERY / 3 })).await;
+        sleep(about(if failure.cause().is_some() { 4 * RETRIED_EVERY } else { RETRIED_EVERY / 3 })).await;
     }
 }
 

@@ -4,12 +4,13 @@
 use std::collections::BTreeSet;
 
 use super::{
+    identity::Names,
     parts::{Measured, Part},
     record::{Record, Step},
 };
 use crate::model::{
     AdFacts, Extremes, Failed, GpuUse, Hold, Identity, Idle, JobState, JobView, Layout, Mode, NodeUse, QueueStatus,
-    Request, Sample, Sign, Source,
+    Request, Sample, Sign,
 };
 
 /// An extern step that has used more CPU time than this on each node has had logins, which may have done the job's work.
@@ -62,16 +63,17 @@ fn request(record: &Record) -> Request {
 }
 
 fn identity(record: &Record) -> Identity {
-    let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-    Identity {
-        id: Some(record.id()),
-        global_id: Some(format!("{}#{}", record.cluster, record.job_id)),
-        slot: (record.time.start > 0).then(|| format!("{}@{}", record.partition, record.nodes)),
-        owner: known(&record.user),
-        group: known(&record.account),
-        source: Source::Slurm,
-        started_at: Some(record.time.start).filter(|&start| start > 0),
-    }
+    let started_at = Some(record.time.start).filter(|&start| start > 0);
+    Identity::from(Names {
+        id: record.id(),
+        cluster: &record.cluster,
+        number: record.job_id,
+        partition: &record.partition,
+        nodes: started_at.map(|_| record.nodes.as_str()),
+        user: &record.user,
+        account: &record.account,
+        started_at,
+    })
 }
 
 /// The busiest and the idlest task of the step on several nodes that has computed most.

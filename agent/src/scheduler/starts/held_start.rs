@@ -12,7 +12,7 @@ use crate::{
     control::Request,
     model::Hints,
     scheduler::{htcondor::start, slurm},
-    sensors::{CgroupTree, stops::is_stopped_in_an_exec},
+    sensors::{CgroupTree, processes::children, stops::is_stopped_in_an_exec},
 };
 
 const STARTER: &str = "condor_starter";
@@ -49,9 +49,10 @@ impl HeldStart {
             process.status().is_ok_and(|status| [STARTER, SLURMSTEPD].contains(&&*status.name) && status.ruid == 0)
         };
         let launchers = procfs::process::all_processes().into_iter().flatten().flatten().filter(is_a_launcher);
-        let children =
-            launchers.flat_map(|launcher| launcher.task_main_thread().and_then(|it| it.children()).unwrap_or_default());
-        children.filter_map(|pid| Self::open(pid as i32)).filter(|start| is_stopped_in_an_exec(start.pid))
+        launchers
+            .flat_map(|launcher| children(launcher.pid))
+            .filter_map(Self::open)
+            .filter(|start| is_stopped_in_an_exec(start.pid))
     }
 
     /// Lets the job start when its limits are in force, or does as the terms say.

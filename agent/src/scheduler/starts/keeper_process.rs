@@ -13,6 +13,7 @@ use super::{held_start::Terms, keeper};
 use crate::{
     config::Config,
     model::{Mode, Problem, ProblemKind},
+    scheduler::last_failure::LastFailure,
     sensors::{Probes, StartHook},
 };
 
@@ -24,7 +25,7 @@ pub struct KeeperProcess {
     /// The keepers that have been dismissed. They finish the starts that they hold, and are then reaped.
     dismissed: Vec<Child>,
     /// Why starts went unheld before the last review.
-    failure: Option<String>,
+    failure: LastFailure,
 }
 
 impl KeeperProcess {
@@ -45,7 +46,7 @@ impl KeeperProcess {
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        Some(ProblemKind::Starts.because(self.failure.as_ref()?))
+        Some(ProblemKind::Starts.because(self.failure.cause()?))
     }
 
     /// Whether some jobs do not start without the agent. The probes must then go on finding jobs after it has stopped.
@@ -55,11 +56,10 @@ impl KeeperProcess {
 
     /// Starts, replaces or dismisses the keeper. Call it before the agent is ready, and then once a second.
     pub fn review(&mut self, probes: &mut Probes) {
-        let failure = self.keep_running(probes).err().map(|error| format!("{error:#}"));
-        if let Some(cause) = failure.as_ref().filter(|_| failure != self.failure) {
+        let error = self.keep_running(probes).err();
+        if let Some(cause) = self.failure.note(error) {
             warn!("jobs may start before their limits are in force: {cause}");
         }
-        self.failure = failure;
     }
 
     /// An error says that starts went unheld since the last call.
