@@ -4,12 +4,11 @@ use serde_json::Value;
 use slotguard_tests::{
     fleet::as_user,
     shell::{attempt, sh, wait_until},
-    slurm::Cluster,
+    slurm::{BOMB, Cluster},
 };
 
 use crate::{finish, start_agent, waiting};
 
-const BOMB: &str = ":(){ :|:& };:; sleep 3600";
 const CONFIG: &str = "mode = 'enforce'\ntasks = { max = 300, per_extra_cpu = 0 }\n";
 
 #[test]

@@ -7,15 +7,12 @@ mod reports;
 mod scratch;
 mod sites;
 
-use slotguard_tests::agent::Agent;
+use slotguard_tests::{agent::Agent, scenario::FINISH};
 
 /// For Slurm alone, though one of the guests has HTCondor too.
 fn start_agent(config: &str) -> Agent {
     Agent::start(&format!("htcondor.enabled = false\n{config}"))
 }
-
-/// Each test's jobs wait for this file, where they must stay until the test has looked at them.
-const FINISH: &str = "/home/ada/finish";
 
 /// A line of bash that waits without a fork, until [`finish`].
 fn waiting() -> String {

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use slotguard_tests::{
     shell::{sh, wait_until},
-    slurm::Cluster,
+    slurm::{BOMB, Cluster},
 };
 
 use crate::{finish, start_agent, waiting};
@@ -39,7 +39,7 @@ fn a_job_keeps_its_counts_through_a_crash_of_the_agent_while_slurmctld_is_down()
 #[test]
 fn a_bomb_stays_frozen_until_slurmctld_is_back_and_a_pardon_meanwhile_holds() {
     let (cluster, agent) = (Cluster::get(), start_agent(CONFIG));
-    let bomb = cluster.submit("bomb", "", &format!("{}; :(){{ :|:& }};:; sleep 3600", waiting()));
+    let bomb = cluster.submit("bomb", "", &format!("{}; {BOMB}", waiting()));
     let honest = cluster.submit("honest", "", "while :; do sleep 1; done");
     [&bomb, &honest].into_iter().for_each(|id| _ = agent.wait_for_job(id, |_| true));
     sh(&format!("systemctl stop slurmctld; slotguard evict {honest} --now --reason mistake"));

@@ -7,7 +7,7 @@ use slotguard_tests::{
     fleet::as_user,
     pool::Pool,
     shell::{sh, wait_until},
-    slurm::Cluster,
+    slurm::{BOMB, Cluster},
 };
 
 use crate::{finish, start_agent, waiting};
@@ -35,7 +35,7 @@ fn doctor_names_what_a_bare_cluster_lacks_and_the_printed_lines_mend_it() {
     agent.wait_until_healthy();
     assert_eq!(failing_checks(), ["scratch"]);
     assert_eq!(sh("slotguard slurm config | grep -vc '^#' || :"), "0");
-    let bomb = cluster.submit("bomb", "", ":(){ :|:& };:; sleep 3600");
+    let bomb = cluster.submit("bomb", "", BOMB);
     cluster.wait_until_held(&bomb);
     cluster.wait_until_idle();
 }
@@ -78,8 +78,7 @@ fn a_running_job_that_a_pattern_has_guarded_becomes_slurms() {
 fn one_agent_guards_the_jobs_of_both_schedulers() {
     let (cluster, agent) = (Cluster::get(), Agent::start("mode = 'enforce'\ntasks.max = 300"));
     let pool = Pool::start("");
-    let bomb = ":(){ :|:& };:; sleep 3600";
-    let (of_htcondor, of_slurm) = (pool.submit("bomb", "", bomb), cluster.submit("bomb", "", bomb));
+    let (of_htcondor, of_slurm) = (pool.submit("bomb", "", BOMB), cluster.submit("bomb", "", BOMB));
     assert!(pool.wait_until_held(&of_htcondor).contains("fork_bomb"));
     cluster.wait_until_held(&of_slurm);
     assert_eq!([&of_htcondor, &of_slurm].map(|id| agent.wait_for_end(id)["source"].clone()), ["htcondor", "slurm"]);

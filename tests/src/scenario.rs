@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// The honest jobs keep going until the scenario has looked at them. Their own /tmp is private.
-const FINISH: &str = "/home/ada/finish";
+/// Jobs wait for this file, where they must stay until they have been looked at.
+pub const FINISH: &str = "/home/ada/finish";
 const WRITTEN_BYTES: u64 = 64 << 20;
 
 pub fn say(text: &str) {

@@ -12,6 +12,8 @@ use crate::{
 const START: &str = include_str!("../guest/start-slurm");
 /// Each job's output is here on its first node, under its id. A job's own `/tmp` is private.
 pub const OUTPUT: &str = "/var/tmp/output";
+/// A fork bomb in bash.
+pub const BOMB: &str = ":(){ :|:& };:; sleep 3600";
 const LONGEST_RUN: Duration = Duration::from_secs(400);
 const CONFIG: &str = "/etc/slurm/slurm.conf";
 

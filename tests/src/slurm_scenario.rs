@@ -3,16 +3,15 @@
 use crate::{
     agent::Agent,
     mounts::Mount,
-    scenario::{say, show},
+    scenario::{FINISH, say, show},
     server::Server,
     shell::{sh, wait_until},
-    slurm::{Cluster, OUTPUT},
+    slurm::{BOMB, Cluster, OUTPUT},
 };
 
 /// An emulator takes minutes to reach the default limit of tasks.
 pub const CONFIG: &str =
     "mode = 'enforce'\ntasks.max = 600\nslurm = { limit_tmp = true, min_job_age = '20s', store_peers = true }\n";
-const FINISH: &str = "/home/ada/finish";
 
 /// Gives the honest job and the filler.
 pub fn play(agent: &Agent, cluster: &Cluster) -> [String; 2] {
@@ -26,7 +25,7 @@ pub fn play(agent: &Agent, cluster: &Cluster) -> [String; 2] {
         until [ -e {FINISH} ]; do : > /mnt/shared/1; sleep 1; done"
     );
     let honest = cluster.submit("honest", "--cpus-per-task=2 --mem=1G --tmp=200M", &work);
-    let bomb = cluster.submit("bomb", "--mem=1G", ":(){ :|:& };:; sleep 3600");
+    let bomb = cluster.submit("bomb", "--mem=1G", BOMB);
     let filler = cluster.submit("filler", "--tmp=20M", "while :; do head -c 8M /dev/zero >> /tmp/log; done");
 
     say("waiting for the bomb to be stopped");

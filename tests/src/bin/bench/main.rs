@@ -11,6 +11,7 @@ mod node;
 mod overhead;
 mod pool;
 mod slurm;
+mod turnover;
 
 use std::{
     thread::sleep,
