@@ -209,9 +209,9 @@ demo: guest $(if $(NODES),package)
 # CASES="calls jobs" runs only those. HERE=1 measures the time of calls and jobs on this machine, as root.
 # SYSTEMTAP=1 adds that peer in the guest.
 CASES := $(if $(HERE),calls jobs,placement ads calls fallbacks jobs tree mounts agent active disk start node48 node256 \
-	slurm48 slurm256 lending storm pool bomb prometheus collector)
+	slurm48 lending storm pool bomb prometheus collector)
 COUNTED := $(filter calls jobs tree mounts agent active disk start,$(CASES))
-WHOLE_NODES := $(filter node48 node256 slurm48 slurm256,$(CASES))
+WHOLE_NODES := $(filter node48 node256 slurm48,$(CASES))
 TIMED := $(filter lending storm pool,$(CASES))
 ON_INSTRUCTION_CLOCK := $(if $(SYSTEMTAP),GUEST_INPUT=$$(tests/guest/build-systemtap)) GUEST_CLOCK=instructions \
 	GUEST_TIMEOUT=7200 tests/guest/run

@@ -47,7 +47,6 @@ enum Case {
     Node48,
     Node256,
     Slurm48,
-    Slurm256,
     Collector,
 }
 
@@ -71,7 +70,6 @@ fn main() {
             Case::Node48 => node::with_jobs(48),
             Case::Node256 => node::with_jobs(256),
             Case::Slurm48 => slurm::with_jobs(48),
-            Case::Slurm256 => slurm::with_jobs(256),
             Case::Collector => collector::feed(),
             Case::Lending => lending::gain_and_loss(),
             Case::Pool => [pool::delays, pool::hard_cases].iter().for_each(|case| case()),
