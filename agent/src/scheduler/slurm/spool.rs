@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    io::ErrorKind,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
@@ -117,7 +118,11 @@ impl Spool {
             return self.keep(&mut waiting, later);
         }
         waiting.remove(&name);
-        Ok(fs::remove_file(self.folder.join(name))?)
+        match fs::remove_file(self.folder.join(name)) {
+            // An addition has no file if the disk was full.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => Ok(removed?),
+        }
     }
 
     fn keep(&self, waiting: &mut Waiting, addition: Addition) -> Result<()> {
@@ -158,6 +163,17 @@ mod tests {
                 assert_eq!(spool.due(101).iter().map(|addition| addition.made_at).collect::<Vec<_>>(), [101]);
             }
         }
+    }
+
+    #[test]
+    fn an_addition_without_a_file_is_dropped_like_any_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::open(folder.path().into());
+        spool.add(made_at(100));
+        let addition = spool.due(100).remove(0);
+        fs::remove_file(folder.path().join(file_name(&addition))).unwrap();
+        spool.settle(&addition, None).unwrap();
+        assert!(spool.due(100).is_empty());
     }
 
     #[test]
