@@ -44,7 +44,10 @@ pub async fn nodes(config: &Config) -> Result<Vec<Node>> {
 pub async fn still_expected<T: Clone>(config: &Config, earlier: &[T], now: &[T], name: fn(&T) -> &str) -> Vec<T> {
     let names: BTreeSet<_> = now.iter().map(name).collect();
     let gone: Vec<_> = earlier.iter().filter(|node| !names.contains(name(node))).cloned().collect();
+    if gone.is_empty() {
+        return gone;
+    }
     let (_, asks_htcondor) = whom_to_ask(config);
-    let may_come = !gone.is_empty() && asks_htcondor && htcondor::nodes::is_collector_filling().await;
+    let may_come = asks_htcondor && htcondor::nodes::is_collector_filling().await;
     if may_come { gone } else { Vec::new() }
 }

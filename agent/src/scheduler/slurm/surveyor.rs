@@ -25,7 +25,7 @@ use super::{
 use crate::{
     config,
     model::{Finished, Listed, Listing, Source},
-    scheduler::{interface::News, last_failure::LastFailure},
+    scheduler::interface::News,
     sensors::{CgroupTree, clock},
 };
 
@@ -62,25 +62,24 @@ pub struct Surveyor {
 impl Surveyor {
     /// One call is outstanding at a time, and a controller that fails is asked ever less often, however many jobs wait.
     pub async fn name_runs(self) {
-        let (mut pause, mut failure) = (FIRST_PAUSE, LastFailure::default());
+        let mut pause = FIRST_PAUSE;
         loop {
             let Some(job) = self.next_to_ask_about() else {
-                failure.note(None);
                 self.failure.send_replace(None);
                 self.wishes.for_a_listing.notify_one();
                 self.wishes.for_a_look_up.notified().await;
                 continue;
             };
-            if let Some(cause) = failure.note(self.name(&job).await.err()) {
+            let Err(cause) = self.name(&job).await.map_err(|error| format!("{error:#}")) else {
+                self.failure.send_replace(None);
+                pause = FIRST_PAUSE;
+                continue;
+            };
+            if self.failure.send_replace(Some(cause.clone())).as_ref() != Some(&cause) {
                 warn!("new jobs have the limits of a guess until Slurm says who they are: {cause}");
             }
-            self.failure.send_replace(failure.cause().map(String::from));
-            if failure.cause().is_none() {
-                pause = FIRST_PAUSE;
-            } else {
-                sleep(pause.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
-                pause = LONGEST_PAUSE.min(2 * pause);
-            }
+            sleep(pause.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
 
