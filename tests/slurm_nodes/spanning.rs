@@ -1,7 +1,11 @@
 //! Jobs on several nodes.
 
 use serde_json::{Value, json};
-use slotguard_tests::{shell::wait_until, slurm::OUTPUT};
+use slotguard_tests::{
+    agent::wait_for_end_in,
+    shell::wait_until,
+    slurm::{BOMB, OUTPUT},
+};
 
 use crate::{cluster, install};
 
@@ -60,10 +64,15 @@ fn a_bomb_on_the_second_node_has_the_whole_job_held_with_the_reason() {
 fn the_parts_of_a_heterogeneous_job_are_held_together() {
     let cluster = cluster();
     install(&cluster, "tasks.max = 300");
-    let script = "srun sleep 600 : bash -c ':(){ :|:& };:; sleep 600'";
-    let id = cluster.submit("parts", "-n 1 --nodelist=exec1 : -n 1 --nodelist=exec2", script);
+    let script = format!("srun sleep 600 : bash -c '{BOMB}'");
+    let id = cluster.submit("parts", "-n 1 --nodelist=exec1 : -n 1 --nodelist=exec2", &script);
     wait_until("both parts to be held", || cluster.queued(&id, "State PriorityLong") == "PENDING|0\nPENDING|0");
     assert!(cluster.nodes[0].sh(&format!("cat {OUTPUT}/{id}")).contains("fork_bomb: "));
+    let evictions = [0, 1].map(|part| {
+        let history = || cluster.nodes[part].sh("slotguard history --json");
+        wait_for_end_in(history, &format!("{id}+{part}"))["eviction"].clone()
+    });
+    assert_eq!(evictions, [Value::Null, "hold".into()]);
     assert!(cluster.runs(&format!("{id}+1"), "SystemComment").contains("fork_bomb: "));
     cluster.wait_until_idle();
 }

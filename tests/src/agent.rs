@@ -130,11 +130,7 @@ impl Agent {
     /// The job as the journal has it at its end.
     #[track_caller]
     pub fn wait_for_end(&self, id: &str) -> Value {
-        wait_for(format!("the end of job {id}"), || {
-            let history: Value = serde_json::from_str(&sh("slotguard history --json")).unwrap();
-            let is_it = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
-            Some(history["entries"].as_array()?.iter().rfind(is_it)?["job"].clone())
-        })
+        wait_for_end_in(|| sh("slotguard history --json"), id)
     }
 
     pub fn metrics(&self) -> String {
@@ -186,4 +182,14 @@ pub fn run_command(arguments: &str) -> Run {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let job = serde_json::from_slice(&fs::read("/tmp/report.json").unwrap_or_default()).unwrap_or_default();
     Run { code: output.status.code().unwrap_or(-1), job, stdout, stderr }
+}
+
+/// Gives the ended job from the journal, which `history` prints as JSON.
+#[track_caller]
+pub fn wait_for_end_in(history: impl Fn() -> String, id: &str) -> Value {
+    wait_for(format!("the end of job {id}"), || {
+        let history: Value = serde_json::from_str(&history()).unwrap();
+        let is_it = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
+        Some(history["entries"].as_array()?.iter().rfind(is_it)?["job"].clone())
+    })
 }

@@ -10,8 +10,7 @@ use crate::{
     shell::{sh, wait_until},
 };
 
-/// The honest jobs keep going until the scenario has looked at them. Their own /tmp is private.
-/// Jobs wait for this file, where they must stay until they have been looked at.
+/// Jobs that must stay until they have been looked at wait for this file. It is not in /tmp, which is private to each.
 pub const FINISH: &str = "/home/ada/finish";
 const WRITTEN_BYTES: u64 = 64 << 20;
 
