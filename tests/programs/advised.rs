@@ -23,6 +23,11 @@ const GENEROUS_CPUS: u64 = 4;
 const GENEROUS_MEBIBYTES: u64 = 3000;
 /// A program that uses this much is also submitted with a third of its peak.
 const REAL_MEBIBYTES: u64 = 60;
+/// A job that has lost more pages than this, and read them again, was short of memory. It is 4 MiB.
+const FEW_PAGES: u64 = 1024;
+/// Prints how many pages the kernel took from the job, and how many the job read again after anyone had lost them.
+const COUNT_PAGES: &str = "awk '$1 == \"pgsteal\" { taken = $2 } /^workingset_refault_/ { again += $2 } \
+    END { print taken, again }' /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.stat";
 
 struct Run {
     report: Value,
@@ -34,6 +39,7 @@ struct Finished {
     output: String,
     rounds: u64,
     seconds: f64,
+    pages_read_again: u64,
 }
 
 /// `until` is the condition on `rounds` or `SECONDS` under which the program is not run again.
@@ -41,7 +47,7 @@ fn run(pool: &Pool, name: &str, requests: &str, until: &str) -> Run {
     let script = format!(
         "export HOME=$PWD USER=ada PATH=/usr/bin:/usr/sbin; rounds=0; began=${{EPOCHREALTIME/.}}\n\
          until (({until})); do rm -rf work; mkdir work; (cd work; bash /home/ada/program) > out || exit; ((++rounds)); done\n\
-         echo $rounds $((${{EPOCHREALTIME/.}} - began)); cat out"
+         echo $rounds $((${{EPOCHREALTIME/.}} - began)) $({COUNT_PAGES}); cat out"
     );
     let id = pool.submit(name, requests, &script);
     pool.wait_until_over(&id);
@@ -49,25 +55,27 @@ fn run(pool: &Pool, name: &str, requests: &str, until: &str) -> Run {
     let result = (report["from_ad"]["status"] == "completed").then(|| {
         let text = pool.output(name);
         let (counts, output) = text.split_once('\n').unwrap();
-        let (rounds, microseconds) = counts.split_once(' ').unwrap();
+        let numbers: Vec<u64> = counts.split(' ').map(|count| count.parse().unwrap()).collect();
+        let [rounds, microseconds, taken, again] = numbers[..] else { panic!("{name} counted {counts}") };
         Finished {
             output: output.into(),
-            rounds: rounds.parse().unwrap(),
-            seconds: microseconds.parse::<f64>().unwrap() / 1e6,
+            rounds,
+            seconds: microseconds as f64 / 1e6,
+            pages_read_again: taken.min(again),
         }
     });
     sh(&format!("condor_rm {id} || true"));
     Run { report, result }
 }
 
-/// Returns how many times the advice had to be followed.
-fn tries_from_too_little(pool: &Pool, name: &str, mebibytes: u64) -> usize {
+/// Returns how many times the advice had to be followed, and the run that then finished.
+fn tries_from_too_little(pool: &Pool, name: &str, mebibytes: u64) -> (usize, Finished) {
     let mut requests = format!("request_cpus = 2\nrequest_memory = {mebibytes}");
     (0..=2)
-        .find(|_| {
+        .find_map(|tries| {
             let Run { report, result } = run(pool, name, &requests, "rounds");
             requests = format!("{requests}\n{}", submit_lines(&report).join("\n"));
-            result.is_some()
+            Some((tries, result?))
         })
         .unwrap_or_else(|| panic!("{name} does not finish with:\n{requests}"))
 }
@@ -77,7 +85,8 @@ fn close_the_loop(programs: impl Iterator<Item = &'static (&'static str, &'stati
     let pool = Pool::on_default_timers(SITE);
     agent.wait_until_healthy();
     let generous = format!("request_cpus = {GENEROUS_CPUS}\nrequest_memory = {GENEROUS_MEBIBYTES}\nrequest_disk = 2G");
-    let (mut count, mut smaller, mut cpus, mut mebibytes, mut slow) = (0, 0, 0, 0, Vec::new());
+    let (mut count, mut smaller, mut cpus, mut mebibytes) = (0, 0, 0, 0);
+    let (mut short_of_memory, mut has_seen_a_shortage) = (Vec::new(), false);
     for (name, script) in programs {
         fs::write("/home/ada/program", script).unwrap();
         // Advice on CPUs needs a run of twenty seconds.
@@ -93,10 +102,15 @@ fn close_the_loop(programs: impl Iterator<Item = &'static (&'static str, &'stati
             let again = result.unwrap_or_else(|| panic!("{name} does not finish with {lines:?}: {report}"));
             assert_eq!(again.output, first.output, "{name}");
             request = report["request"].clone();
-            let ratio = again.seconds / first.seconds;
-            slow.extend((ratio > 1.5).then_some((name, ratio)));
-            let tries = (peak >= REAL_MEBIBYTES).then(|| tries_from_too_little(&pool, name, peak / 3));
-            format!("{ratio:.2} of the time{}", tries.map(|tries| format!(", {tries} tries")).unwrap_or_default())
+            let (ratio, pages) = (again.seconds / first.seconds, again.pages_read_again);
+            short_of_memory.extend((pages > FEW_PAGES).then_some((name, pages)));
+            let outcome = format!("{ratio:.2} of the time, {pages} pages read again");
+            if peak < REAL_MEBIBYTES {
+                return outcome;
+            }
+            let (tries, last) = tries_from_too_little(&pool, name, peak / 3);
+            has_seen_a_shortage |= last.pages_read_again > FEW_PAGES;
+            format!("{outcome}, and from a third {tries} tries and {} pages", last.pages_read_again)
         });
         println!("{name}: {peak} MiB; {lines:?}; without swap {}; with swap {}", outcomes[0], outcomes[1]);
         let (own_cpus, own_mebibytes) =
@@ -111,7 +125,8 @@ fn close_the_loop(programs: impl Iterator<Item = &'static (&'static str, &'stati
         count * GENEROUS_CPUS,
         count * GENEROUS_MEBIBYTES
     );
-    assert!(slow.is_empty() && 5 * smaller >= 4 * count, "{slow:?}");
+    assert!(short_of_memory.is_empty() && 5 * smaller >= 4 * count, "{short_of_memory:?}");
+    assert!(has_seen_a_shortage, "the count of pages does not show a program that swaps");
 }
 
 #[test]
