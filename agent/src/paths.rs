@@ -98,6 +98,14 @@ fn replace(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
     }
 }
 
+/// A file that is not there counts as removed.
+pub fn remove_if_present(path: &Path) -> io::Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
 /// Makes what is missing of a directory, and gives its path without links. If it is new, it is `owner`'s.
 pub fn make_directory(path: &Path, owner: Option<(u32, u32)>) -> Result<PathBuf> {
     let owner = owner.map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid))).unzip();

@@ -4,7 +4,6 @@ use std::{
     cell::RefCell,
     collections::BTreeMap,
     fs::{self, File},
-    io::ErrorKind,
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -20,6 +19,7 @@ use crate::{
     core::record::{Record, RecordName, Records},
     export::journal,
     model::{CgroupId, JobKey, Stored},
+    paths,
     sensors::{Cgroup, CgroupTree},
 };
 
@@ -95,8 +95,7 @@ impl RecordFiles {
         let partial = self.directory.join("partial");
         let outcome = match &bytes {
             Some(bytes) => fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, &file)),
-            None => fs::remove_file(&file)
-                .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }),
+            None => paths::remove_if_present(&file),
         };
         match (name, record, &outcome, &bytes) {
             (RecordName::Cgroup(id), Some(Record::Cgroup(record)), Err(_), Some(bytes)) => {

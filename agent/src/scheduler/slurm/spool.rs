@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    io::ErrorKind,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
@@ -118,11 +117,8 @@ impl Spool {
             return self.keep(&mut waiting, later);
         }
         waiting.remove(&name);
-        match fs::remove_file(self.folder.join(name)) {
-            // An addition has no file if the disk was full.
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => Ok(removed?),
-        }
+        // An addition has no file if the disk was full.
+        Ok(paths::remove_if_present(&self.folder.join(name))?)
     }
 
     fn keep(&self, waiting: &mut Waiting, addition: Addition) -> Result<()> {
