@@ -5,6 +5,7 @@ use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
     job::{Job, pattern},
+    journal::entries,
     pool::Pool,
     shell::{sh, wait_until},
 };
@@ -12,8 +13,7 @@ use slotguard_tests::{
 const OLD: &str = "/share/slotguard-old";
 
 fn journal(program: &str) -> Vec<Value> {
-    let history: Value = serde_json::from_str(&sh(&format!("{program} history --json"))).unwrap();
-    history["entries"].as_array().unwrap().clone()
+    entries(&sh(&format!("{program} history --json")))
 }
 
 /// Later releases add fields, and change none.

@@ -8,13 +8,14 @@ use std::{
 
 use slotguard_tests::{
     agent::Agent,
+    journal::ends,
     pool::Pool,
     shell::{sh, succeeds, wait_for, wait_until, write_script},
 };
 
 use crate::{
     ENFORCE, MIB,
-    shell_job::{ShellJob, complaints, ends, figures_were_late, number},
+    shell_job::{ShellJob, complaints, figures_were_late, number},
 };
 
 /// A command of ada's that gives a shell.

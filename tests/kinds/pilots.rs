@@ -3,13 +3,14 @@
 use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
+    journal::events,
     pool::Pool,
     shell::{sh, succeeds, wait_for, wait_until, write_script},
 };
 
 use crate::{
     MIB,
-    shell_job::{ShellJob, events, number},
+    shell_job::{ShellJob, number},
 };
 
 /// Up to 24.7 a job starts in the cgroup that it owns, and must leave that for one below.

@@ -5,6 +5,7 @@ use std::{fs, thread::sleep, time::Duration};
 use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
+    journal::ends,
     pool::Pool,
     shell::{attempt, sh, wait_for, wait_until},
 };
@@ -144,16 +145,6 @@ impl<'a> ShellJob<'a> {
 /// An overloaded guest can miss the time for which a starter waits. `logged_before` is the log's length before the job ended.
 pub fn figures_were_late(agent: &Agent, logged_before: usize) -> bool {
     agent.log()[logged_before..].contains("no final figures: the job's last readings took too long")
-}
-
-pub fn ends(id: &str) -> usize {
-    events(id, "ended").len()
-}
-
-pub fn events(id: &str, event: &str) -> Vec<Value> {
-    let history: Value = serde_json::from_str(&sh("slotguard history --json")).unwrap();
-    let entries = history["entries"].as_array().unwrap().iter();
-    entries.filter(|entry| entry["event"] == event && entry["job"]["id"] == id).cloned().collect()
 }
 
 /// The lines of `doctor` that say NO, each with its advice.

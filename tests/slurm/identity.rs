@@ -5,17 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use slotguard_tests::{
     fleet::as_user,
+    journal::ends,
     shell::{attempt, sh, wait_until},
     slurm::Cluster,
 };
 
 use crate::{finish, start_agent, waiting};
-
-fn ends(id: &str) -> Vec<Value> {
-    let history: Value = serde_json::from_str(&sh("slotguard history --json")).unwrap();
-    let is_its_end = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
-    history["entries"].as_array().unwrap().iter().filter(is_its_end).map(|entry| entry["job"].clone()).collect()
-}
 
 #[test]
 fn all_steps_are_one_job_that_slurm_names_and_has_its_limit_from_the_first_instruction() {
@@ -60,7 +55,7 @@ fn all_steps_are_one_job_that_slurm_names_and_has_its_limit_from_the_first_instr
     finish();
     assert_eq!(cluster.wait_for_end(&id), "COMPLETED|0:0");
     let ended = agent.wait_for_end(&id);
-    assert_eq!((&ended["final"], &ended["failed"], ends(&id).len()), (&true.into(), &Value::Null, 1), "{ended}");
+    assert_eq!((&ended["final"], &ended["failed"], ends(&id)), (&true.into(), &Value::Null, 1), "{ended}");
     assert_eq!(sh(&format!("cd /run/site-hooks; echo *.{array}")), format!("epilog.{array} prolog.{array}"));
 
     let failing = cluster.submit("failing", "", "srun true; exit 3");
@@ -125,7 +120,7 @@ fn a_login_is_part_of_the_job_that_adopts_it() {
     assert!(job["forks"]["processes"].as_u64() > Some(30) && agent.jobs().len() == 1, "{job}");
     finish();
     let ended = agent.wait_for_end(&id);
-    assert_eq!((&ended["failed"], &ended["verdict"], ends(&id).len()), (&Value::Null, &Value::Null, 1));
+    assert_eq!((&ended["failed"], &ended["verdict"], ends(&id)), (&Value::Null, &Value::Null, 1));
 }
 
 #[test]
@@ -137,5 +132,5 @@ fn an_allocation_is_one_job_through_the_pauses_between_its_steps() {
     let (id, status) = stdout.split_once('\n').expect(&stderr);
     assert!(!status.contains("unguarded"), "{status}");
     // Each step also runs the site's TaskProlog.
-    assert_eq!((&agent.wait_for_end(id)["forks"]["processes"], ends(id).len()), (&42.into(), 1));
+    assert_eq!((&agent.wait_for_end(id)["forks"]["processes"], ends(id)), (&42.into(), 1));
 }

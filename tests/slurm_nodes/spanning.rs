@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use slotguard_tests::{
-    agent::wait_for_end_in,
+    journal::wait_for_end,
     shell::wait_until,
     slurm::{BOMB, OUTPUT},
 };
@@ -69,8 +69,7 @@ fn the_parts_of_a_heterogeneous_job_are_held_together() {
     wait_until("both parts to be held", || cluster.queued(&id, "State PriorityLong") == "PENDING|0\nPENDING|0");
     assert!(cluster.nodes[0].sh(&format!("cat {OUTPUT}/{id}")).contains("fork_bomb: "));
     let evictions = [0, 1].map(|part| {
-        let history = || cluster.nodes[part].sh("slotguard history --json");
-        wait_for_end_in(history, &format!("{id}+{part}"))["eviction"].clone()
+        wait_for_end(|command| cluster.nodes[part].sh(command), &format!("{id}+{part}"))["eviction"].clone()
     });
     assert_eq!(evictions, [Value::Null, "hold".into()]);
     assert!(cluster.runs(&format!("{id}+1"), "SystemComment").contains("fork_bomb: "));

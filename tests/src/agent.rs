@@ -10,7 +10,10 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::shell::{attempt, sh, wait_for, wait_until, write_script};
+use crate::{
+    journal,
+    shell::{attempt, sh, wait_for, wait_until, write_script},
+};
 
 pub const CONFIG: &str = "/tmp/slotguard.toml";
 /// The lines of a config under which each job has its series from its start.
@@ -130,7 +133,7 @@ impl Agent {
     /// The job as the journal has it at its end.
     #[track_caller]
     pub fn wait_for_end(&self, id: &str) -> Value {
-        wait_for_end_in(|| sh("slotguard history --json"), id)
+        journal::wait_for_end(sh, id)
     }
 
     pub fn metrics(&self) -> String {
@@ -182,14 +185,4 @@ pub fn run_command(arguments: &str) -> Run {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     let job = serde_json::from_slice(&fs::read("/tmp/report.json").unwrap_or_default()).unwrap_or_default();
     Run { code: output.status.code().unwrap_or(-1), job, stdout, stderr }
-}
-
-/// Gives the ended job from the journal, which `history` prints as JSON.
-#[track_caller]
-pub fn wait_for_end_in(history: impl Fn() -> String, id: &str) -> Value {
-    wait_for(format!("the end of job {id}"), || {
-        let history: Value = serde_json::from_str(&history()).unwrap();
-        let is_it = |entry: &&Value| entry["event"] == "ended" && entry["job"]["id"] == id;
-        Some(history["entries"].as_array()?.iter().rfind(is_it)?["job"].clone())
-    })
 }

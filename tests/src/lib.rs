@@ -4,6 +4,7 @@ pub mod agent;
 pub mod fleet;
 pub mod fleet_scenario;
 pub mod job;
+pub mod journal;
 pub mod monitoring;
 pub mod mounts;
 pub mod pool;
