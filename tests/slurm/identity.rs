@@ -95,7 +95,8 @@ fn a_short_job_costs_slurmctld_one_call_and_slurmdbd_none() {
         "{of_database:?}"
     );
     assert!(!of_database.keys().any(|call| call.contains("GET_JOBS") || call.contains("MODIFY")), "{of_database:?}");
-    assert_eq!(named(), 12);
+    let waiting_figures = sh("ls /run/slotguard/slurm 2> /dev/null || :");
+    assert_eq!((named(), &*waiting_figures), (12, ""));
 }
 
 #[test]

@@ -63,6 +63,16 @@ fn advice_is_in_slurms_words_and_a_job_that_follows_it_completes() {
 }
 
 #[test]
+fn figures_are_stored_only_after_slurmctld_has_finished_with_the_record() {
+    let (cluster, _agent) = (Cluster::get(), start_agent("slurm.min_job_age = '0s'"));
+    let id = cluster.submit("brief", "", "srun sleep 3");
+    cluster.wait_for_final_figures(&id);
+    let query = format!("select mod_time - time_end from test_job_table where id_job = {id}");
+    let seconds_after_the_end: u64 = sh(&format!("mariadb -NBe '{query}' slurm_acct_db")).parse().unwrap();
+    assert!(seconds_after_the_end >= 5, "{seconds_after_the_end}");
+}
+
+#[test]
 fn an_idle_gpu_is_named_in_slurms_words() {
     sh(
         "cp /share/libmock_nvml.so /usr/lib/libnvidia-ml.so.1; echo 'Name=gpu File=/dev/tty[1-2]' > /etc/slurm/gres.conf",

@@ -144,7 +144,8 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         if thread::panicking() {
             let logs = format!(
-                "squeue; sinfo -R; tail -n 15 /var/log/slurm/*.log $(ls -t {OUTPUT}/* | head -n 3) | cut -c-300"
+                "squeue; sinfo -R; journalctl -u slurmdbd -n 15 -o cat; \
+                 tail -n 15 /var/log/slurm/*.log $(ls -t {OUTPUT}/* | head -n 3) | cut -c-300"
             );
             eprintln!("--- Slurm\n{}", String::from_utf8_lossy(&attempt(&logs).stdout));
             for node in &self.nodes {

@@ -2,6 +2,9 @@
 //!
 //! jobstats and many sites replace `AdminComment`, and the owner has `Comment` and `Extra`. Slurm cannot append, so each
 //! node reads the comment and writes it back. The nodes of one job take turns, and each looks again afterwards.
+//!
+//! On MariaDB's default settings, slurmdbd loses a transaction, or exits, when two change one record at once. slurmctld
+//! changes a record as the job and each of its steps end, so an ended run's figures wait until that is over.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -19,7 +22,14 @@ use crate::{config, model::JobView, sensors::clock};
 
 /// Each node of a job writes the parts of all, so a larger job stores only a reason.
 const MOST_NODES: u32 = 16;
-const TURN_SECONDS: u64 = 2;
+/// A turn is two of the spool's rounds, so a write that is a round late still keeps clear of the next node's.
+const TURN_SECONDS: u64 = 4;
+/// The last steps end after their job has.
+const AT_REST_AFTER_SECONDS: u64 = 5;
+/// With this margin for slurmctld's own delay, the first reading usually finds the record at rest.
+const FIRST_READ_AFTER_SECONDS: u64 = 2 * AT_REST_AFTER_SECONDS;
+/// Without extern steps, a job can outlast its part on one node by more than the spool would keep the figures.
+const WRITTEN_ANYWAY_AFTER_SECONDS: u64 = 12 * 3600;
 
 /// What is to be added to one record.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,7 +39,9 @@ pub struct Addition {
     pub restarts: u64,
     reason: Option<String>,
     part: Option<Part>,
-    pub is_shared: bool,
+    /// How many turns the job's nodes have between them, and which one is this node's.
+    turns: u64,
+    own_turn: u64,
     /// Seconds since the epoch.
     pub made_at: u64,
     pub due_at: u64,
@@ -38,7 +50,7 @@ pub struct Addition {
 #[derive(Debug, PartialEq)]
 pub enum Next {
     Write(String),
-    /// slurmctld has not passed the run on to slurmdbd yet.
+    /// slurmctld has not passed the run, or all of its end, on to slurmdbd yet.
     Wait,
     Done,
     GiveUp(&'static str),
@@ -62,21 +74,51 @@ impl Addition {
             Part::of(job, &run.node, run.restarts)
         });
         let now = clock::seconds_since_epoch();
-        (reason.is_some() || part.is_some()).then(|| Self {
+        let mut addition = (reason.is_some() || part.is_some()).then(|| Self {
             id: run.id.clone(),
             number: run.number,
             restarts: run.restarts,
             reason,
             part,
-            is_shared: run.nodes > 1,
+            turns: run.nodes.min(MOST_NODES).into(),
+            own_turn: (run.node_index % MOST_NODES).into(),
             made_at: now,
-            due_at: now + TURN_SECONDS * u64::from(run.node_index % MOST_NODES),
-        })
+            due_at: now,
+        })?;
+        addition.put_off_until(now + FIRST_READ_AFTER_SECONDS);
+        Some(addition)
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.turns > 1
+    }
+
+    /// The turns go by the clock, since the nodes of a job need not see its end at the same time.
+    pub fn put_off_until(&mut self, earliest: u64) {
+        self.due_at = earliest;
+        if self.is_shared() {
+            let offset = TURN_SECONDS * self.own_turn;
+            self.due_at = earliest.saturating_sub(offset).next_multiple_of(TURN_SECONDS * self.turns) + offset;
+        }
+    }
+
+    /// For a run that has ended on this node.
+    pub fn next_after_the_end(&self, records: &[Record], now: u64) -> Next {
+        let ended_at = self.latest(records).map(|record| record.time.end).filter(|&end| end > 0);
+        let is_at_rest = ended_at.is_some_and(|end| now >= end + AT_REST_AFTER_SECONDS);
+        match self.next(records) {
+            Next::Write(_) if !is_at_rest && now < self.made_at + WRITTEN_ANYWAY_AFTER_SECONDS => Next::Wait,
+            next => next,
+        }
+    }
+
+    fn latest<'a>(&self, records: &'a [Record]) -> Option<&'a Record> {
+        records.iter().filter(|record| record.job_id == self.number).max_by_key(|record| record.restart_cnt)
     }
 
     /// `sacctmgr` reaches only a job's latest record, and that of a requeued job's next run can come at any moment.
-    pub fn next(&self, records: &[Record]) -> Next {
-        match records.iter().filter(|record| record.job_id == self.number).max_by_key(|record| record.restart_cnt) {
+    fn next(&self, records: &[Record]) -> Next {
+        match self.latest(records) {
             Some(latest) if latest.restart_cnt > self.restarts => Next::Done,
             Some(latest) if latest.restart_cnt == self.restarts && latest.has_state("REQUEUED") => Next::Done,
             Some(latest) if latest.restart_cnt == self.restarts => match &latest.comment.system {
@@ -133,6 +175,38 @@ pub mod tests {
             stored.map(|(keys, seconds, kills)| addition(keys, seconds, kills).is_some()),
             [false, true, true, false]
         );
+    }
+
+    #[test]
+    fn a_record_is_not_written_while_slurmctld_may_still_change_it() {
+        let mut addition = addition("", 60.0, 0).unwrap();
+        assert_eq!(addition.due_at - addition.made_at, 10);
+        addition.made_at = 1000;
+        let is_written = |(end, now): (u64, u64)| {
+            let record = json!({"job_id": 7, "restart_cnt": 1, "time": {"end": end}, "state": {"current": []}});
+            let next = addition.next_after_the_end(&[serde_json::from_value(record).unwrap()], now);
+            assert!(matches!(next, Next::Write(_) | Next::Wait), "{next:?}");
+            next != Next::Wait
+        };
+        let cases = [(0, 1010), (0, 5000), (1008, 1012), (1008, 1013), (0, 1000 + 12 * 3600)];
+        assert_eq!(cases.map(is_written), [false, false, false, true, true]);
+    }
+
+    #[test]
+    fn the_nodes_of_a_job_are_due_a_turn_apart_whenever_each_has_seen_the_end() {
+        let (mut random, usual) = (fastrand::Rng::with_seed(1), addition("", 60.0, 0).unwrap());
+        for _ in 0..500 {
+            let turns = random.u64(2..=MOST_NODES.into());
+            let due_at = |own_turn| {
+                let (mut addition, earliest) = (Addition { turns, own_turn, ..usual.clone() }, random.u64(1000..1100));
+                addition.put_off_until(earliest);
+                assert!((earliest..earliest + TURN_SECONDS * turns).contains(&addition.due_at));
+                addition.due_at
+            };
+            let mut times: Vec<_> = (0..turns).map(due_at).collect();
+            times.sort_unstable();
+            assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= TURN_SECONDS), "{times:?}");
+        }
     }
 
     #[test]

@@ -81,13 +81,13 @@ impl Spool {
         let ids: Vec<_> = due.iter().map(|addition| addition.id.as_str()).collect();
         let records = accounting::read(tools, &ids).await?;
         // Another node can change a shared comment at any time, so those are written while the reading is fresh.
-        due.sort_by_key(|addition| !addition.is_shared);
+        due.sort_by_key(|addition| !addition.is_shared());
         for addition in due {
-            let next = addition.next(&records);
+            let next = addition.next_after_the_end(&records, now);
             let outcome = if let Next::Write(comment) = &next { addition.write(tools, comment).await } else { Ok(()) };
             let again_after = match next {
                 Next::Write(_) if outcome.is_err() => Some(RETRIED_EVERY.as_secs()),
-                Next::Write(_) => addition.is_shared.then(|| LOOKED_AT_AGAIN_AFTER_SECONDS + fastrand::u64(..10)),
+                Next::Write(_) => addition.is_shared().then(|| LOOKED_AT_AGAIN_AFTER_SECONDS + fastrand::u64(..10)),
                 Next::Wait => Some((now - addition.made_at.min(now)).clamp(5, 600)),
                 Next::GiveUp(cause) => {
                     warn!(job = addition.id, "the job's accounting record gets none of slotguard's figures: {cause}");
@@ -105,7 +105,7 @@ impl Spool {
         self.waiting().values().filter(|addition| addition.due_at <= now).take(READ_AT_ONCE).cloned().collect()
     }
 
-    /// Puts a tried addition off until `due_at`, or drops it. One that has taken its place meanwhile stays as it is.
+    /// Puts a tried addition off until its first turn from `due_at`, or drops it. One that has replaced it stays as it is.
     fn settle(&self, tried: &Arc<Addition>, due_at: Option<u64>) -> Result<()> {
         let (mut waiting, name) = (self.waiting(), file_name(tried));
         if !waiting.get(&name).is_some_and(|latest| Arc::ptr_eq(latest, tried)) {
@@ -113,7 +113,7 @@ impl Spool {
         }
         if let Some(due_at) = due_at {
             let mut later = Addition::clone(tried);
-            later.due_at = due_at;
+            later.put_off_until(due_at);
             return self.keep(&mut waiting, later);
         }
         waiting.remove(&name);
