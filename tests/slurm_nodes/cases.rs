@@ -37,7 +37,8 @@ pub const CASES: [Case; 22] = [
         "warned",
         // slurmd drops a signal that comes before the script has started, so this one is due after 30 s at the earliest.
         "--time=3 --signal=B:USR1@120",
-        "trap 'echo warned; exit 0' USR1; sleep 600 & wait",
+        // slurmctld sends a SIGCONT too, which can come second. Slurm prints an error if the script has gone by then.
+        "trap 'echo warned; sleep 5; exit 0' USR1; sleep 600 & wait",
         COMPLETED,
         "warned",
     ),
