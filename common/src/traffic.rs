@@ -3,6 +3,8 @@
 pub const TRAFFIC_PEERS: usize = 16;
 /// An interface with a higher index is taken for a virtual one.
 pub const MAX_INTERFACES: u32 = 1024;
+/// The agent puts the depth of a job's cgroup in place of this number, in a copy of the probe for each depth.
+pub const DEPTH_PLACEHOLDER: i32 = 0x7dea_7000;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

@@ -44,7 +44,7 @@ fn a_job_that_ends_unseen_has_right_totals_and_then_leaves_nothing() {
         wait_until("its totals", || written() == Some(f64::from(kibibytes * 1024)));
         assert_eq!(agent.jobs(), [] as [Value; 0]);
     }
-    assert_eq!(agent.map_entries(), "[][][][]");
+    assert_eq!(agent.map_entries(), "");
     wait_until("its series to go", || !agent.metrics().contains("job_id"));
 }
 
@@ -78,7 +78,7 @@ fn the_kernel_holds_a_bomb_while_the_agent_is_stopped() {
     agent.signal(Signal::CONT);
     wait_until("the bomb to go", || !succeeds("pgrep -x workload"));
     assert_eq!(agent.metric("actions_total", &["fork_bomb", "hold", "enforce"]), Some(1.0));
-    wait_until("its map entries to go", || agent.map_entries() == "[][][][]");
+    wait_until("its map entries to go", || agent.map_entries().is_empty());
 }
 
 #[test]

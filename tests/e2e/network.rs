@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use slotguard_tests::{
     agent::Agent,
-    job::{Job, config},
+    job::{Job, config, pattern},
     server::Server,
     shell::{attempt, sh, wait_until},
 };
@@ -124,6 +124,23 @@ fn only_a_jobs_own_cgroup_has_the_probe_and_its_counts_outlast_the_agent() {
     assert_eq!(view["programs"].as_array().unwrap().iter().find(|it| it["name"] == "workload").unwrap()["runs"], 3);
     drop(agent);
     wait_until("the probe to be detached", || attached().is_empty());
+}
+
+#[test]
+fn jobs_at_two_depths_each_count_their_own_packets() {
+    let (agent, _server) = (Agent::start(&config(&pattern("deep/job", ""))), Server::start("", "echo", 7));
+    let sent = |job: &str, bytes: u64| agent.wait_for_job(job, |view| view["network"]["sent_bytes"] == bytes);
+    let mut shallow = Job::shell("job-shallow");
+    sh("mkdir /sys/fs/cgroup/jobs/deep");
+    let mut deep = Job::shell("deep/job-deep");
+    sent("job-shallow", 0);
+    sent("job-deep", 0);
+    shallow.ask("workload exchange 127.0.0.1:7 10 72 --udp");
+    deep.ask("workload exchange 127.0.0.1:7 20 72 --udp");
+    sent("job-shallow", 1000);
+    sent("job-deep", 2000);
+    drop(deep);
+    sh("rmdir /sys/fs/cgroup/jobs/deep");
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn jobs_are_found_after_the_ring_buffer_overflows() {
     agent.wait_for_job(&job.id, |view| view["placed"] == true);
     assert!(agent.metric("events_lost_total", &["jobs"]) > Some(0.0));
     drop(job);
-    wait_until("the maps to empty", || agent.map_entries() == "[][][][]");
+    wait_until("the maps to empty", || agent.map_entries().is_empty());
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn cgroups_that_vanish_in_mid_read_leave_nothing() {
     sh(
         "cd /sys/fs/cgroup/jobs; for n in {1..300}; do mkdir job-$n; (echo 0 > job-$n/cgroup.procs; sleep 0.0$((n % 9))); rmdir job-$n; done",
     );
-    wait_until("the maps to empty", || agent.map_entries() == "[][][][]");
+    wait_until("the maps to empty", || agent.map_entries().is_empty());
     wait_until("the records to go", || sh("ls /run/slotguard/jobs | grep -c '[0-9].json' || true") == "0");
     assert!(agent.jobs().is_empty() && !agent.log().contains("WARN"), "{}", agent.log());
 }

@@ -17,7 +17,7 @@ fn ten_thousand_short_jobs_are_all_seen_and_leave_nothing() {
         for first in (from..from + count).step_by(1000) {
             sh(&format!("workload short-jobs /sys/fs/cgroup/jobs {first} 1000"));
         }
-        wait_until("the series to go", || !agent.metrics().contains("job_id") && agent.map_entries() == "[][][][]");
+        wait_until("the series to go", || !agent.metrics().contains("job_id") && agent.map_entries().is_empty());
         // The agent returns free memory every five seconds.
         sh("sleep 7");
         let [kibibytes, descriptors] = ["awk '/RssAnon/ { print $2 }' status", "ls fd | wc -l"]

@@ -94,10 +94,11 @@ impl Agent {
         self.process.id()
     }
 
-    /// Of the four maps that have entries for each job.
+    /// Of the maps that have entries for each job. Empty if they have none.
     pub fn map_entries(&self) -> String {
-        sh("for map in JOBS GATES PROCESSES VOLUMES; do bpftool -j map dump pinned /sys/fs/bpf/slotguard/*/$map; done")
+        sh("for map in JOBS GATES PROCESSES VOLUMES TRAFFIC; do bpftool -j map dump pinned /sys/fs/bpf/slotguard/*/$map; done")
             .replace('\n', "")
+            .replace("[]", "")
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,18 +1,18 @@
 //! Counts the bytes of a job's IP packets as a network interface does, in all and by peer.
 //!
 //! Hooks: `cgroup_skb` ingress and egress, on each job's own cgroup, so that no other process's packet comes here.
-//! Each program has one way out, which lets the packet pass.
-#![expect(deprecated, reason = "the newer storage needs Linux 6.2 and takes a look-up for each packet")]
+//! Every packet is let pass.
 
 use aya_ebpf::{
-    bindings::__sk_buff,
+    bindings::{__sk_buff, BPF_F_NO_PREALLOC},
+    helpers::generated::bpf_skb_ancestor_cgroup_id,
     macros::{cgroup_skb, map},
-    maps::{Array, CgroupStorage},
+    maps::{Array, HashMap},
     programs::SkBuffContext,
 };
-use slotguard_common::{Interface, MAX_INTERFACES, PeerBytes, TRAFFIC_PEERS, Traffic};
+use slotguard_common::{DEPTH_PLACEHOLDER, Interface, MAX_INTERFACES, MAX_JOBS, PeerBytes, TRAFFIC_PEERS, Traffic};
 
-use crate::kernel::atomic_add;
+use crate::kernel::{atomic_add, entry};
 
 const PASS: i32 = 1;
 const LOOPBACK: u32 = 1;
@@ -24,8 +24,10 @@ const UDP: u8 = 17;
 /// The places that a peer may have, from the one that its tag names.
 const PLACES_TRIED: usize = 4;
 
+/// Received and sent, by the id of the job's cgroup. A cgroup's own storage would save the look-up, but can crash the
+/// kernel: see "Packets" in `docs/contributing/probes.md`.
 #[map]
-static TRAFFIC: CgroupStorage<Traffic> = CgroupStorage::new();
+static TRAFFIC: HashMap<u64, [Traffic; 2]> = HashMap::with_max_entries(MAX_JOBS, BPF_F_NO_PREALLOC);
 #[map]
 static INTERFACES: Array<Interface> = Array::with_max_entries(MAX_INTERFACES, 0);
 
@@ -104,8 +106,10 @@ fn add_for_peer(traffic: &mut Traffic, packet: Packet, header: Header, is_sent: 
 
 #[inline(always)]
 fn count(ctx: &SkBuffContext, is_sent: bool) -> i32 {
-    // SAFETY: the kernel gives a live buffer, and the cgroup's own storage, which holds only integers.
-    let (traffic, buffer) = unsafe { (&mut *TRAFFIC.get_ptr_mut(), &*ctx.skb.skb) };
+    // SAFETY: the kernel gives a live buffer, and the helper takes any depth.
+    let (job, buffer) = unsafe { (bpf_skb_ancestor_cgroup_id(ctx.skb.skb, DEPTH_PLACEHOLDER), &*ctx.skb.skb) };
+    let Some(directions) = entry(&TRAFFIC, &job) else { return PASS };
+    let traffic = &mut directions[usize::from(is_sent)];
     let interface = if is_sent { buffer.ifindex } else { buffer.ingress_ifindex };
     let link_header = if interface == LOOPBACK { 0 } else { ETHERNET_HEADER };
     let packet = Packet { start: buffer.data as usize, end: buffer.data_end as usize };

@@ -80,7 +80,7 @@ pub const GENERAL_IO: Programs = &[("file_read", Exit("vfs_read", 4)), ("file_wr
 pub const GENERAL_VECTORS: Programs =
     &[("vector_read", Exit("vfs_readv", 5)), ("vector_written", Exit("vfs_writev", 5))];
 
-/// The programs that the agent links itself.
+/// The programs of the `io` probe that the agent links itself.
 pub const LINKED: [&str; 12] = [
     "own_read",
     "own_written",

@@ -20,7 +20,7 @@ use tracing::info;
 
 use super::{
     btf::Btf,
-    hooks::{GENERAL_IO, GENERAL_VECTORS, Hook},
+    hooks::{GENERAL_IO, GENERAL_VECTORS, Hook, LINKED},
     io_functions::{self, WITHOUT_FILES},
     kinds::{self, Kinds},
     linker::Linked,
@@ -73,7 +73,7 @@ pub struct Kernel<'a> {
 pub fn link(ebpf: &Ebpf, layout: &Layout, config: &config::Probes) -> Result<Linked> {
     ensure!(!config.general_io_hooks, "probes.general_io_hooks is set");
     ensure!(layout.request.user_buffers != 0, "the file systems' own need Linux 5.14");
-    Linked::to(ebpf, layout)
+    Linked::to(ebpf, layout, &LINKED)
 }
 
 pub fn unpin(pins: &Pins) {

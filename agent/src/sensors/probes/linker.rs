@@ -1,4 +1,5 @@
-//! Links and attaches programs where aya cannot: to a module's function, one to several functions, or from another thread.
+//! Links and attaches programs where aya cannot: to a module's function, one to several functions, one for
+//! each depth of cgroups, or from another thread.
 
 use std::{
     collections::HashMap,
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
     Object,
@@ -21,10 +22,10 @@ use aya_obj::{
         BPF_F_ALLOW_OVERRIDE, bpf_attach_type, bpf_attr, bpf_btf_info, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type,
     },
 };
-use slotguard_common::{Layout, PLACEHOLDERS};
+use slotguard_common::{DEPTH_PLACEHOLDER, Layout, PLACEHOLDERS};
 
 use super::{
-    hooks::{Hook, LINKED},
+    hooks::Hook,
     loader::{OBJECT, verifier_error},
     pins::Pin,
 };
@@ -53,8 +54,8 @@ pub struct Target<'a> {
 }
 
 impl Linked {
-    /// This must be called before any map is taken from `ebpf`.
-    pub fn to(ebpf: &Ebpf, layout: &Layout) -> Result<Self> {
+    /// This must be called before any of the programs' maps is taken from `ebpf`.
+    pub fn to(ebpf: &Ebpf, layout: &Layout, programs: &[&'static str]) -> Result<Self> {
         let mut object = Object::parse(OBJECT)?;
         let (maps, sections) = (std::mem::take(&mut object.maps), object.functions.keys().map(|key| key.0).collect());
         let descriptor = |name: &str| match ebpf.map(if name == ".data.settings" { "SETTINGS" } else { name }) {
@@ -64,14 +65,14 @@ impl Linked {
             // These programs use no other type.
             _ => -1,
         };
-        object.programs.retain(|name, _| LINKED.contains(&&**name));
+        object.programs.retain(|name, _| programs.contains(&&**name));
         object.relocate_maps(maps.iter().map(|(name, map)| (&**name, descriptor(name), map)), &sections)?;
         object.relocate_calls(&sections)?;
         let link = |name: &'static str| {
             let function = object.programs.get(name).and_then(|program| object.functions.get(&program.function_key()));
             Ok((name, function.with_context(|| format!("the program {name} was not built in"))?.instructions.clone()))
         };
-        Ok(Self { code: LINKED.into_iter().map(link).collect::<Result<_>>()?, layout: *layout })
+        Ok(Self { code: programs.iter().copied().map(link).collect::<Result<_>>()?, layout: *layout })
     }
 
     pub fn attach(&self, program: &str, target: &Target) -> Result<Link> {
@@ -84,10 +85,26 @@ impl Linked {
         Ok(Link(create_link(loaded.as_fd(), bpf_attach_type::BPF_PERF_EVENT, Some(event))?))
     }
 
+    /// Loads a program of the `sockets` probe for the cgroups at that depth.
+    pub fn load_for_depth(&self, program: &str, depth: usize) -> Result<OwnedFd> {
+        let mut code = self.code[program].clone();
+        let mut placeholders: Vec<_> =
+            code.iter_mut().filter(|instruction| instruction.imm == DEPTH_PLACEHOLDER).collect();
+        ensure!(placeholders.len() == 1, "the program {program} has {} places for a depth, not 1", placeholders.len());
+        placeholders[0].imm = depth.try_into()?;
+        Self::load_code(program, &code, &Target { hook: Hook::Packets, module: None, id: 0 })
+    }
+
     fn load(&self, program: &str, target: &Target) -> Result<OwnedFd> {
         let mut code = self.code[program].clone();
         code.iter_mut().try_for_each(|instruction| fill_in_offset(instruction, &self.layout))?;
+        Self::load_code(program, &code, target)
+    }
+
+    fn load_code(program: &str, code: &[bpf_insn], target: &Target) -> Result<OwnedFd> {
         let (kind, attachment) = match target.hook {
+            // One that lets every packet pass may be attached for either direction.
+            Hook::Packets => (bpf_prog_type::BPF_PROG_TYPE_CGROUP_SKB, 0),
             Hook::Trap(_) => (bpf_prog_type::BPF_PROG_TYPE_KPROBE, 0),
             Hook::Entry(..) => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_FENTRY as u32),
             _ => (bpf_prog_type::BPF_PROG_TYPE_TRACING, bpf_attach_type::BPF_TRACE_FEXIT as u32),

@@ -69,7 +69,7 @@ const MAPS: [&str; 34] = [
     "AYA_LOGS",
 ];
 
-fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 14]> {
+fn map_sizes(wanted: &[Probe], config: &config::Probes) -> Result<[(&'static str, u32); 15]> {
     let cpus = aya::util::nr_cpus().map_err(|(_, error)| error).context("cannot count the CPUs")?;
     Ok(sizes::of_maps(cpus as u32, config.max_jobs.get(), wanted.contains(&Probe::Growth)))
 }
@@ -250,5 +250,22 @@ pub fn verifier_error(hook: Hook, error: std::io::Error, log: &str) -> anyhow::E
     match log.lines().rfind(|line| !line.is_empty() && !is_summary(line)) {
         Some(reason) => anyhow!("{error}: {reason}"),
         None => error.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_CGROUP_STORAGE, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE};
+
+    use super::*;
+
+    /// "Packets" in `docs/contributing/probes.md` says how such a map crashes the kernel.
+    #[test]
+    fn no_map_keeps_its_values_in_a_cgroup() {
+        let unsafe_types = [BPF_MAP_TYPE_CGROUP_STORAGE as u32, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE as u32];
+        let maps = aya_obj::Object::parse(OBJECT).unwrap().maps;
+        for name in MAPS {
+            assert!(!unsafe_types.contains(&maps[name].map_type()), "{name}");
+        }
     }
 }

@@ -115,7 +115,8 @@ impl Loaded {
         }
         let (files, counted) = (FileMaps::take(&mut ebpf)?, Programs::using(own_maps));
         let mounts = WatchedMounts::take(&mut ebpf, pins)?;
-        let traffic = is_up(&statuses, Probe::Sockets).then(|| traffic::Counters::take(&mut ebpf, pins)).transpose()?;
+        let traffic =
+            is_up(&statuses, Probe::Sockets).then(|| traffic::Counters::take(&mut ebpf, &layout, pins)).transpose()?;
         pins.filter(|_| traffic.is_none()).map(traffic::unpin);
         Ok((
             Self {
@@ -382,8 +383,13 @@ impl Probes {
     }
 
     /// Gives the work, which can block, if there is any. The cgroup must be registered, so that the next agent finds it.
-    pub fn count_traffic(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
-        self.traffic_counters()?.want(cgroup)
+    pub fn count_traffic(&mut self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+        let Loaded { traffic: Some(traffic), counted, .. } = self.loaded.as_mut()? else { return None };
+        let (depths, attach) = (traffic.depths(), traffic.want(cgroup));
+        if traffic.depths() > depths {
+            counted.refresh();
+        }
+        attach
     }
 
     /// `None` if the `waits` probe is down.

@@ -4,7 +4,7 @@
 const LRU_ENTRIES_PER_CPU: u32 = 192;
 
 /// `cpus` are those that the kernel could bring online. A ring buffer's size is in bytes, and a power of two.
-pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str, u32); 14] {
+pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str, u32); 15] {
     let scaled = |each: u32, least: u32| cpus.saturating_mul(each).max(least);
     let lru = scaled(LRU_ENTRIES_PER_CPU, 8192);
     [
@@ -12,6 +12,7 @@ pub fn of_maps(cpus: u32, max_jobs: u32, counts_growth: bool) -> [(&'static str,
         ("GATES", max_jobs),
         ("PAYLOADS", max_jobs),
         ("PROGRAMS", max_jobs),
+        ("TRAFFIC", max_jobs),
         ("SCRATCHES", max_jobs.saturating_mul(2)),
         ("VOLUMES", max_jobs.saturating_mul(4).max(1024)),
         ("PROCESSES", scaled(1024, 65_536)),

@@ -1,10 +1,9 @@
 //! Attaches the `sockets` probe to each job's cgroup, and reads its counts.
-#![expect(deprecated, reason = "the probe uses the storage that needs no look-up")]
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -12,17 +11,15 @@ use std::{
 use anyhow::{Result, ensure};
 use aya::{
     Ebpf,
-    maps::{Array, CgroupStorage, CgroupStorageKey, MapData},
-    programs::ProgramFd,
+    maps::{Array, MapData},
 };
 use aya_obj::generated::bpf_attach_type::{self, BPF_CGROUP_INET_EGRESS, BPF_CGROUP_INET_INGRESS};
 use procfs::process::{Process, StatFlags};
-use slotguard_common::{Interface, MAX_INTERFACES, Traffic};
+use slotguard_common::{Interface, Layout, MAX_INTERFACES, Traffic};
 
 use super::{
     hooks, interfaces,
-    linker::{self, Link},
-    loader::built_in,
+    linker::{self, Link, Linked},
     maps::take,
     pins::Pins,
 };
@@ -39,7 +36,7 @@ const INTERFACES_LAST: Duration = Duration::from_secs(60);
 /// No program gets as far as the network in less CPU time than the first, and no launcher takes more than the second.
 const STARTING_CPU_SECONDS: [f64; 2] = [0.005, 1.0];
 
-pub type Storage = CgroupStorage<MapData, Traffic>;
+pub type Storage = aya::maps::HashMap<MapData, u64, [Traffic; 2]>;
 
 /// Received and sent.
 #[derive(Clone, Copy)]
@@ -52,7 +49,9 @@ pub struct Counts {
 /// Attaching takes the kernel's lock on all cgroups, so a worker does that, with a clone of this.
 #[derive(Clone)]
 pub struct Counters {
-    programs: Arc<[ProgramFd]>,
+    linked: Arc<Linked>,
+    /// By the depth of the cgroups that they count for.
+    programs: BTreeMap<usize, Arc<[OwnedFd]>>,
     pins: Option<Pins>,
     shared: Arc<Mutex<Shared>>,
 }
@@ -72,8 +71,8 @@ enum Stage {
     Attached { is_late: bool, _links: Vec<Link> },
 }
 
-fn key(cgroup: CgroupId, direction: bpf_attach_type) -> CgroupStorageKey {
-    CgroupStorageKey::new(cgroup.0, direction as u32)
+fn depth_of(cgroup: &Cgroup) -> usize {
+    cgroup.path.matches('/').count()
 }
 
 fn group(cgroup: CgroupId, is_late: bool) -> String {
@@ -89,8 +88,7 @@ pub fn pinned(pins: &Pins) -> impl Iterator<Item = (CgroupId, bool)> + use<> {
 }
 
 pub fn counts_in(storage: &Storage, cgroup: CgroupId, is_late: bool) -> Option<Counts> {
-    let [received, sent] = DIRECTIONS.map(|direction| storage.get(key(cgroup, direction), 0).ok());
-    Some(Counts { directions: [received?, sent?], is_late })
+    Some(Counts { directions: storage.get(&cgroup.0, 0).ok()?, is_late })
 }
 
 /// For an agent without the probe.
@@ -99,18 +97,22 @@ pub fn unpin(pins: &Pins) {
 }
 
 impl Counters {
-    pub fn take(ebpf: &mut Ebpf, pins: Option<&Pins>) -> Result<Self> {
-        let program = |(name, _): &(&str, _)| Ok(built_in(ebpf, name)?.fd()?.try_clone()?);
-        let programs = hooks::programs(Probe::Sockets).iter().map(program).collect::<Result<_>>()?;
+    pub fn take(ebpf: &mut Ebpf, layout: &Layout, pins: Option<&Pins>) -> Result<Self> {
+        let linked = Linked::to(ebpf, layout, &hooks::program_names(Probe::Sockets).collect::<Vec<_>>())?.into();
         let attached = |(cgroup, is_late)| (cgroup, Stage::Attached { is_late, _links: Vec::new() });
-        let shared = Shared {
+        let mut shared = Shared {
             storage: take(ebpf, "TRAFFIC")?,
             interfaces: take(ebpf, "INTERFACES")?,
             known_interfaces: BTreeSet::new(),
             interfaces_read_at: None,
             cgroups: pins.into_iter().flat_map(pinned).map(attached).collect(),
         };
-        Ok(Self { programs, pins: pins.cloned(), shared: Arc::new(shared.into()) })
+        // An earlier agent may have ended halfway through attaching, or have run without the probe.
+        let is_stale = |id: &u64| !shared.cgroups.contains_key(&CgroupId(*id));
+        for id in shared.storage.keys().flatten().filter(is_stale).collect::<Vec<_>>() {
+            shared.storage.remove(&id)?;
+        }
+        Ok(Self { linked, programs: BTreeMap::new(), pins: pins.cloned(), shared: Arc::new(shared.into()) })
     }
 
     /// It is never held over a call that can block.
@@ -123,27 +125,36 @@ impl Counters {
     }
 
     /// Gives the work of attaching the probe, unless an earlier agent has done that.
-    pub fn want(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+    pub fn want(&mut self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
         let is_wanted =
             matches!(self.shared().cgroups.entry(cgroup.id).or_insert(Stage::Wanted(None)), Stage::Wanted(_));
-        let counters = self.clone();
-        is_wanted.then_some(move || counters.attach(&cgroup))
+        let (programs, counters) = is_wanted.then(|| (self.programs_for(depth_of(&cgroup)), self.clone()))?;
+        Some(move || counters.attach(&programs?, &cgroup))
     }
 
-    fn attach(&self, cgroup: &Cgroup) -> Result<()> {
+    /// How many depths have their programs loaded.
+    pub fn depths(&self) -> usize {
+        self.programs.len()
+    }
+
+    fn programs_for(&mut self, depth: usize) -> Result<Arc<[OwnedFd]>> {
+        if !self.programs.contains_key(&depth) {
+            let programs = hooks::program_names(Probe::Sockets).map(|name| self.linked.load_for_depth(name, depth));
+            self.programs.insert(depth, programs.collect::<Result<_>>()?);
+        }
+        Ok(self.programs[&depth].clone())
+    }
+
+    fn attach(&self, programs: &[OwnedFd], cgroup: &Cgroup) -> Result<()> {
         refuse_to_override(cgroup)?;
         let link =
-            |(program, direction): (&ProgramFd, _)| linker::link_to_cgroup(program.as_fd(), direction, cgroup.as_fd());
-        let mut links: Vec<_> = self.programs.iter().zip(DIRECTIONS).map(link).collect::<Result<_, _>>()?;
+            |(program, direction): (&OwnedFd, _)| linker::link_to_cgroup(program.as_fd(), direction, cgroup.as_fd());
+        let mut links: Vec<_> = programs.iter().zip(DIRECTIONS).map(link).collect::<Result<_, _>>()?;
         let inherited = {
             let mut shared = self.shared();
             let Some(Stage::Wanted(inherited)) = shared.cgroups.get(&cgroup.id) else { return Ok(()) };
             let inherited = inherited.as_deref().copied();
-            // The storage outlasts its links, and may hold an earlier job's counts.
-            for (direction, start) in DIRECTIONS.into_iter().zip(inherited.map(|it| it.directions).unwrap_or_default())
-            {
-                shared.storage.insert(key(cgroup.id, direction), start, 0)?;
-            }
+            shared.storage.insert(cgroup.id.0, inherited.map(|counts| counts.directions).unwrap_or_default(), 0)?;
             inherited
         };
         let is_late = inherited.map_or_else(|| may_have_had_traffic(cgroup), |counts| counts.is_late);
@@ -158,7 +169,12 @@ impl Counters {
     }
 
     pub fn detach(&self, cgroup: CgroupId) {
-        let stage = self.shared().cgroups.remove(&cgroup);
+        let stage = {
+            let mut shared = self.shared();
+            // A job that has ended before the probe was attached has no entry.
+            let _ = shared.storage.remove(&cgroup.0);
+            shared.cgroups.remove(&cgroup)
+        };
         if let Some((Stage::Attached { is_late, .. }, pins)) = stage.zip(self.pins.as_ref()) {
             pins.detach(&group(cgroup, is_late));
         }
@@ -198,7 +214,7 @@ fn may_have_had_traffic(cgroup: &Cgroup) -> bool {
 
 /// A site's firewall above the job may have been attached so that any program below it takes its place.
 fn refuse_to_override(cgroup: &Cgroup) -> Result<()> {
-    for levels in 1..=cgroup.path.matches('/').count() {
+    for levels in 1..=depth_of(cgroup) {
         let above = File::open(cgroup.held_path().join("../".repeat(levels)))?;
         for direction in DIRECTIONS {
             ensure!(
