@@ -20,9 +20,10 @@ fn ten_thousand_short_jobs_are_all_seen_and_leave_nothing() {
         wait_until("the series to go", || !agent.metrics().contains("job_id") && agent.map_entries().is_empty());
         // The agent returns free memory every five seconds.
         sh("sleep 7");
-        let [kibibytes, descriptors] = ["awk '/RssAnon/ { print $2 }' status", "ls fd | wc -l"]
-            .map(|count| sh(&format!("cd /proc/{}; {count}", agent.pid())));
-        (kibibytes.parse::<u64>().unwrap(), descriptors)
+        let count = |command: &str| sh(&format!("cd /proc/{}; {command}", agent.pid())).parse::<u64>().unwrap();
+        // The agent has more open now and then, as for the second in which it times the probes.
+        let descriptors = (0..5).map(|_| count("sleep 1; ls fd | wc -l")).min().unwrap();
+        (count("awk '/RssAnon/ { print $2 }' status"), descriptors)
     };
     let (warm, end) = (after(0, 1000), after(1000, 9000));
     println!("KiB and descriptors after 1,000 jobs: {warm:?}; after 10,000: {end:?}");
