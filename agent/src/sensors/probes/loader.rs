@@ -255,14 +255,17 @@ pub fn verifier_error(hook: Hook, error: std::io::Error, log: &str) -> anyhow::E
 
 #[cfg(test)]
 mod tests {
-    use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_CGROUP_STORAGE, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE};
+    use aya_obj::generated::bpf_map_type::{
+        BPF_MAP_TYPE_CGROUP_STORAGE_DEPRECATED, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE_DEPRECATED,
+    };
 
     use super::*;
 
     /// "Packets" in `docs/contributing/probes.md` says how such a map crashes the kernel.
     #[test]
     fn no_map_keeps_its_values_in_a_cgroup() {
-        let unsafe_types = [BPF_MAP_TYPE_CGROUP_STORAGE as u32, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE as u32];
+        let unsafe_types =
+            [BPF_MAP_TYPE_CGROUP_STORAGE_DEPRECATED as u32, BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE_DEPRECATED as u32];
         let maps = aya_obj::Object::parse(OBJECT).unwrap().maps;
         for name in MAPS {
             assert!(!unsafe_types.contains(&maps[name].map_type()), "{name}");
