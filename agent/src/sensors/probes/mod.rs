@@ -295,6 +295,9 @@ impl Probes {
     /// Once a second. `every` is the mean time between samples, or zero for none.
     pub fn review_timing(&mut self, every: Duration, now: Duration) {
         if let Some(loaded) = &mut self.loaded {
+            if loaded.traffic.as_ref().is_some_and(traffic::Counters::has_new_programs) {
+                loaded.counted.refresh();
+            }
             loaded.timer.advance(&loaded.counted, every, now);
         }
     }
@@ -383,13 +386,8 @@ impl Probes {
     }
 
     /// Gives the work, which can block, if there is any. The cgroup must be registered, so that the next agent finds it.
-    pub fn count_traffic(&mut self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
-        let Loaded { traffic: Some(traffic), counted, .. } = self.loaded.as_mut()? else { return None };
-        let (depths, attach) = (traffic.depths(), traffic.want(cgroup));
-        if traffic.depths() > depths {
-            counted.refresh();
-        }
-        attach
+    pub fn count_traffic(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+        self.traffic_counters()?.want(cgroup)
     }
 
     /// `None` if the `waits` probe is down.

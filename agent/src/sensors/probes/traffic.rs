@@ -1,7 +1,7 @@
 //! Attaches the `sockets` probe to each job's cgroup, and reads its counts.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, btree_map::Entry},
     fs::File,
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -46,12 +46,13 @@ pub struct Counts {
     pub is_late: bool,
 }
 
-/// Attaching takes the kernel's lock on all cgroups, so a worker does that, with a clone of this.
+/// Loading takes the verifier's time, and attaching the kernel's lock on all cgroups, so a worker does both, with a
+/// clone of this.
 #[derive(Clone)]
 pub struct Counters {
     linked: Arc<Linked>,
-    /// By the depth of the cgroups that they count for.
-    programs: BTreeMap<usize, Arc<[OwnedFd]>>,
+    /// By the depth of the cgroups that they count for. Only workers take this lock.
+    programs: Arc<Mutex<BTreeMap<usize, Arc<[OwnedFd]>>>>,
     pins: Option<Pins>,
     shared: Arc<Mutex<Shared>>,
 }
@@ -62,6 +63,7 @@ struct Shared {
     known_interfaces: BTreeSet<u32>,
     interfaces_read_at: Option<Duration>,
     cgroups: HashMap<CgroupId, Stage>,
+    has_new_programs: bool,
 }
 
 enum Stage {
@@ -105,6 +107,7 @@ impl Counters {
             interfaces: take(ebpf, "INTERFACES")?,
             known_interfaces: BTreeSet::new(),
             interfaces_read_at: None,
+            has_new_programs: false,
             cgroups: pins.into_iter().flat_map(pinned).map(attached).collect(),
         };
         // An earlier agent may have ended halfway through attaching, or have run without the probe.
@@ -112,7 +115,7 @@ impl Counters {
         for id in shared.storage.keys().flatten().filter(is_stale).collect::<Vec<_>>() {
             shared.storage.remove(&id)?;
         }
-        Ok(Self { linked, programs: BTreeMap::new(), pins: pins.cloned(), shared: Arc::new(shared.into()) })
+        Ok(Self { linked, programs: Arc::default(), pins: pins.cloned(), shared: Arc::new(shared.into()) })
     }
 
     /// It is never held over a call that can block.
@@ -125,27 +128,30 @@ impl Counters {
     }
 
     /// Gives the work of attaching the probe, unless an earlier agent has done that.
-    pub fn want(&mut self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
+    pub fn want(&self, cgroup: Arc<Cgroup>) -> Option<impl FnOnce() -> Result<()> + use<>> {
         let is_wanted =
             matches!(self.shared().cgroups.entry(cgroup.id).or_insert(Stage::Wanted(None)), Stage::Wanted(_));
-        let (programs, counters) = is_wanted.then(|| (self.programs_for(depth_of(&cgroup)), self.clone()))?;
-        Some(move || counters.attach(&programs?, &cgroup))
+        let counters = self.clone();
+        is_wanted.then_some(move || counters.attach(&cgroup))
     }
 
-    /// How many depths have their programs loaded.
-    pub fn depths(&self) -> usize {
-        self.programs.len()
+    /// Whether programs have been loaded since the last call.
+    pub fn has_new_programs(&self) -> bool {
+        std::mem::take(&mut self.shared().has_new_programs)
     }
 
-    fn programs_for(&mut self, depth: usize) -> Result<Arc<[OwnedFd]>> {
-        if !self.programs.contains_key(&depth) {
+    fn programs_for(&self, depth: usize) -> Result<Arc<[OwnedFd]>> {
+        let mut by_depth = self.programs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Entry::Vacant(place) = by_depth.entry(depth) {
             let programs = hooks::program_names(Probe::Sockets).map(|name| self.linked.load_for_depth(name, depth));
-            self.programs.insert(depth, programs.collect::<Result<_>>()?);
+            place.insert(programs.collect::<Result<_>>()?);
+            self.shared().has_new_programs = true;
         }
-        Ok(self.programs[&depth].clone())
+        Ok(by_depth[&depth].clone())
     }
 
-    fn attach(&self, programs: &[OwnedFd], cgroup: &Cgroup) -> Result<()> {
+    fn attach(&self, cgroup: &Cgroup) -> Result<()> {
+        let programs = self.programs_for(depth_of(cgroup))?;
         refuse_to_override(cgroup)?;
         let link =
             |(program, direction): (&OwnedFd, _)| linker::link_to_cgroup(program.as_fd(), direction, cgroup.as_fd());
